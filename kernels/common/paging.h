@@ -1,0 +1,74 @@
+// Finds a request's keys in memory. Nothing here trusts what it reads from the device.
+#pragma once
+
+#include "kernels/common/fault.h"
+#include "kernels/common/params.h"
+
+namespace attn {
+
+// One request's entries in the page table, or its rows in ragged K and V. All of them are in bounds.
+struct TableRow {
+  int64_t begin = 0;
+  int32_t size = 0;
+};
+
+// Empty if the table has no sound row for the request.
+ATTN_HD TableRow table_row(const PageTable& table, int32_t request) {
+  if (table.offsets) {
+    if (request + 1 >= table.offsets.size) return {};
+    const int64_t begin = table.offsets[request];
+    const int64_t end = table.offsets[request + 1];
+    if (begin < 0 || end < begin || end > table.pages.size) return {};
+    return {begin, static_cast<int32_t>(lesser<int64_t>(end - begin, INT32_MAX))};
+  }
+  int64_t row = request;
+  if (table.rows) row = request < table.rows.size ? table.rows[request] : -1;
+  if (row < 0 || row >= table.num_rows) return {};
+  return {row * table.row_stride, static_cast<int32_t>(lesser<int64_t>(table.columns, INT32_MAX))};
+}
+
+ATTN_HD TableRow table_row(const RunParams& p, const Item& item) {
+  if (p.problem.paged) return table_row(p.table, item.request);
+  return {item.kv_begin, greater(p.kv.page_tokens - item.kv_begin, 0)};
+}
+
+// The page id that the table gives for `key`, unchecked; -1 if it gives none.
+ATTN_HD int64_t page_entry(const RunParams& p, TableRow row, int32_t key) {
+  const int32_t column = p.problem.page_size.quotient(key);
+  if (column >= row.size) return -1;
+  return p.problem.paged ? p.table.pages[row.begin + column] : 0;
+}
+
+// Checks a page_entry. A bad one is reported, and gives an invalid slot.
+ATTN_HD Slot slot_in(const RunParams& p, int32_t request, TableRow row, int32_t key, int64_t page) {
+  if (page < 0 || page >= p.kv.num_pages) {
+    report_fault(p.status, p.problem.paged ? ATTN_FAULT_PAGE : ATTN_FAULT_KV_LEN, request);
+    return {};
+  }
+  return {static_cast<int32_t>(page), p.problem.paged ? p.problem.page_size.remainder(key)
+                                                      : static_cast<int32_t>(row.begin) + key};
+}
+
+ATTN_HD Slot find_slot(const RunParams& p, int32_t request, TableRow row, int32_t key) {
+  return slot_in(p, request, row, key, page_entry(p, row, key));
+}
+
+// The blocks that a sparse item's token has selected for a KV head.
+ATTN_HD const int32_t* selected_blocks(const RunParams& p, const Item& item, int32_t head) {
+  return p.block_indices.at<int32_t>(item.q_begin + p.problem.group.quotient(item.row_begin), head);
+}
+
+// The key at `index` of a sparse item, where `block` is selected_blocks[index / block_size]. It is
+// -1 for padding, for another rank's key, and outside `visible`.
+ATTN_HD int32_t selected_key(const RunParams& p, const Item& item, Range visible, int32_t block,
+                             int32_t index) {
+  const Problem& problem = p.problem;
+  if (block < -1) report_fault(p.status, ATTN_FAULT_BLOCK, item.request);
+  if (block < 0 || block > problem.block_size.quotient(item.kv_len)) return -1;
+  const int32_t position = block * problem.block_size.value + problem.block_size.remainder(index);
+  if (!problem.shard.holds(position)) return -1;
+  const int32_t key = problem.shard.keys_before(position);
+  return visible.contains(key) ? key : -1;
+}
+
+}  // namespace attn

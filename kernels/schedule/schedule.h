@@ -1,0 +1,18 @@
+// The entry points of attn_schedule and of the last launch of attn_run.
+#pragma once
+
+#include "kernels/common/params.h"
+
+namespace attn {
+
+// The CPU backend runs the very code of the GPU kernels.
+void schedule_on_host(const ScheduleParams& params);
+void finish_on_host(const RunParams& params);
+
+void launch_schedule(const ScheduleParams& params, void* stream);
+void launch_finish(const RunParams& params, void* stream);
+
+// Loads both kernels, so that their first launch may be captured.
+void load_schedule_kernels();
+
+}  // namespace attn

@@ -1,0 +1,135 @@
+// The schedule as it lies in the workspace: what attn_schedule writes and attn_run's kernels read.
+//
+// The queries of one request and one KV head form "packed rows": row r is token r / group, query
+// head r % group of that KV head. A run is three launches: the decode kernel, the prefill kernel if
+// the plan has one, and the finish kernel, which merges split work and fills padding rows.
+#pragma once
+
+#include "kernels/common/problem.h"
+#include "kernels/common/views.h"
+
+namespace attn {
+
+// How a kernel wants its work cut.
+struct Tiling {
+  int32_t rows = 0;     // Packed rows in an item, at most. 0: the plan has no such kernel.
+  int32_t keys = 0;     // Splits fall on multiples of this many keys.
+  int32_t workers = 0;  // Blocks, or CPU tasks, that run at once.
+  // Decode only: longer queries go to the prefill kernel. For batch invariance it must not depend
+  // on the plan's capacities.
+  int32_t max_query_len = 0;
+};
+
+// Some rows of one request against a range of its keys, for each of several KV heads.
+struct alignas(16) Item {
+  int32_t request;
+  int32_t q_begin;  // The request's first query token.
+  int32_t q_len;
+  int32_t kv_len;  // In global positions.
+
+  int32_t row_begin;
+  int32_t row_count;
+  // May be empty: the rows must be written all the same. Every key here holds real data, and no key
+  // outside may reach a result. In a sparse plan the rows are one token's, and these count through
+  // its selected blocks, laid end to end.
+  Range keys;
+
+  int32_t head_begin;
+  // -1: write the output. Otherwise row i of head head_begin + h goes to partial row
+  // partial + h * partial_head_stride + i, without sinks or the output scale.
+  int32_t partial;
+  int32_t partial_head_stride;
+  int32_t tree_len;
+
+  int32_t kv_begin;  // Ragged K and V: the request's first row.
+  int32_t unused;
+  Range spans;
+};
+
+// Partial rows first + s * split_stride + h * head_stride + i, for each split s below `count`.
+struct Splits {
+  int32_t first;
+  int32_t count;
+  int32_t split_stride;
+  int32_t head_stride;
+};
+
+// Rows whose result is the merge of their partial rows.
+struct alignas(16) Merge {
+  int32_t q_begin;
+  int32_t row_begin;
+  int32_t row_count;
+  int32_t head_begin;
+  int32_t head_count;
+  int32_t unused[3];
+  Splits own;
+  Splits prefix;  // Over a shared prefix.
+};
+
+// The batch's mask arrays, which stay in the caller's memory.
+struct MaskArrays {
+  const uint32_t* tree_mask;
+  const int32_t* tree_positions;
+  const int32_t* spans;
+};
+
+struct alignas(16) Header {
+  uint32_t signature;   // Of the plan that wrote this.
+  int32_t token_end;    // The last query offset, or -1 if the offsets are unsound.
+  int32_t decode_teams;  // Teams that have work.
+  int32_t prefill_items;
+
+  int32_t section_heads;  // Prefill finishes this many KV heads before it starts on the next.
+  int32_t merges;
+  int32_t merge_rows;    // The largest head_count * row_count.
+  int32_t merge_splits;  // The most partial rows in one merge.
+
+  // Hands out prefill work. Schedule and finish zero it.
+  int32_t prefill_ticket;
+  int32_t num_requests;
+  IndexArray q_offsets;
+  MaskArrays masks;
+};
+
+struct Ledger;
+struct PrefixGroup;
+
+// The parts of a workspace, and the constants of the plan that shape them.
+struct Workspace {
+  uint32_t signature = 0;
+  Tiling decode;
+  Tiling prefill;
+  // Decode workers form teams. All of a team walk the same items, worker w taking KV head
+  // head_begin + w % team_size, so that they read neighbouring memory at the same time.
+  int32_t team_size = 1;
+  int32_t teams = 0;
+  int32_t prefill_partial_begin = 0;
+  int32_t partial_rows = 0;
+
+  Header* header = nullptr;
+  Range* team_items = nullptr;  // [teams], into decode_items.
+  Item* decode_items = nullptr;
+  Item* prefill_items = nullptr;  // Each is for all KV heads.
+  Merge* merges = nullptr;
+  float* partial_lse = nullptr;  // [partial_rows], base 2, -inf when empty.
+  float* partial_out = nullptr;  // [partial_rows, dim_v], normalised.
+
+  // The schedule's own scratch.
+  Ledger* ledger = nullptr;
+  PrefixGroup* prefix_groups = nullptr;
+  int32_t* prefill_order = nullptr;
+};
+
+// An item for one KV head.
+struct PrefillWork {
+  int32_t item;
+  int32_t head;
+};
+
+// Work `index` of prefill_items * kv_heads, in the order in which it should start.
+ATTN_HD PrefillWork prefill_work(int32_t items, int32_t section_heads, int32_t index) {
+  const int32_t tile = index / section_heads;
+  return {tile % items, tile / items * section_heads + index % section_heads};
+}
+
+}  // namespace attn
