@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS include/attn/attn.h version_lines REGEX "^#define ATTN_VERSION_(MAJOR|MINOR|PATCH) ")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts . version)
+project(attn VERSION ${version} DESCRIPTION "Attention for LLM serving" LANGUAGES C CXX)
+
+set(ATTN_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for when nvcc is found")
+set(ATTN_CUDA_ARCHITECTURES "80;89;90;100;120" CACHE STRING "Compute capabilities, or native")
+option(ATTN_BUILD_CLI "Build the attn command" ${PROJECT_IS_TOP_LEVEL})
+option(ATTN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(ATTN_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(ATTN_WERROR "Treat compiler warnings as errors" OFF)
+
+include(GNUInstallDirs)
+include(cmake/Compilers.cmake)
+include(cmake/Cuda.cmake)
+include(cmake/Library.cmake)
+
+foreach(folder src kernels/schedule kernels/cpu kernels/cache kernels/merge kernels/sm90
+               kernels/portable)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(ATTN_BUILD_TESTS)
+  enable_testing()
+endif()
+if(ATTN_BUILD_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+  add_subdirectory(tests)
+endif()
+if(ATTN_BUILD_CLI AND EXISTS ${PROJECT_SOURCE_DIR}/src/cli/CMakeLists.txt)
+  add_subdirectory(src/cli)
+endif()
+if(ATTN_BUILD_EXAMPLES AND EXISTS ${PROJECT_SOURCE_DIR}/examples/CMakeLists.txt)
+  add_subdirectory(examples)
+endif()

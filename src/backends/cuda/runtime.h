@@ -1,0 +1,66 @@
+// What kernel launchers need from CUDA. Everything acts on the current device, and failures throw
+// attn::Error.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <array>
+#include <cstddef>
+
+namespace attn::cuda {
+
+void check(cudaError_t result, const char* what);
+
+namespace detail {
+
+void load(const void* kernel, size_t smem_bytes);
+void launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes, void* stream,
+            bool dependent, void** args);
+
+// Keeps an argument from deducing its type, so that it converts to the kernel's parameter.
+template <class T>
+struct Exactly {
+  using Type = T;
+};
+
+template <class T>
+void* address(const T& arg) {
+  return const_cast<T*>(&arg);
+}
+
+}  // namespace detail
+
+// Loads a kernel now rather than at its first launch, which may be captured, and allows it
+// `smem_bytes` of dynamic shared memory.
+template <class... Params>
+void load(void (*kernel)(Params...), size_t smem_bytes = 0) {
+  detail::load(reinterpret_cast<const void*>(kernel), smem_bytes);
+}
+
+template <class... Params>
+void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t smem_bytes, void* stream,
+            const typename detail::Exactly<Params>::Type&... args) {
+  std::array<void*, sizeof...(Params)> pointers{detail::address(args)...};
+  detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream, false,
+                 pointers.data());
+}
+
+// Where the device runs code built for sm_90 or later, the kernel may start before the previous one
+// in the stream ends, and must call cudaGridDependencySynchronize(). Elsewhere this is launch().
+template <class... Params>
+void launch_dependent(void (*kernel)(Params...), dim3 grid, dim3 block, size_t smem_bytes,
+                      void* stream, const typename detail::Exactly<Params>::Type&... args) {
+  std::array<void*, sizeof...(Params)> pointers{detail::address(args)...};
+  detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream, true,
+                 pointers.data());
+}
+
+// cuTensorMapEncodeTiled. The first call looks it up in the driver.
+void encode_tensor_map(CUtensorMap* map, CUtensorMapDataType dtype, cuuint32_t rank, void* base,
+                       const cuuint64_t* dims, const cuuint64_t* strides, const cuuint32_t* box,
+                       const cuuint32_t* element_strides, CUtensorMapInterleave interleave,
+                       CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
+                       CUtensorMapFloatOOBfill fill);
+
+}  // namespace attn::cuda
