@@ -24,6 +24,9 @@ foreach(folder src kernels/schedule kernels/cpu kernels/cache kernels/merge kern
   endif()
 endforeach()
 
+if(ATTN_BUILD_TESTS OR ATTN_BUILD_CLI OR ATTN_BUILD_EXAMPLES)
+  add_subdirectory(tests/support)
+endif()
 if(ATTN_BUILD_TESTS)
   enable_testing()
 endif()
