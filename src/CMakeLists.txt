@@ -1,2 +1,27 @@
-attn_host_sources(attn_core api/api.cpp)
-attn_cuda_sources(attn_backend_cuda backends/cuda/runtime.cpp)
+attn_host_sources(attn_core
+  api/api.cpp
+  api/errors.cpp
+  api/structs.cpp
+  backends/cpu/backend.cpp
+  core/architectures.cpp
+  core/backend.cpp
+  core/buffers.cpp
+  core/cache.cpp
+  core/fault.cpp
+  core/merge.cpp
+  core/operands.cpp
+  core/plan.cpp
+  core/plan_desc.cpp
+  core/registry.cpp
+  core/require.cpp
+  core/run_params.cpp
+  core/schedule_params.cpp
+  core/selection.cpp)
+
+attn_cuda_sources(attn_backend_cuda
+  backends/cuda/backend.cpp
+  backends/cuda/driver.cpp
+  backends/cuda/runtime.cpp)
+if(NOT ATTN_WITH_CUDA)
+  target_sources(attn_core PRIVATE backends/cuda/absent.cpp)
+endif()

@@ -1,3 +1,201 @@
+// The functions of attn.h. Each reads its structs and calls the core.
 #include "attn/attn.h"
 
-int32_t attn_version(void) { return ATTN_VERSION; }
+#include "src/api/errors.h"
+#include "src/api/structs.h"
+#include "src/core/fault.h"
+#include "src/core/merge.h"
+#include "src/core/plan.h"
+#include "src/core/registry.h"
+#include "src/core/selection.h"
+
+#include <array>
+
+struct attn_backend {
+  std::shared_ptr<const attn::Backend> backend;
+};
+
+struct attn_cache {
+  attn::Cache cache;
+};
+
+struct attn_plan {
+  attn::Plan plan;
+};
+
+namespace {
+
+using attn::deref;
+using attn::fill;
+using attn::guarded;
+using attn::read;
+
+// Leaves NULL in `result` if `make` fails.
+template <class Handle, class Make>
+void create(const char* name, Handle** result, const Make& make) {
+  deref(name, result) = nullptr;
+  *result = new Handle{make()};
+}
+
+// `target` starts out zeroed.
+template <class Chars>
+void copy_text(Chars& target, const std::string& source) {
+  source.copy(target, sizeof target - 1);
+}
+
+// Arguments whose page table has been read too, into `table`.
+template <class Args>
+Args read_with_table(const Args* given, attn_page_table& table) {
+  Args args = read("args", given);
+  if (args.page_table != nullptr) {
+    table = read("page_table", args.page_table);
+    args.page_table = &table;
+  }
+  return args;
+}
+
+}  // namespace
+
+int32_t attn_version() { return ATTN_VERSION; }
+
+attn_status attn_fault_decode(uint64_t record, attn_fault* fault) {
+  return guarded(__func__, [&] {
+    if (fault != nullptr) fill("fault", fault, attn::decode_fault(record));
+    attn::raise_fault(record);
+  });
+}
+
+attn_status attn_device_count(attn_device_type device_type, int32_t* count) {
+  return guarded(__func__, [&] { deref("count", count) = attn::device_count(device_type); });
+}
+
+attn_status attn_backend_create(const attn_backend_desc* desc, attn_backend** backend) {
+  return guarded(__func__, [&] {
+    create("backend", backend, [&] {
+      return std::make_shared<attn::Backend>(desc != nullptr ? read("desc", desc)
+                                                             : attn_backend_desc{});
+    });
+  });
+}
+
+attn_status attn_backend_destroy(attn_backend* backend) {
+  delete backend;
+  return ATTN_OK;
+}
+
+attn_status attn_backend_info(const attn_backend* backend, attn_device_info* info) {
+  return guarded(__func__, [&] {
+    const attn::Device& device = deref("backend", backend).backend->device();
+    attn_device_info ours{.device_type = device.type,
+                          .device_index = device.index,
+                          .multiprocessors = device.multiprocessors,
+                          .shared_memory_bytes = device.shared_memory_bytes,
+                          .threads = backend->backend->threads()};
+    copy_text(ours.name, device.name);
+    copy_text(ours.architecture, device.architecture);
+    fill("info", info, ours);
+  });
+}
+
+attn_status attn_cache_create(const attn_backend* backend, const attn_cache_desc* desc,
+                              attn_cache** cache) {
+  return guarded(__func__, [&] {
+    create("cache", cache,
+           [&] { return attn::Cache(deref("backend", backend).backend, read("desc", desc)); });
+  });
+}
+
+attn_status attn_cache_destroy(attn_cache* cache) {
+  delete cache;
+  return ATTN_OK;
+}
+
+attn_status attn_cache_write(const attn_cache* cache, const attn_write_args* args, void* stream) {
+  return guarded(__func__, [&] { deref("cache", cache).cache.write(read("args", args), stream); });
+}
+
+attn_status attn_cache_gather(const attn_cache* cache, const attn_gather_args* args, void* stream) {
+  return guarded(__func__, [&] {
+    attn_page_table table;
+    deref("cache", cache).cache.gather(read_with_table(args, table), stream);
+  });
+}
+
+attn_status attn_cache_copy(const attn_cache* cache, const attn_copy_args* args, void* stream) {
+  return guarded(__func__, [&] { deref("cache", cache).cache.copy(read("args", args), stream); });
+}
+
+attn_status attn_plan_create(const attn_backend* backend, const attn_plan_desc* desc,
+                             attn_plan** plan) {
+  return guarded(__func__, [&] {
+    create("plan", plan, [&] {
+      return attn::Plan::create(deref("backend", backend).backend, read("desc", desc));
+    });
+  });
+}
+
+attn_status attn_plan_destroy(attn_plan* plan) {
+  delete plan;
+  return ATTN_OK;
+}
+
+attn_status attn_plan_workspace_size(const attn_plan* plan, uint64_t* bytes) {
+  return guarded(__func__,
+                 [&] { deref("bytes", bytes) = deref("plan", plan).plan.workspace_bytes(); });
+}
+
+attn_status attn_kernel_count(int32_t* count) {
+  return guarded(__func__,
+                 [&] { deref("count", count) = static_cast<int32_t>(attn::all_kernels().size()); });
+}
+
+attn_status attn_kernel_explain(const attn_backend* backend, const attn_plan_desc* desc,
+                                int32_t index, attn_kernel_info* info) {
+  return guarded(__func__, [&] {
+    const attn_plan_desc plan = desc != nullptr ? read("desc", desc) : attn_plan_desc{};
+    const attn::Judgement judgement =
+        attn::explain(*deref("backend", backend).backend, desc != nullptr ? &plan : nullptr, index);
+    const attn::Kernel& kernel = *judgement.kernel;
+    attn_kernel_info ours{.phase = kernel.phase,
+                          .device_type = kernel.device_type,
+                          .priority = kernel.priority,
+                          .verdict = judgement.verdict,
+                          .built = judgement.code != nullptr ? 1 : 0};
+    copy_text(ours.name, kernel.name);
+    copy_text(ours.reasons, judgement.joined_reasons());
+    fill("info", info, ours);
+  });
+}
+
+attn_status attn_schedule(const attn_plan* plan, const attn_batch* batch, void* workspace,
+                          uint64_t workspace_bytes, void* stream) {
+  return guarded(__func__, [&] {
+    deref("plan", plan).plan.schedule(read("batch", batch), workspace, workspace_bytes, stream);
+  });
+}
+
+attn_status attn_run(const attn_plan* plan, const attn_cache* cache, const attn_run_args* args,
+                     void* stream) {
+  return guarded(__func__, [&] {
+    attn_page_table table;
+    deref("plan", plan)
+        .plan.run(cache != nullptr ? &cache->cache : nullptr, read_with_table(args, table), stream);
+  });
+}
+
+attn_status attn_merge(const attn_backend* backend, const attn_merge_args* args, void* stream) {
+  return guarded(__func__, [&] {
+    const attn_merge_args ours = read("args", args);
+    const size_t count = attn::size_field("num_partials", ours.num_partials, 1, ATTN_MAX_PARTIALS);
+    std::array<attn_partial, ATTN_MAX_PARTIALS> partials;
+    const char* next = reinterpret_cast<const char*>(ours.partials);
+    for (size_t i = 0; i < count; ++i) {
+      attn::read_struct("partials", next, &partials[i], sizeof(attn_partial));
+      attn::require(partials[i].struct_size == partials[0].struct_size, "partials[", i,
+                    "].struct_size is ", partials[i].struct_size, ", but that of partials[0] is ",
+                    partials[0].struct_size);
+      next += partials[i].struct_size;
+    }
+    attn::merge(*deref("backend", backend).backend, ours, {partials.data(), count}, stream);
+  });
+}

@@ -1,20 +1,37 @@
-// Driver functions, found at run time so that the library loads where there is no driver.
+// The CUDA driver, found at run time so that the library loads where there is none.
 #pragma once
 
-#include "src/backends/cuda/runtime.h"
-#include "src/core/error.h"
+#include <cuda.h>
 
 namespace attn::cuda {
 
-template <class Function>
-Function* find_in_driver(const char* name) {
-  constexpr unsigned kOldestDriver = 12000;  // Selects the version of each function's signature.
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, kOldestDriver, cudaEnableDefault), name);
-  if (address == nullptr) fail(ATTN_ERROR_DEVICE, "the CUDA driver lacks ", name, ": update it");
-  return reinterpret_cast<Function*>(address);
-}
+struct Driver {
+  decltype(&cuGetErrorName) error_name;
+  decltype(&cuCtxGetCurrent) current_context;
+  decltype(&cuCtxSetCurrent) set_context;
+  decltype(&cuDeviceGet) device;
+  decltype(&cuDeviceGetName) device_name;
+  decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+};
+
+// The first call looks the functions up. That creates no context.
+const Driver& driver();
 
 void check(CUresult result, const char* what);
+
+// Makes a device current for its lifetime. A context of that device that is already current,
+// primary or not, is used as it is. Otherwise the device's primary context stands in for a while.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  const Driver& driver_;
+  CUcontext callers_ = nullptr;
+  bool switched_ = false;
+};
 
 }  // namespace attn::cuda

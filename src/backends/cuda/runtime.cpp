@@ -7,32 +7,29 @@
 #include <mutex>
 
 namespace attn::cuda {
-namespace {
-
-// Code built for an older architecture has no dependency wait, even when a newer card runs it.
-bool code_can_wait() {
-  int device = 0;
-  int major = 0;
-  int minor = 0;
-  check(cudaGetDevice(&device), "finding the current device");
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "device query");
-  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device), "device query");
-  return cuda_code_for(major * 10 + minor) >= 90;
-}
-
-}  // namespace
 
 void check(cudaError_t result, const char* what) {
   if (result == cudaSuccess) return;
+  cudaGetLastError();  // Or a later call would report it again.
   fail(ATTN_ERROR_DEVICE, what, " failed: ", cudaGetErrorString(result), " (",
        cudaGetErrorName(result), ")");
 }
 
-void check(CUresult result, const char* what) {
-  if (result == CUDA_SUCCESS) return;
-  const char* name = nullptr;
-  find_in_driver<decltype(cuGetErrorName)>("cuGetErrorName")(result, &name);
-  fail(ATTN_ERROR_DEVICE, what, " failed: ", name != nullptr ? name : "unknown CUDA driver error");
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current device");
+  return device;
+}
+
+int device_attribute(int device, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, device), "querying the device");
+  return value;
+}
+
+int compute_capability(int device) {
+  return device_attribute(device, cudaDevAttrComputeCapabilityMajor) * 10 +
+         device_attribute(device, cudaDevAttrComputeCapabilityMinor);
 }
 
 void detail::load(const void* kernel, size_t smem_bytes) {
@@ -49,6 +46,8 @@ void detail::load(const void* kernel, size_t smem_bytes) {
 
 void detail::launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes, void* stream,
                     bool dependent, void** args) {
+  // Code built for an older architecture has no dependency wait, even when a newer card runs it.
+  dependent = dependent && cuda_code_for(compute_capability(current_device())) >= 90;
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -57,7 +56,7 @@ void detail::launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes
                                   .dynamicSmemBytes = smem_bytes,
                                   .stream = static_cast<cudaStream_t>(stream),
                                   .attrs = &overlap,
-                                  .numAttrs = dependent && code_can_wait() ? 1U : 0U};
+                                  .numAttrs = dependent ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
 }
 
@@ -66,10 +65,8 @@ void encode_tensor_map(CUtensorMap* map, CUtensorMapDataType dtype, cuuint32_t r
                        const cuuint32_t* element_strides, CUtensorMapInterleave interleave,
                        CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
                        CUtensorMapFloatOOBfill fill) {
-  static auto* const encode =
-      find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  check(encode(map, dtype, rank, base, dims, strides, box, element_strides, interleave, swizzle,
-               promotion, fill),
+  check(driver().encode_tensor_map(map, dtype, rank, base, dims, strides, box, element_strides,
+                                   interleave, swizzle, promotion, fill),
         "encoding a tensor map");
 }
 

@@ -12,6 +12,10 @@ namespace attn::cuda {
 
 void check(cudaError_t result, const char* what);
 
+int current_device();
+int device_attribute(int device, cudaDeviceAttr attribute);
+int compute_capability(int device);  // 90 for sm_90.
+
 namespace detail {
 
 void load(const void* kernel, size_t smem_bytes);
@@ -56,7 +60,7 @@ void launch_dependent(void (*kernel)(Params...), dim3 grid, dim3 block, size_t s
                  pointers.data());
 }
 
-// cuTensorMapEncodeTiled. The first call looks it up in the driver.
+// The driver's cuTensorMapEncodeTiled.
 void encode_tensor_map(CUtensorMap* map, CUtensorMapDataType dtype, cuuint32_t rank, void* base,
                        const cuuint64_t* dims, const cuuint64_t* strides, const cuuint32_t* box,
                        const cuuint32_t* element_strides, CUtensorMapInterleave interleave,

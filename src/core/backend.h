@@ -1,0 +1,71 @@
+// What the core needs from each kind of device.
+#pragma once
+
+#include "kernels/cache/cache.h"
+#include "kernels/merge/merge.h"
+#include "src/core/kernel.h"
+
+#include <memory>
+#include <utility>
+
+namespace attn {
+
+// Carries out calls on one device. The core has checked every argument. Each call makes the device
+// current, and leaves the thread as it found it.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  virtual void load(const KernelCode& code, const Problem& problem) const = 0;
+  virtual void schedule(const ScheduleParams& params, void* stream) const = 0;
+  // Launches each of the kernels that is not NULL, and then the finish kernel.
+  virtual void run(const KernelCode* decode, const KernelCode* prefill, const RunParams& params,
+                   void* stream) const = 0;
+  virtual void write(const WriteParams& params, void* stream) const = 0;
+  virtual void gather(const GatherParams& params, void* stream) const = 0;
+  virtual void copy(const CopyParams& params, void* stream) const = 0;
+  virtual void merge(const MergeParams& params, void* stream) const = 0;
+};
+
+// One type of device.
+struct Platform {
+  attn_device_type type;
+  // If there are none, `why` says so, and how to get one.
+  int32_t (*count)(std::string& why);
+  // `threads` is the size of a CPU's pool.
+  Device (*describe)(int32_t index, int32_t threads);
+  // Throws ATTN_ERROR_UNSUPPORTED if this build has no code for the device.
+  std::unique_ptr<Executor> (*open)(const Device& device, int32_t threads);
+};
+
+extern const Platform kCpuPlatform;
+extern const Platform kCudaPlatform;
+
+// "CPU", "CUDA" or "HIP".
+const char* device_type_name(attn_device_type type);
+
+int32_t device_count(attn_device_type type);
+
+class Backend {
+ public:
+  explicit Backend(const attn_backend_desc& desc);
+
+  const Device& device() const { return device_; }
+  int32_t threads() const { return threads_; }  // 0 on a GPU.
+
+  // False for a backend that only names an architecture.
+  bool has_device() const { return executor_ != nullptr; }
+  void require_device() const;
+  const Executor& executor() const { return *executor_; }
+
+ private:
+  void open(const Platform& platform, const attn_backend_desc& desc);
+  void open_first(const attn_backend_desc& desc);
+  void set_device(Device device, const attn_backend_desc& desc);
+
+  Device device_;
+  int32_t threads_ = 0;
+  std::unique_ptr<Executor> executor_;
+};
+
+}  // namespace attn

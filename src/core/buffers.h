@@ -1,0 +1,65 @@
+// Turns the caller's pointers, extents and strides into views that kernels may trust to be in
+// bounds and aligned.
+#pragma once
+
+#include "kernels/common/views.h"
+#include "src/core/kernel.h"
+
+// The fields `x`, `x_bytes` and so on of a public struct, with the name that messages give them.
+#define ATTN_BUFFER(args, x) (::attn::Buffer{#x, (args).x, (args).x##_bytes})
+#define ATTN_INDICES(args, x) ATTN_BUFFER(args, x), #x "_dtype", (args).x##_dtype
+#define ATTN_TENSOR(args, x) \
+  (::attn::Tensor{ATTN_BUFFER(args, x), 0, (args).x##_token_stride, (args).x##_head_stride})
+
+namespace attn {
+
+struct Buffer {
+  const char* name;
+  const void* data;
+  uint64_t bytes;
+};
+
+// Its strides count elements, as the caller gave them.
+struct Tensor {
+  Buffer buffer;
+  int64_t page_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+
+  bool given() const { return buffer.data != nullptr; }
+  bool packed() const { return page_stride == 0 && token_stride == 0 && head_stride == 0; }
+};
+
+struct Shape {
+  int32_t tokens;
+  int32_t heads;
+  int32_t width;
+  attn_dtype dtype;
+  int32_t pages = 1;
+};
+
+enum class Access : uint8_t { kRead, kWrite };
+
+// Q, K, V or output values, which a GPU moves 16 bytes at a time. An empty tensor may be NULL.
+Pages value_pages(const Device& device, const Tensor& tensor, const Shape& shape);
+Rows value_rows(const Device& device, const Tensor& tensor, const Shape& shape, Access access);
+
+// LSE or block indices, which need only the alignment of an element.
+Rows element_rows(const Tensor& tensor, const Shape& shape, Access access);
+
+// Whether the strides give each element of `shape` memory of its own.
+bool is_disjoint(const Pages& pages, const Shape& shape);
+
+// A packed array of at least `count` elements, which may be NULL if that is 0. Returns how many
+// elements it has room for.
+int64_t array_size(const Buffer& buffer, attn_dtype dtype, int64_t count = 0);
+
+IndexArray index_array(const Buffer& buffer, const char* dtype_field_name, attn_dtype dtype,
+                       int64_t count = 0);
+
+Scales scales(const Buffer& buffer, int32_t heads);
+uint64_t* status_record(uint64_t* status);
+
+void require_aligned(const char* name, const void* data, uint64_t alignment);
+
+}  // namespace attn

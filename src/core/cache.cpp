@@ -1,0 +1,148 @@
+#include "src/core/cache.h"
+
+#include "src/core/dtype.h"
+#include "src/core/operands.h"
+
+namespace attn {
+namespace {
+
+// The type of the tensors that a write reads or a gather fills.
+attn_dtype transfer_dtype(attn_dtype given, const CacheView& cache) {
+  const attn_dtype dtype = dtype_field("dtype", given, cache.dtype, kValueTypes);
+  require(!is_fp8(dtype) || dtype == cache.dtype, "dtype is ", dtype_name(dtype),
+          ", but FP8 is copied as it is and the cache holds ", dtype_name(cache.dtype));
+  return dtype;
+}
+
+Rotary read_rotary(const attn_write_args& args, const WriteParams& write) {
+  if (args.rotary == ATTN_ROTARY_NONE) {
+    require_absent("q", args.q, "rotary is ATTN_ROTARY_NONE, so nothing would rotate it");
+    require_absent("cos_sin", args.cos_sin, "rotary is ATTN_ROTARY_NONE");
+    return {};
+  }
+  require(args.rotary == ATTN_ROTARY_HALVES || args.rotary == ATTN_ROTARY_INTERLEAVED, "rotary is ",
+          args.rotary, ", but must be ATTN_ROTARY_NONE, _HALVES or _INTERLEAVED");
+  require(!is_fp8(write.dtype), "dtype is ", dtype_name(write.dtype),
+          ", but rotary needs bf16, fp16 or fp32 input");
+
+  Rotary rotary;
+  rotary.pairing = args.rotary;
+  rotary.offset = size_field("rotary_offset", args.rotary_offset, 0);
+  const int32_t room = write.cache.dim_qk - rotary.offset;
+  rotary.dim = size_or("rotary_dim", args.rotary_dim, room);
+  require(rotary.dim > 0 && rotary.dim <= room && rotary.dim % 2 == 0, "rotary_dim is ", rotary.dim,
+          " from rotary_offset ", rotary.offset,
+          ", but must be even and end within dim_qk, which is ", write.cache.dim_qk);
+  rotary.cos_sin = args.cos_sin;
+  rotary.cos_sin_dtype =
+      dtype_field("cos_sin_dtype", args.cos_sin_dtype, ATTN_DTYPE_F32, kFloatTypes);
+  rotary.table_rows =
+      array_size(ATTN_BUFFER(args, cos_sin), rotary.cos_sin_dtype, rotary.dim) / rotary.dim;
+  rotary.positions = index_array(ATTN_INDICES(args, positions), write.num_tokens);
+  return rotary;
+}
+
+}  // namespace
+
+Cache::Cache(std::shared_ptr<const Backend> backend, const attn_cache_desc& desc)
+    : backend_(std::move(backend)) {
+  backend_->require_device();
+  require_reserved(desc.reserved);
+  view_.dtype = dtype_field("dtype", desc.dtype, ATTN_DTYPE_BF16, kValueTypes);
+  view_.kv_heads = size_field("kv_heads", desc.kv_heads, 1, kMaxHeads);
+  view_.dim_qk = size_field("dim_qk", desc.dim_qk, 1, kMaxHeadSize);
+  view_.dim_v = size_or("dim_v", desc.dim_v, view_.dim_qk, kMaxHeadSize);
+  const Shape k_shape{.tokens = size_field("page_size", desc.page_size, 1, kMaxKvLen),
+                      .heads = view_.kv_heads,
+                      .width = view_.dim_qk,
+                      .dtype = view_.dtype,
+                      .pages = size_field("num_pages", desc.num_pages, 1)};
+  Shape v_shape = k_shape;
+  v_shape.width = view_.dim_v;
+
+  Tensor k = ATTN_TENSOR(desc, k);
+  Tensor v = ATTN_TENSOR(desc, v);
+  k.page_stride = desc.k_page_stride;
+  v.page_stride = desc.v_page_stride;
+  view_.kv = kv_view(device(), k, v, k_shape, view_.dim_v, ATTN_BUFFER(desc, k_scale),
+                     ATTN_BUFFER(desc, v_scale));
+  view_.v_in_k = v_in_k(view_.kv);
+  writable_ = is_disjoint(view_.kv.k, k_shape) && is_disjoint(view_.kv.v, v_shape);
+}
+
+void Cache::write(const attn_write_args& args, void* stream) const {
+  require_writable();
+  require_reserved(args.reserved);
+  WriteParams p;
+  p.cache = view_;
+  p.dtype = transfer_dtype(args.dtype, view_);
+  p.num_tokens = size_field("num_tokens", args.num_tokens, 0);
+  p.slots = index_array(ATTN_INDICES(args, slots), p.num_tokens);
+  p.status = status_record(args.status);
+  const auto rows = [&](const Tensor& tensor, int32_t heads, int32_t width, Access access) {
+    return value_rows(device(), tensor, {p.num_tokens, heads, width, p.dtype}, access);
+  };
+
+  if (args.k_rope != nullptr || args.rope_dim != 0) {
+    p.rope_dim = rope_dim_field(args.rope_dim, view_.dim_qk);
+    p.k_rope = rows(ATTN_TENSOR(args, k_rope), view_.kv_heads, p.rope_dim, Access::kRead);
+  }
+  p.k = rows(ATTN_TENSOR(args, k), view_.kv_heads, view_.dim_qk - p.rope_dim, Access::kRead);
+  if (view_.v_in_k) {
+    require_absent("v", args.v, "this cache's V is part of its K");
+  } else {
+    p.v = rows(ATTN_TENSOR(args, v), view_.kv_heads, view_.dim_v, Access::kRead);
+  }
+
+  p.rotary = read_rotary(args, p);
+  if (args.q != nullptr) {
+    p.q_heads = size_field("q_heads", args.q_heads, 1, kMaxHeads);
+    p.q = rows(ATTN_TENSOR(args, q), p.q_heads, view_.dim_qk, Access::kWrite);
+  }
+  backend_->executor().write(p, stream);
+}
+
+void Cache::gather(const attn_gather_args& args, void* stream) const {
+  GatherParams p;
+  p.cache = view_;
+  p.dtype = transfer_dtype(args.dtype, view_);
+  p.num_requests = size_field("num_requests", args.num_requests, 0, kMaxRequests);
+  p.num_tokens = size_field("num_tokens", args.num_tokens, 0);
+  p.table = page_table(args.page_table);
+  p.offsets = index_array(ATTN_INDICES(args, offsets), p.num_requests + 1);
+  if (args.starts != nullptr) p.starts = index_array(ATTN_INDICES(args, starts), p.num_requests);
+  p.status = status_record(args.status);
+
+  require(args.k != nullptr || args.v != nullptr || p.num_tokens == 0,
+          "k and v are both NULL, but a gather needs at least one");
+  const auto rows = [&](const Tensor& tensor, int32_t width) {
+    const Shape shape{p.num_tokens, view_.kv_heads, width, p.dtype};
+    return tensor.given() ? value_rows(device(), tensor, shape, Access::kWrite) : Rows{};
+  };
+  p.k = rows(ATTN_TENSOR(args, k), view_.dim_qk);
+  p.v = rows(ATTN_TENSOR(args, v), view_.dim_v);
+  backend_->executor().gather(p, stream);
+}
+
+void Cache::copy(const attn_copy_args& args, void* stream) const {
+  require_writable();
+  CopyParams p;
+  p.cache = view_;
+  p.num_pairs = size_field("num_pairs", args.num_pairs, 0);
+  p.whole_pages = switch_field("whole_pages", args.whole_pages);
+  const auto indices = [&](const Buffer& buffer) {
+    return index_array(buffer, "index_dtype", args.index_dtype, p.num_pairs);
+  };
+  p.sources = indices(ATTN_BUFFER(args, sources));
+  p.destinations = indices(ATTN_BUFFER(args, destinations));
+  p.status = status_record(args.status);
+  backend_->executor().copy(p, stream);
+}
+
+void Cache::require_writable() const {
+  require(writable_,
+          "the cache's strides broadcast or overlap, so it can only be read: give each page, token "
+          "and head a stride that steps over the others");
+}
+
+}  // namespace attn

@@ -1,0 +1,50 @@
+#include "src/core/fault.h"
+
+#include "src/core/require.h"
+
+#include <array>
+
+namespace attn {
+namespace {
+
+struct Description {
+  const char* subject;  // What the fault's index counts.
+  const char* problem;
+};
+
+// From ATTN_FAULT_OFFSETS on.
+constexpr auto kDescriptions = std::to_array<Description>({
+    {"request",
+     "its offsets are negative, decrease, or pass max_tokens or the end of their tensor"},
+    {"request", "it has more queries than max_query_len"},
+    {"request", "its KV length is negative, or more than max_kv_len or than the keys it has"},
+    {"request or pair", "a page id is outside the cache, or the page table has no entry for a key"},
+    {"token or pair", "its slot is past the end of the cache"},
+    {"token", "its position is outside the cos_sin table"},
+    {"request", "its tree length, a tree position or its list of spans is out of range"},
+    {"request", "a block index is below -1"},
+    {"request", "prefix groups are out of range or out of order"},
+    {nullptr, "the workspace was last scheduled by another plan, or never: call attn_schedule"},
+});
+static_assert(kDescriptions.size() == ATTN_FAULT_WORKSPACE);
+
+}  // namespace
+
+attn_fault decode_fault(uint64_t record) {
+  if (record == 0) return {.kind = ATTN_FAULT_NONE};
+  const uint64_t kind = record & UINT32_MAX;
+  const int64_t index = INT32_MAX - static_cast<int64_t>(record >> 32);
+  require(kind >= 1 && kind <= kDescriptions.size() && index >= 0, "record is ", record,
+          ", which no kernel writes: zero a status record before its first use");
+  return {.kind = static_cast<attn_fault_kind>(kind), .index = index};
+}
+
+void raise_fault(uint64_t record) {
+  if (record == 0) return;
+  const attn_fault fault = decode_fault(record);
+  const Description& description = kDescriptions[fault.kind - 1];
+  if (description.subject == nullptr) fail(ATTN_ERROR_METADATA, description.problem);
+  fail(ATTN_ERROR_METADATA, description.subject, " ", fault.index, ": ", description.problem);
+}
+
+}  // namespace attn

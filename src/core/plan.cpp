@@ -1,0 +1,74 @@
+#include "src/core/plan.h"
+
+#include "src/core/buffers.h"
+#include "src/core/plan_desc.h"
+#include "src/core/require.h"
+#include "src/core/selection.h"
+#include "src/core/step.h"
+
+namespace attn {
+namespace {
+
+constexpr uint64_t kWorkspaceAlignment = 16;
+
+const KernelCode* code_of(const Judgement* chosen) {
+  return chosen != nullptr ? chosen->code : nullptr;
+}
+
+Tiling tiling_of(const Judgement* chosen, const Device& device, const Problem& problem) {
+  return chosen != nullptr ? chosen->kernel->tiling(device, problem) : Tiling{};
+}
+
+}  // namespace
+
+Plan Plan::create(std::shared_ptr<const Backend> backend, const attn_plan_desc& desc) {
+  const Problem problem = make_problem(desc);
+  const Selection selection(*backend, problem, desc);
+  selection.require_served();
+  backend->require_device();
+  return {std::move(backend), problem, selection};
+}
+
+Plan::Plan(std::shared_ptr<const Backend> backend, const Problem& problem,
+           const Selection& selection)
+    : backend_(std::move(backend)),
+      problem_(problem),
+      decode_(code_of(selection.chosen(ATTN_PHASE_DECODE))),
+      prefill_(code_of(selection.chosen(ATTN_PHASE_PREFILL))),
+      layout_(problem, tiling_of(selection.chosen(ATTN_PHASE_DECODE), backend_->device(), problem),
+              tiling_of(selection.chosen(ATTN_PHASE_PREFILL), backend_->device(), problem)) {
+  if (!layout_.fits()) {
+    fail(ATTN_ERROR_UNSUPPORTED, "max_requests is ", problem.max_requests, " and max_tokens is ",
+         problem.max_tokens, ", which with ", problem.q_heads,
+         " heads is more work than a schedule can index: lower them");
+  }
+  workspace_bytes_ = layout_.bytes();
+  for (const KernelCode* code : {decode_, prefill_}) {
+    if (code != nullptr) backend_->executor().load(*code, problem_);
+  }
+}
+
+void Plan::schedule(const attn_batch& batch, void* workspace, uint64_t bytes, void* stream) const {
+  const ScheduleParams params = schedule_params(problem_, workspace_at(workspace, bytes), batch);
+  backend_->executor().schedule(params, stream);
+}
+
+void Plan::run(const Cache* cache, const attn_run_args& args, void* stream) const {
+  const Workspace workspace = workspace_at(args.workspace, args.workspace_bytes);
+  const RunParams params = run_params(backend_->device(), problem_, workspace, cache, args);
+  // With no rows, all that is left to do is to report a schedule that has some.
+  const bool has_rows = params.num_tokens > 0;
+  backend_->executor().run(has_rows ? decode_ : nullptr, has_rows ? prefill_ : nullptr, params,
+                           stream);
+}
+
+Workspace Plan::workspace_at(void* base, uint64_t bytes) const {
+  require(base != nullptr, "workspace is NULL, but this plan needs one of ", workspace_bytes_,
+          " bytes");
+  require(bytes >= workspace_bytes_, "workspace_bytes is ", bytes, ", but this plan needs ",
+          workspace_bytes_);
+  require_aligned("workspace", base, kWorkspaceAlignment);
+  return layout_.at(base);
+}
+
+}  // namespace attn

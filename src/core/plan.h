@@ -1,0 +1,34 @@
+// One kind of layer at given capacities: its kernels, and the layout of its workspace.
+#pragma once
+
+#include "kernels/schedule/layout.h"
+#include "src/core/backend.h"
+#include "src/core/cache.h"
+
+namespace attn {
+
+class Selection;
+
+class Plan {
+ public:
+  static Plan create(std::shared_ptr<const Backend> backend, const attn_plan_desc& desc);
+
+  uint64_t workspace_bytes() const { return workspace_bytes_; }
+
+  void schedule(const attn_batch& batch, void* workspace, uint64_t bytes, void* stream) const;
+  void run(const Cache* cache, const attn_run_args& args, void* stream) const;
+
+ private:
+  Plan(std::shared_ptr<const Backend> backend, const Problem& problem, const Selection& selection);
+
+  Workspace workspace_at(void* base, uint64_t bytes) const;
+
+  std::shared_ptr<const Backend> backend_;
+  Problem problem_;
+  const KernelCode* decode_;
+  const KernelCode* prefill_;  // Optional.
+  WorkspaceLayout layout_;
+  uint64_t workspace_bytes_ = 0;
+};
+
+}  // namespace attn

@@ -1,0 +1,12 @@
+// Every kernel that libattn knows, for all devices.
+#pragma once
+
+#include "src/core/kernel.h"
+
+#include <span>
+
+namespace attn {
+
+std::span<const Kernel* const> all_kernels();
+
+}  // namespace attn

@@ -1,0 +1,45 @@
+#include "src/core/require.h"
+
+#include "src/core/dtype.h"
+
+namespace attn {
+
+int32_t size_field(const char* name, int32_t value, int32_t least, int32_t limit) {
+  require(value >= least, name, " is ", value, ", but must be at least ", least);
+  if (value > limit)
+    fail(ATTN_ERROR_UNSUPPORTED, name, " is ", value, ", but the limit is ", limit);
+  return value;
+}
+
+int32_t size_or(const char* name, int32_t value, int32_t fallback, int32_t limit) {
+  require(value >= 0, name, " is ", value, ", but must be positive, or 0 for the default");
+  return value == 0 ? fallback : size_field(name, value, 1, limit);
+}
+
+bool switch_field(const char* name, int32_t value) {
+  require(value == 0 || value == 1, name, " is ", value, ", but must be 0 or 1");
+  return value == 1;
+}
+
+void require_absent(const char* name, const void* pointer, const char* why) {
+  require(pointer == nullptr, name, " is given, but ", why);
+}
+
+void require_reserved(int32_t reserved) {
+  require(reserved == 0, "reserved is ", reserved, ", but must be 0");
+}
+
+attn_dtype dtype_field(const char* name, attn_dtype value, attn_dtype fallback, Dtypes allowed) {
+  const attn_dtype dtype = value == ATTN_DTYPE_DEFAULT ? fallback : value;
+  for (const attn_dtype candidate : allowed) {
+    if (candidate == dtype) return dtype;
+  }
+  std::string names;
+  for (const attn_dtype candidate : allowed) {
+    names += text(names.empty() ? "" : ", ", dtype_name(candidate));
+  }
+  fail(ATTN_ERROR_INVALID, name, " is ", value, " (", dtype_name(value), "), but must be one of ",
+       names);
+}
+
+}  // namespace attn

@@ -1,0 +1,15 @@
+// Validates the arguments of attn_schedule and attn_run against their plan.
+#pragma once
+
+#include "kernels/common/params.h"
+#include "src/core/cache.h"
+
+namespace attn {
+
+ScheduleParams schedule_params(const Problem& problem, const Workspace& workspace,
+                               const attn_batch& batch);
+
+RunParams run_params(const Device& device, const Problem& problem, const Workspace& workspace,
+                     const Cache* cache, const attn_run_args& args);
+
+}  // namespace attn
