@@ -1,6 +1,8 @@
 // The CPU backend's threads, and the scratch memory of each.
 #pragma once
 
+#include "kernels/common/hd.h"
+
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -10,7 +12,7 @@ namespace attn {
 // Threads may share a pool: their jobs take turns.
 class ThreadPool {
  public:
-  static constexpr size_t kScratchBytes = size_t{2} << 20;
+  static constexpr size_t kScratchBytes = size_t{4} << 20;
 
   // The cores that this process may use.
   static int32_t available_cores();
@@ -33,7 +35,19 @@ class ThreadPool {
     });
   }
 
+  // Calls step(index) for each index below `count`, in tasks of enough steps to be worth a thread.
+  // `values` is about how many numbers one step moves.
+  template <class Step>
+  void for_each_step(int64_t count, int64_t values, const Step& step) {
+    const int64_t steps = 1 + kValuesPerTask / (1 + values);
+    for_each(ceil_div(count, steps), [&](int64_t task, void* /*scratch*/) {
+      for (int64_t i = task * steps; i < lesser(count, (task + 1) * steps); ++i) step(i);
+    });
+  }
+
  private:
+  static constexpr int64_t kValuesPerTask = 1 << 14;
+
   using Function = void (*)(const void* context, int64_t index, void* scratch);
   class State;
 

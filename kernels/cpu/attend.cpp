@@ -1,0 +1,275 @@
+// An item's rows are cut into panels, which stay in scratch memory while the item's keys stream
+// past in tiles. All arithmetic is fp32, and its order depends on nothing but the item and the
+// plan's geometry.
+#include "kernels/cpu/attend.h"
+
+#include "kernels/common/output.h"
+#include "kernels/cpu/item_mask.h"
+#include "kernels/cpu/key_walk.h"
+
+#include <algorithm>
+
+namespace attn::cpu {
+namespace {
+
+constexpr int32_t kMaxItemRows = 256;
+constexpr int32_t kPanelBytes = 1 << 20;  // For all panels at once: about a level 2 cache.
+// Up to this many rows convert K and V as they use them. More share one converted copy.
+constexpr int32_t kMaxDirectRows = 8;
+
+// Beside the panels, scratch holds one converted tile of K and of V, and small things.
+static_assert(kMaxPanelRows * 2 * kMaxHeadSize * sizeof(float) <= kPanelBytes);
+static_assert(2 * kPanelBytes + (1 << 20) <= ThreadPool::kScratchBytes);
+
+int32_t padded(int32_t dim) { return round_up(dim, kMaxLanes); }
+
+int32_t panel_bytes_per_row(const Problem& problem) {
+  return (padded(problem.dim_qk) + padded(problem.dim_v)) * static_cast<int32_t>(sizeof(float));
+}
+
+// A tile of K or V as floats, each row padded with zeros.
+class ConvertedTile {
+ public:
+  ConvertedTile(int32_t dim, Scratch& scratch)
+      : dim_(dim), stride_(padded(dim) + kMaxLanes), data_(scratch.take<float>(kRows * stride_)) {}
+
+  // Fills the columns from `first` on.
+  void convert(const TileMath& math, const TileRows& from, int32_t first) {
+    math.widen(from, data_ + first, stride_);
+  }
+
+  TileRows rows(int32_t count) {
+    for (int32_t n = 0; n < std::ssize(rows_); ++n) {
+      float* row = data_ + int64_t{lesser(n, count - 1)} * stride_;
+      std::fill(row + dim_, row + padded(dim_), 0.0F);
+      rows_[n] = reinterpret_cast<const char*>(row);
+    }
+    return {rows_.data(), nullptr, count, padded(dim_), ATTN_DTYPE_F32};
+  }
+
+ private:
+  static constexpr int64_t kRows = kTileKeys;
+
+  int32_t dim_;
+  int32_t stride_;  // Never a large power of two, which would crowd a column into few cache sets.
+  float* data_;
+  KeyTile::RowList rows_;
+};
+
+class ItemAttention {
+ public:
+  ItemAttention(const RunParams& p, const Item& item, Range heads, const TileMath& math,
+                const Form& form, Scratch scratch)
+      : p_(p),
+        item_(item),
+        heads_(heads),
+        math_(math),
+        form_(form),
+        panels_per_head_(ceil_div(item.row_count, form.panel_rows)),
+        mask_(p, item, scratch),
+        k_(p.problem.dim_qk, scratch),
+        v_(p.problem.dim_v, scratch),
+        scores_(scratch.take<float>(int64_t{kTileKeys} * form.panel_rows)),
+        line_(scratch.take<float>(greater(p.problem.dim_qk, p.problem.dim_v) + kMaxLanes)),
+        reaches_(scratch.take<ItemMask::Reach>(panels_per_head_)),
+        panels_(scratch.take<Panel>(int64_t{heads.size()} * panels_per_head_)) {
+    for (int32_t n = 0; n < panels_per_head_; ++n) reaches_[n] = mask_.reach(rows_of(n));
+    for_each_panel([&](int32_t head, int32_t n) { start_panel(head, n, scratch); });
+  }
+
+  void run() {
+    KeyWalk walk(p_, item_, heads_, reaches_[0].possible);
+    std::array<KeyTile, 2> tiles;
+    for (bool turn = false, more = walk.next(tiles[0]); more; turn = !turn) {
+      KeyTile& ahead = tiles[turn ? 0 : 1];
+      more = walk.next(ahead);
+      attend_tile(tiles[turn ? 1 : 0], more ? &ahead : nullptr);
+    }
+    for_each_panel([&](int32_t head, int32_t n) { finish_panel(head, n); });
+  }
+
+ private:
+  // A packed row's place in Q and the output.
+  struct Query {
+    int32_t token;
+    int32_t head;
+  };
+
+  Query query_of(int32_t kv_head, int32_t row) const {
+    const Divisor& group = p_.problem.group;
+    return {item_.q_begin + group.quotient(row), kv_head * group.value + group.remainder(row)};
+  }
+
+  // The packed rows in each head's panel `n`.
+  Range rows_of(int32_t n) const {
+    const int32_t begin = item_.row_begin + n * form_.panel_rows;
+    return {begin, lesser(begin + form_.panel_rows, item_.row_begin + item_.row_count)};
+  }
+
+  Panel& panel_at(int32_t head, int32_t n) const {
+    return panels_[(head - heads_.begin) * panels_per_head_ + n];
+  }
+
+  template <class Visitor>
+  void for_each_panel(const Visitor& visit) const {
+    for (int32_t head = heads_.begin; head < heads_.end; ++head) {
+      for (int32_t n = 0; n < panels_per_head_; ++n) visit(head, n);
+    }
+  }
+
+  RowMatrix matrix(float* data, int32_t columns) const {
+    if (form_.rows_in_lanes) return {data, 1, form_.panel_rows};
+    return {data, padded(columns), 1};
+  }
+
+  void start_panel(int32_t head, int32_t n, Scratch& scratch) const {
+    const Problem& problem = p_.problem;
+    const Range rows = rows_of(n);
+    const auto take = [&](int64_t columns, float value) {
+      const int64_t count = columns * (form_.rows_in_lanes ? form_.panel_rows : rows.size());
+      auto* data = scratch.take<float>(count);
+      std::fill_n(data, count, value);
+      return data;
+    };
+    const Panel& panel = panel_at(head, n) = {.rows = rows.size(),
+                                              .q = take(padded(problem.dim_qk), 0),
+                                              .out = take(padded(problem.dim_v), 0),
+                                              .max = take(1, -INFINITY),
+                                              .sum = take(1, 0)};
+    const RowMatrix q = matrix(panel.q, problem.dim_qk);
+    for (int32_t r = 0; r < panel.rows; ++r) {
+      const Query query = query_of(head, rows.begin + r);
+      read_q(p_.q, query, {0, p_.q_rope ? p_.q_dim : problem.dim_qk});
+      if (p_.q_rope) read_q(p_.q_rope, query, {p_.q_dim, problem.dim_qk});
+      const float scale = kLog2e * problem.scale * p_.q_scale[query.head] * p_.kv.k_scale[head];
+      for (int32_t i = 0; i < problem.dim_qk; ++i) q(r, i) = line_[i] * scale;
+    }
+  }
+
+  void read_q(const Rows& part, Query query, Range values) const {
+    const char* row = part.at(query.token, query.head);
+    math_.widen({&row, nullptr, 1, values.size(), p_.problem.q_dtype}, line_ + values.begin, 0);
+  }
+
+  void attend_tile(const KeyTile& tile, const KeyTile* ahead) {
+    const Problem& problem = p_.problem;
+    const auto stored = [&](KeyTile::RowList KeyTile::* part, int32_t dim) {
+      return TileRows{(tile.*part).data(), ahead != nullptr ? (ahead->*part).data() : nullptr,
+                      tile.count, dim, problem.kv_dtype};
+    };
+    const bool direct = item_.row_count <= kMaxDirectRows && !form_.rows_in_lanes;
+    TileRows k = stored(&KeyTile::k, p_.kv.k_rope ? p_.kv.k_dim : problem.dim_qk);
+    if (!direct || k.dim != padded(problem.dim_qk)) {
+      k_.convert(math_, k, 0);
+      if (p_.kv.k_rope) k_.convert(math_, stored(&KeyTile::k_rope, problem.dim_qk - k.dim), k.dim);
+      k = k_.rows(tile.count);
+    }
+    TileRows v = stored(&KeyTile::v, problem.dim_v);
+    if (!direct || v.dim != padded(problem.dim_v)) {
+      v_.convert(math_, v, 0);
+      v = v_.rows(tile.count);
+    }
+    for (int32_t n = 0; n < panels_per_head_; ++n) attend_panel(tile, n, k, v);
+  }
+
+  void attend_panel(const KeyTile& tile, int32_t n, TileRows k, TileRows v) const {
+    // Drop the keys at either end that no row of the panel sees.
+    const ItemMask::Reach reach = reaches_[n];
+    std::span<const int32_t> keys(tile.keys.data(), tile.count);
+    while (!keys.empty() && !reach.possible.contains(keys.back())) {
+      keys = keys.first(keys.size() - 1);
+    }
+    for (; !keys.empty() && !reach.possible.contains(keys.front()); ++k.rows, ++v.rows) {
+      keys = keys.subspan(1);
+    }
+    if (keys.empty()) return;
+    k.count = v.count = static_cast<int32_t>(keys.size());
+
+    const Panel& panel = panel_at(tile.head, n);
+    const RowMatrix scores = matrix(scores_, kTileKeys);
+    form_.score(panel, k, scores_);
+    if (p_.problem.softcap > 0) cap_scores(scores, panel.rows, k.count);
+    if (p_.problem.alibi) mask_.add_alibi(rows_of(n), tile.head, keys, scores);
+    if (p_.problem.sparse() || !reach.sure.contains(keys.front()) ||
+        !reach.sure.contains(keys.back())) {
+      mask_.hide(rows_of(n), keys, scores);
+    }
+    form_.accumulate(panel, scores_, v);
+  }
+
+  void cap_scores(RowMatrix scores, int32_t rows, int32_t keys) const {
+    const float cap = kLog2e * p_.problem.softcap;
+    if (form_.rows_in_lanes) {
+      for (int32_t key = 0; key < keys; ++key) math_.soft_cap(&scores(0, key), rows, cap);
+    } else {
+      for (int32_t row = 0; row < rows; ++row) math_.soft_cap(&scores(row, 0), keys, cap);
+    }
+  }
+
+  void finish_panel(int32_t head, int32_t n) const {
+    const int32_t dim = p_.problem.dim_v;
+    const Panel& panel = panel_at(head, n);
+    const RowMatrix out = matrix(panel.out, dim);
+    const bool split = item_.partial >= 0;
+    for (int32_t r = 0; r < panel.rows; ++r) {
+      const int32_t row = rows_of(n).begin + r;
+      const Query query = query_of(head, row);
+      const RowEnd end = end_row(panel.max[r], panel.sum[r],
+                                 split ? -INFINITY : sink_log2(p_.out.sinks, query.head));
+      const float factor =
+          end.factor * p_.kv.v_scale[head] / (split ? 1 : p_.out.scale[query.head]);
+      for (int32_t i = 0; i < dim; ++i) line_[i] = factor == 0 ? 0 : out(r, i) * factor;
+
+      if (split) {
+        const int64_t partial = item_.partial + (row - item_.row_begin) +
+                                int64_t{head - item_.head_begin} * item_.partial_head_stride;
+        std::copy_n(line_, dim, p_.workspace.partial_out + partial * dim);
+        p_.workspace.partial_lse[partial] = end.lse2;
+      } else {
+        store_line(p_.out.values.at(query.token, query.head), p_.out.dtype, dim);
+        if (p_.out.lse) *p_.out.lse.at<float>(query.token, query.head) = end.lse2 * kLn2;
+      }
+    }
+  }
+
+  void store_line(char* row, attn_dtype dtype, int32_t dim) const {
+    int32_t i = 0;
+    for (; i + 4 <= dim; i += 4) store4(row, dtype, i, load_as<Float4>(line_ + i));
+    for (; i < dim; ++i) store_value(row, dtype, i, line_[i]);
+  }
+
+  const RunParams& p_;
+  const Item& item_;
+  Range heads_;
+  const TileMath& math_;
+  const Form& form_;
+  int32_t panels_per_head_;
+  ItemMask mask_;
+  ConvertedTile k_;
+  ConvertedTile v_;
+  float* scores_;  // Of one panel against one tile.
+  float* line_;    // One row of Q or of the output.
+  ItemMask::Reach* reaches_;
+  Panel* panels_;
+};
+
+}  // namespace
+
+int32_t max_item_rows(const Problem& problem) {
+  const int32_t rows = kPanelBytes / panel_bytes_per_row(problem);
+  return clamped(rows / kMaxPanelRows * kMaxPanelRows, kMaxPanelRows, kMaxItemRows);
+}
+
+void attend(const RunParams& params, const Item& item, Range heads, const TileMath& math,
+            void* scratch) {
+  if (item.row_count <= 0) return;
+  const Form& form = item.row_count <= math.narrow.panel_rows ? math.narrow : math.wide;
+  const int32_t rows = round_up(item.row_count, form.panel_rows);
+  const int32_t together = params.problem.sparse() ? 1 : max_item_rows(params.problem) / rows;
+  for (int32_t head = heads.begin; head < heads.end; head += together) {
+    const Range some{head, lesser(head + together, heads.end)};
+    ItemAttention(params, item, some, math, form, Scratch(scratch)).run();
+  }
+}
+
+}  // namespace attn::cpu

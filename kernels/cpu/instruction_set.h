@@ -1,0 +1,17 @@
+// Chooses among the instruction sets that the tile arithmetic is compiled for.
+#pragma once
+
+#include "kernels/cpu/simd/tile_math.h"
+
+namespace attn::cpu {
+
+struct InstructionSet {
+  const char* name;
+  const TileMath* math;
+};
+
+// The one that $ATTN_CPU_SIMD names, or else the best that this build and this CPU have. The first
+// call that succeeds decides for the process. Throws if the named one is not available.
+const InstructionSet& instruction_set();
+
+}  // namespace attn::cpu

@@ -1,0 +1,100 @@
+// Vectors, and the functions of them that both forms use. The build names the namespace ATTN_SIMD
+// after the instruction set.
+#pragma once
+
+#include "kernels/cpu/simd/tile_math.h"
+
+#ifdef ATTN_SIMD_TARGETS
+#include "kernels/cpu/simd/vec_highway.h"
+#else
+#include "kernels/cpu/simd/vec_plain.h"
+#endif
+
+#include <cfloat>
+#include <cmath>
+#include <cstddef>
+
+// Arrays of vectors stay in registers only if the loops over them vanish.
+#define ATTN_UNROLL _Pragma("GCC unroll 16")
+
+namespace attn::cpu::ATTN_SIMD {
+
+static_assert(kLanes >= 4 && kMaxLanes % kLanes == 0);
+
+// A stored type, known at compile time.
+template <attn_dtype kDtype, ptrdiff_t kValueBytes>
+struct Stored {
+  static constexpr ptrdiff_t kBytes = kValueBytes;
+
+  static Vec load(const char* row, int i) { return load_stored<kDtype>(row + i * kBytes); }
+
+  // Starts to move `count` values, from value `i` on, into the level 2 cache.
+  static void fetch(const char* row, int i, int count) {
+    constexpr int kLine = 64 / kBytes;
+    for (int n = 0; n < count; n += kLine) __builtin_prefetch(row + (i + n) * kBytes, 0, 2);
+  }
+};
+
+template <class Visitor>
+void visit_stored(attn_dtype dtype, const Visitor& visit) {
+  switch (dtype) {
+    case ATTN_DTYPE_BF16:
+      return visit(Stored<ATTN_DTYPE_BF16, 2>());
+    case ATTN_DTYPE_F16:
+      return visit(Stored<ATTN_DTYPE_F16, 2>());
+    case ATTN_DTYPE_E4M3:
+      return visit(Stored<ATTN_DTYPE_E4M3, 1>());
+    case ATTN_DTYPE_E4M3FNUZ:
+      return visit(Stored<ATTN_DTYPE_E4M3FNUZ, 1>());
+    default:
+      return visit(Stored<ATTN_DTYPE_F32, 4>());
+  }
+}
+
+template <int kValue>
+struct Count {
+  static constexpr int kCount = kValue;
+};
+
+// Covers begin <= i < end with calls of visit(i, Count<size>()), in the largest sizes that fit. The
+// last call may pass the end by less than the smallest size.
+template <int kSize, int... kSmaller, class Visitor>
+void in_blocks(int begin, int end, const Visitor& visit) {
+  if constexpr (sizeof...(kSmaller) == 0) {
+    for (; begin < end; begin += kSize) visit(begin, Count<kSize>());
+  } else {
+    for (; begin + kSize <= end; begin += kSize) visit(begin, Count<kSize>());
+    in_blocks<kSmaller...>(begin, end, visit);
+  }
+}
+
+// 2^x for x <= 0, to 2e-7. Below 2^-100 it is 0, since subnormal products are slow.
+inline Vec weight_of(Vec x) {
+  const Vec rounder = splat(0x1.8p23F + 127);  // Adding it leaves round(x) + 127 in the low bits.
+  const Vec rounded = x + rounder;
+  const Vec fraction = x - (rounded - rounder);
+  Vec power = mul_add(fraction, splat(0.00132647273F), splat(0.00967151299F));  // A minimax fit.
+  power = mul_add(fraction, power, splat(0.0555073358F));
+  power = mul_add(fraction, power, splat(0.240222424F));
+  power = mul_add(fraction, power, splat(0.693147004F));
+  power = mul_add(fraction, power, splat(1));
+  return if_less(x, splat(-100), splat(0), power * low_bits_as_exponent(rounded));
+}
+
+// What weights are measured from: the maximum, or 0 while a row has seen nothing.
+inline Vec reference_for(Vec max) { return if_less(max, splat(-FLT_MAX), splat(0), max); }
+
+// cap * tanh(x / cap), by a series where the exponential form would cancel.
+inline Vec soft_capped(Vec x, float cap) {
+  const Vec y = x * splat(1 / cap);
+  const Vec y2 = y * y;
+  Vec series = mul_add(y2, splat(62.0F / 2835), splat(-17.0F / 315));
+  series = mul_add(y2, series, splat(2.0F / 15));
+  series = mul_add(y2, series, splat(-1.0F / 3));
+  series = mul_add(y2, series, splat(1));
+  const Vec decay = weight_of(larger(y, splat(0) - y) * splat(-2 / 0.693147181F));
+  const Vec limit = if_less(x, splat(0), splat(-cap), splat(cap));
+  return if_less(y2, splat(0.08F), x * series, limit * ((splat(1) - decay) / (splat(1) + decay)));
+}
+
+}  // namespace attn::cpu::ATTN_SIMD
