@@ -79,7 +79,7 @@ void write_on_host(const WriteParams& params, ThreadPool& pool);
 void gather_on_host(const GatherParams& params, ThreadPool& pool);
 void copy_on_host(const CopyParams& params, ThreadPool& pool);
 
-// A failure to launch is left as the GPU runtime's last error.
+// Failures throw attn::Error.
 void launch_write(const WriteParams& params, void* stream);
 void launch_gather(const GatherParams& params, void* stream);
 void launch_copy(const CopyParams& params, void* stream);

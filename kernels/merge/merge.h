@@ -30,7 +30,7 @@ static_assert(sizeof(MergeParams) < 4000, "it must fit in a GPU kernel's argumen
 // The CPU backend runs the very code of the GPU kernel.
 void merge_on_host(const MergeParams& params, ThreadPool& pool);
 
-// A failure to launch is left as the GPU runtime's last error.
+// Failures throw attn::Error.
 void launch_merge(const MergeParams& params, void* stream);
 
 // Loads the kernel, so that its first launch may be captured.

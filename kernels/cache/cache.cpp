@@ -1,0 +1,42 @@
+#include "kernels/cache/cache.h"
+
+#include "kernels/cache/copy.h"
+#include "kernels/cache/gather.h"
+#include "kernels/cache/write.h"
+#include "kernels/cpu/thread_pool.h"
+
+#include <cstring>
+
+namespace attn {
+namespace {
+
+template <class Params>
+void move_rows(const Params& params, ThreadPool& pool) {
+  visit_job(params, [&](const auto& job) {
+    pool.for_each_step(job.rows(), int64_t{job.pieces()} * kVectorRun, [&](int64_t index) {
+      const auto row = job.read_row(static_cast<int32_t>(index));
+      for (int32_t piece = 0; piece < job.pieces(); ++piece) job.move_piece(row, piece);
+    });
+  });
+}
+
+}  // namespace
+
+void write_on_host(const WriteParams& params, ThreadPool& pool) { move_rows(params, pool); }
+
+void gather_on_host(const GatherParams& params, ThreadPool& pool) { move_rows(params, pool); }
+
+void copy_on_host(const CopyParams& params, ThreadPool& pool) {
+  constexpr int32_t kColumnBytes = 4096;
+  const CopyJob job(params, kColumnBytes);
+  pool.for_each_step(job.columns(), int64_t{job.pairs()} * params.cache.dim_qk,
+                     [&](int64_t column) {
+                       for (int32_t pair = 0; pair < job.pairs(); ++pair) {
+                         const CopyJob::Piece piece = job.piece(pair, column);
+                         if (piece.bytes > 0)
+                           std::memmove(piece.destination, piece.source, piece.bytes);
+                       }
+                     });
+}
+
+}  // namespace attn

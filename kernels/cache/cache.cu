@@ -1,0 +1,117 @@
+// The cache kernels. Small launches are bound by latency, so each thread moves one piece where the
+// grid allows; larger ones stride.
+#include "kernels/cache/cache.h"
+#include "kernels/cache/copy.h"
+#include "kernels/cache/gather.h"
+#include "kernels/cache/write.h"
+#include "kernels/common/dependent_launch.h"
+#include "src/backends/cuda/runtime.h"
+
+#include <type_traits>
+
+namespace attn {
+namespace {
+
+constexpr int64_t kMaxBlocks = 1 << 15;  // Along one dimension.
+constexpr int kRowThreads = 128;
+
+constexpr int kCopyThreads = 1024;
+constexpr int kColumnBytes = 16;
+constexpr int kMinCopyColumns = 4;  // In a block: two whole sectors.
+
+unsigned blocks_for(int64_t count, int64_t per_block) {
+  return static_cast<unsigned>(clamped<int64_t>(ceil_div(count, per_block), 1, kMaxBlocks));
+}
+
+// Blocks take rows along x, and pieces along y.
+template <class Job>
+__global__ void __launch_bounds__(kRowThreads) move_rows_kernel(const ATTN_GRID_CONSTANT Job job) {
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  const auto rows = static_cast<unsigned>(job.rows());
+  const auto pieces = static_cast<unsigned>(job.pieces());
+  for (unsigned index = blockIdx.x; index < rows; index += gridDim.x) {
+    const auto row = job.read_row(static_cast<int32_t>(index));
+    for (unsigned piece = blockIdx.y * kRowThreads + threadIdx.x; piece < pieces;
+         piece += gridDim.y * kRowThreads) {
+      job.move_piece(row, static_cast<int32_t>(piece));
+    }
+  }
+}
+
+template <class Params>
+void launch_rows(const Params& params, void* stream) {
+  visit_job(params, [&](const auto& job) {
+    if (job.rows() == 0) return;
+    const dim3 grid(blocks_for(job.rows(), 1), blocks_for(job.pieces(), kRowThreads));
+    cuda::launch_dependent(move_rows_kernel<std::decay_t<decltype(job)>>, grid, kRowThreads, 0,
+                           stream, job);
+  });
+}
+
+using Column = Packed<uint32_t, kColumnBytes / 4>;
+
+// The last column of a head may be short.
+ATTN_DEVICE Column read_column(const CopyJob::Piece& piece) {
+  if (piece.bytes == kColumnBytes) return load_as<Column>(piece.source);
+  Column column{};
+#pragma unroll
+  for (int i = 0; i < kColumnBytes; ++i) {
+    if (i < piece.bytes) column.part[i / 4] |= uint32_t{uint8_t(piece.source[i])} << (i % 4 * 8);
+  }
+  return column;
+}
+
+ATTN_DEVICE void write_column(const CopyJob::Piece& piece, const Column& column) {
+  if (piece.bytes == kColumnBytes) return store_as(piece.destination, column);
+#pragma unroll
+  for (int i = 0; i < kColumnBytes; ++i) {
+    if (i < piece.bytes) piece.destination[i] = char(column.part[i / 4] >> (i % 4 * 8));
+  }
+}
+
+// A block owns some columns (x) of all pairs, and moves them in rounds of blockDim.y pairs.
+__global__ void __launch_bounds__(kCopyThreads) copy_kernel(const ATTN_GRID_CONSTANT CopyJob job) {
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  const int64_t stride = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t first = int64_t{blockIdx.x} * blockDim.x; first < job.columns(); first += stride) {
+    for (int64_t round = 0; round < job.pairs(); round += blockDim.y) {
+      const int64_t column = first + threadIdx.x;
+      const int64_t pair = round + threadIdx.y;
+      CopyJob::Piece piece;
+      if (column < job.columns() && pair < job.pairs()) {
+        piece = job.piece(static_cast<int32_t>(pair), column);
+      }
+      const Column bytes = read_column(piece);
+      __syncthreads();  // Orders the reads of this round and earlier ones before its writes.
+      write_column(piece, bytes);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_write(const WriteParams& params, void* stream) { launch_rows(params, stream); }
+
+void launch_gather(const GatherParams& params, void* stream) { launch_rows(params, stream); }
+
+void launch_copy(const CopyParams& params, void* stream) {
+  const CopyJob job(params, kColumnBytes);
+  if (job.pairs() == 0) return;
+  const int pairs = lesser(job.pairs(), kCopyThreads / kMinCopyColumns);
+  int columns = kMinCopyColumns;
+  while (columns * pairs < kRowThreads) columns *= 2;
+  cuda::launch_dependent(copy_kernel, blocks_for(job.columns(), columns), dim3(columns, pairs), 0,
+                         stream, job);
+}
+
+void load_cache_kernels() {
+  for_each_format([](auto format) {
+    cuda::load(move_rows_kernel<WriteJob<decltype(format)>>);
+    cuda::load(move_rows_kernel<GatherJob<decltype(format)>>);
+  });
+  cuda::load(copy_kernel);
+}
+
+}  // namespace attn
