@@ -11,7 +11,8 @@ namespace attn {
 ATTN_HD void report_fault(uint64_t* record, attn_fault_kind kind, int32_t index) {
   if (record == nullptr) return;
   // The lowest index makes the largest word.
-  const uint64_t word = static_cast<uint64_t>(INT32_MAX - index) << 32 | static_cast<uint32_t>(kind);
+  const uint64_t word =
+      static_cast<uint64_t>(INT32_MAX - index) << 32 | static_cast<uint32_t>(kind);
 #if ATTN_ON_DEVICE
   atomicMax(reinterpret_cast<unsigned long long*>(record), word);
 #else

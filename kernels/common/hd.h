@@ -10,6 +10,13 @@
 #define ATTN_HD inline
 #endif
 
+// Lets a kernel take its parameter's address without copying it to local memory.
+#if defined(__CUDACC__) && !defined(__HIPCC__)
+#define ATTN_GRID_CONSTANT __grid_constant__
+#else
+#define ATTN_GRID_CONSTANT
+#endif
+
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define ATTN_ON_DEVICE 1
 #else

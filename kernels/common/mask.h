@@ -64,7 +64,8 @@ class TokenMask {
     order_ = detail::order_limits(problem, item.kv_len, position_);
     span_ = detail::spans_over(masks, item, {position_, position_ + 1});
     if (item.tree_len == 0) return;
-    tree_bits_ = masks.tree_mask + int64_t{item.q_begin + token} * ceil_div(problem.max_tree_len, 32);
+    tree_bits_ =
+        masks.tree_mask + int64_t{item.q_begin + token} * ceil_div(problem.max_tree_len, 32);
     if (masks.tree_positions == nullptr) return;
     tree_positions_ = masks.tree_positions + int64_t{item.request} * problem.max_tree_len;
     position_ = tree_positions_[position_ - tree_begin_];
@@ -78,7 +79,8 @@ class TokenMask {
   // It sees no key outside these.
   ATTN_HD Range possible_keys(const Problem& problem) const {
     const Range tree = tree_positions_ != nullptr ? Range{tree_begin_, INT32_MAX} : Range{};
-    return detail::to_keys(problem, hull(hull(windowed(problem), span_), intersection(tree, order_)));
+    return detail::to_keys(problem,
+                           hull(hull(windowed(problem), span_), intersection(tree, order_)));
   }
 
   ATTN_HD bool sees(const Problem& problem, int32_t key) const {

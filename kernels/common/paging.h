@@ -6,7 +6,8 @@
 
 namespace attn {
 
-// One request's entries in the page table, or its rows in ragged K and V. All of them are in bounds.
+// One request's entries in the page table, or its rows in ragged K and V. All of them are in
+// bounds.
 struct TableRow {
   int64_t begin = 0;
   int32_t size = 0;

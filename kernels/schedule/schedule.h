@@ -14,5 +14,6 @@ void launch_finish(const RunParams& params, void* stream);
 
 // Loads both kernels, so that their first launch may be captured.
 void load_schedule_kernels();
+void load_finish_kernel();
 
 }  // namespace attn

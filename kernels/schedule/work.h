@@ -18,6 +18,9 @@ struct Tiling {
   // Decode only: longer queries go to the prefill kernel. For batch invariance it must not depend
   // on the plan's capacities.
   int32_t max_query_len = 0;
+  // Roughly how long a worker that is not short of memory bandwidth spends on each key of an item.
+  // Where both kernels give it, they run side by side and the schedule divides the SMs by it.
+  float key_nanoseconds = 0;
 };
 
 // Some rows of one request against a range of its keys, for each of several KV heads.
@@ -42,9 +45,21 @@ struct alignas(16) Item {
   int32_t tree_len;
 
   int32_t kv_begin;  // Ragged K and V: the request's first row.
-  int32_t unused;
+  int32_t unused[3];
   Range spans;
+  Range stored;  // Holds `keys`. Reading these keys is safe, and their values are finite.
 };
+
+// Where a packed row lies in Q and the output.
+struct QueryRow {
+  int32_t token;
+  int32_t head;
+};
+
+ATTN_HD QueryRow query_row(const Problem& problem, int32_t q_begin, int32_t kv_head, int32_t row) {
+  const int32_t token = problem.group.quotient(row);
+  return {q_begin + token, row + (kv_head - token) * problem.group.value};
+}
 
 // Partial rows first + s * split_stride + h * head_stride + i, for each split s below `count`.
 struct Splits {
@@ -74,8 +89,8 @@ struct MaskArrays {
 };
 
 struct alignas(16) Header {
-  uint32_t signature;   // Of the plan that wrote this.
-  int32_t token_end;    // The last query offset, or -1 if the offsets are unsound.
+  uint32_t signature;    // Of the plan that wrote this.
+  int32_t token_end;     // The last query offset, or -1 if the offsets are unsound.
   int32_t decode_teams;  // Teams that have work.
   int32_t prefill_items;
 
@@ -91,7 +106,7 @@ struct alignas(16) Header {
   MaskArrays masks;
 };
 
-struct Ledger;
+struct Entry;
 struct PrefixGroup;
 
 // The parts of a workspace, and the constants of the plan that shape them.
@@ -115,7 +130,7 @@ struct Workspace {
   float* partial_out = nullptr;  // [partial_rows, dim_v], normalised.
 
   // The schedule's own scratch.
-  Ledger* ledger = nullptr;
+  Entry* ledger = nullptr;
   PrefixGroup* prefix_groups = nullptr;
   int32_t* prefill_order = nullptr;
 };

@@ -1,0 +1,28 @@
+// Exchanges within groups of 32 lanes, on CUDA and HIP. All 32 must take part.
+#pragma once
+
+#include "kernels/common/hd.h"
+
+namespace attn {
+
+constexpr int kLanes = 32;
+
+template <class T>
+ATTN_DEVICE T from_lane(T value, int lane) {
+#ifdef __HIPCC__
+  return __shfl(value, lane, kLanes);
+#else
+  return __shfl_sync(0xFFFFFFFFU, value, lane);
+#endif
+}
+
+template <class T>
+ATTN_DEVICE T from_lane_xor(T value, int mask) {
+#ifdef __HIPCC__
+  return __shfl_xor(value, mask, kLanes);
+#else
+  return __shfl_xor_sync(0xFFFFFFFFU, value, mask);
+#endif
+}
+
+}  // namespace attn

@@ -1,0 +1,255 @@
+// Deals decode work to teams.
+//
+// A unit is one row tile of a request for one team's worth of KV heads. Units lie end to end on a
+// line of cost, each a fixed charge followed by its granules of keys, and team t takes the stretch
+// [t * share, (t + 1) * share). A unit that crosses into the next stretch is split there, so T
+// teams leave at most 2(T - 1) partial results. The piece of unit u in team t is item u + t + 1.
+#pragma once
+
+#include "kernels/schedule/ledger.h"
+
+namespace attn {
+
+class DecodePartition {
+ public:
+  ATTN_HD DecodePartition(const ScheduleParams& p, Entry* ledger)
+      : p_(p),
+        ledger_(ledger),
+        granule_(p.workspace.decode.keys),
+        charge_(ceil_div(kItemCharge, granule_)),
+        head_blocks_(p.problem.kv_heads / p.workspace.team_size) {}
+
+  // Places the requests on the line. The same sum gives packed ragged requests their first rows.
+  template <class Block>
+  ATTN_HD void measure(const Block& block) {
+    Load total;
+    for (int32_t base = 0; base < p_.num_requests; base += block.threads()) {
+      const int32_t r = base + block.thread();
+      const Load before = block.scan(r < p_.num_requests ? weigh(ledger_[r]) : Load{}, total);
+      if (r >= p_.num_requests) continue;
+      Entry& entry = ledger_[r];
+      entry.cost_begin = before.of[kCost];
+      entry.first_unit = static_cast<int32_t>(before.of[kUnits]);
+      entry.partial = static_cast<int32_t>(before.of[kPartialRows]);
+      if (!p_.kv_offsets) {
+        entry.whole.kv_begin = static_cast<int32_t>(lesser<int64_t>(before.of[kKeys], INT32_MAX));
+      }
+    }
+    cost_ = total.of[kCost];
+    units_ = static_cast<int32_t>(total.of[kUnits]);
+    block.sync();
+  }
+
+  // The time that one worker would need for all of it.
+  ATTN_HD float nanoseconds() const {
+    return static_cast<float>(cost_ * granule_ * p_.workspace.team_size) *
+           p_.workspace.decode.key_nanoseconds;
+  }
+
+  // Uses at most `teams` teams, and returns how many get work.
+  ATTN_HD int32_t choose_share(int32_t teams) {
+    if (units_ == 0) return 0;
+    share_ = ceil_div<int64_t>(cost_, teams);
+    // A few idle teams cost less than splits do, if whole average units then fill the others.
+    const int64_t unsplit = ceil_div(units_, teams) * ceil_div<int64_t>(cost_, units_);
+    if (unsplit <= share_ + share_ / 8) share_ = unsplit;
+    share_ = greater<int64_t>(share_, charge_ + ceil_div(kMinWorkerKeys, granule_));
+    teams_ = static_cast<int32_t>(ceil_div(cost_, share_));
+    return teams_;
+  }
+
+  template <class Block>
+  ATTN_HD void write_items(const Block& block, Tally& tally) const {
+    for (int32_t index = block.thread(); index < units_; index += block.threads()) {
+      const Unit unit = find_unit(index);
+      write_piece(unit, unit.first_team);
+      if (unit.splits.count > 0 && unit.split == 0)
+        add_merge(block, p_.workspace, tally, merge(unit));
+    }
+    // From the other end of the block, so that small batches do both loops at once.
+    for (int32_t t = block.threads() - 1 - block.thread(); t < teams_; t += block.threads()) {
+      start_team(t);
+    }
+  }
+
+ private:
+  enum { kCost, kUnits, kPartialRows, kKeys };
+  using Load = Sums<4>;
+
+  struct Unit {
+    const Entry* entry;
+    int32_t index;
+    int32_t split;   // Of the entry's fixed splits.
+    int64_t anchor;  // Where its keys start on the line.
+    int32_t first_team;
+    int32_t last_team;
+    int32_t head_begin;
+    Range rows;
+    Splits splits;  // Count 0: it writes the output.
+  };
+
+  ATTN_HD int32_t units(const Entry& entry) const {
+    return entry.is_prefill ? 0 : entry.tiles * head_blocks_ * entry.splits;
+  }
+
+  ATTN_HD int64_t unit_cost(const Entry& entry) const {
+    return charge_ + ceil_div(granules_of(entry.whole.keys, granule_).size(), entry.splits);
+  }
+
+  // Requests that always merge have partial rows of their own.
+  ATTN_HD static bool always_merges(const Entry& entry) {
+    return entry.splits > 1 || entry.prefix >= 0;
+  }
+
+  ATTN_HD Load weigh(Entry& entry) const {
+    const Problem& problem = p_.problem;
+    const Item& whole = entry.whole;
+    Load sums;
+    sums.of[kKeys] = problem.paged ? 0 : problem.shard.keys_before(whole.kv_len);
+    entry.splits = 1;
+    if (entry.is_prefill || whole.q_len == 0) return sums;
+    entry.tiles = decode_row_tiles(problem, p_.workspace, whole.q_len);
+    if (problem.batch_invariant) {
+      entry.splits = invariant_splits(problem, whole.q_len, whole.keys.size());
+    }
+    sums.of[kUnits] = units(entry);
+    sums.of[kCost] = sums.of[kUnits] * unit_cost(entry);
+    if (always_merges(entry))
+      sums.of[kPartialRows] = int64_t{whole.q_len} * problem.q_heads * entry.splits;
+    return sums;
+  }
+
+  ATTN_HD Range tile_rows(const Item& whole, int32_t tile) const {
+    const int32_t height = p_.workspace.decode.rows;
+    if (!p_.problem.sparse()) return {tile * height, lesser(whole.row_count, (tile + 1) * height)};
+    const int32_t group = p_.problem.group.value;
+    const int32_t per_token = ceil_div(group, height);
+    const int32_t token_rows = tile / per_token * group;
+    const int32_t begin = token_rows + tile % per_token * height;
+    return {begin, lesser(token_rows + group, begin + height)};
+  }
+
+  ATTN_HD Unit unit_of(const Entry& entry, int32_t local) const {
+    const Workspace& ws = p_.workspace;
+    const int64_t cost = unit_cost(entry);
+    const int32_t tile_and_heads = local / entry.splits;
+    Unit unit{};
+    unit.entry = &entry;
+    unit.index = entry.first_unit + local;
+    unit.split = local % entry.splits;
+    unit.head_begin = tile_and_heads % head_blocks_ * ws.team_size;
+    unit.rows = tile_rows(entry.whole, tile_and_heads / head_blocks_);
+    // A unit without keys has only its charge, and must still start inside the line.
+    unit.anchor = entry.cost_begin + local * cost + lesser<int64_t>(charge_, cost - 1);
+    unit.first_team = unit.last_team = static_cast<int32_t>(unit.anchor / share_);
+    if (!p_.problem.batch_invariant && entry.whole.keys.size() > kWholeKeys) {
+      unit.last_team = static_cast<int32_t>((unit.anchor + cost - charge_ - 1) / share_);
+    }
+    if (!always_merges(entry) && unit.last_team == unit.first_team) return unit;
+
+    const int32_t height = unit.rows.size();
+    const int32_t rows_before = unit.rows.begin * p_.problem.kv_heads + unit.head_begin * height;
+    const int32_t own = entry.partial + (always_merges(entry) ? rows_before * entry.splits : 0);
+    if (p_.problem.batch_invariant) {
+      unit.splits = {own, entry.splits, ws.team_size * height, height};
+    } else {
+      // The piece in team t takes slot first_team + t, which no other unit's piece does.
+      const int32_t slot = decode_slot_rows(p_.problem, ws);
+      unit.splits = {own + 2 * unit.first_team * slot, unit.last_team - unit.first_team + 1, slot,
+                     height};
+    }
+    return unit;
+  }
+
+  ATTN_HD Unit find_unit(int32_t index) const {
+    // With one unit for each request, the first guess is right.
+    int32_t r = lesser(index, p_.num_requests - 1);
+    if (ledger_[r].first_unit != index || units(ledger_[r]) == 0) {
+      r = count_while(p_.num_requests, [&](int32_t i) { return ledger_[i].first_unit <= index; }) -
+          1;
+    }
+    return unit_of(ledger_[r], index - ledger_[r].first_unit);
+  }
+
+  ATTN_HD void write_piece(const Unit& unit, int32_t team) const {
+    const Problem& problem = p_.problem;
+    const Entry& entry = *unit.entry;
+    Item item = entry.whole;
+    item.row_begin = unit.rows.begin;
+    item.row_count = unit.rows.size();
+    item.head_begin = unit.head_begin;
+    item.keys = even_split(item.keys, granule_, unit.split, entry.splits);
+    if (unit.last_team > unit.first_team) {
+      const Range all = granules_of(item.keys, granule_);
+      const auto key_at = [&](int32_t t) {
+        return (all.begin +
+                static_cast<int32_t>(clamped<int64_t>(t * share_ - unit.anchor, 0, all.size()))) *
+               granule_;
+      };
+      item.keys = intersection(item.keys, {key_at(team), key_at(team + 1)});
+    }
+    // Tile heights vary with capacities, so an invariant plan may not let them move key ranges.
+    if (entry.tiles > 1 && !problem.sparse() && !problem.batch_invariant && !item.keys.empty()) {
+      const Range tokens{problem.group.quotient(unit.rows.begin),
+                         problem.group.quotient(unit.rows.end - 1) + 1};
+      item.keys = intersection(item.keys, keys_for(problem, p_.masks, item, tokens));
+    }
+    if (unit.splits.count > 0) {
+      const int32_t piece = unit.split + team - unit.first_team;
+      item.partial = unit.splits.first + piece * unit.splits.split_stride;
+      item.partial_head_stride = unit.splits.head_stride;
+    }
+    p_.workspace.decode_items[unit.index + team + 1] = item;
+  }
+
+  ATTN_HD Merge merge(const Unit& unit) const {
+    const Item& whole = unit.entry->whole;
+    Merge merge{whole.q_begin,
+                unit.rows.begin,
+                unit.rows.size(),
+                unit.head_begin,
+                p_.workspace.team_size,
+                {},
+                unit.splits,
+                {}};
+    if (unit.entry->prefix >= 0) {
+      const Entry& prefix = ledger_[unit.entry->prefix];
+      const int32_t rows = prefix.whole.row_count;
+      const int32_t row =
+          (whole.q_begin - prefix.whole.q_begin) * p_.problem.group.value + unit.rows.begin;
+      merge.prefix = {prefix.partial + unit.head_begin * rows + row, prefix.splits,
+                      p_.problem.kv_heads * rows, rows};
+    }
+    return merge;
+  }
+
+  // Finds the boundary between team t and the one before, and the unit that crosses it, if any.
+  ATTN_HD void start_team(int32_t t) const {
+    Range* teams = p_.workspace.team_items;
+    const int64_t start = t * share_;
+    const Entry& entry =
+        ledger_[count_while(p_.num_requests,
+                            [&](int32_t i) { return ledger_[i].cost_begin <= start; }) -
+                1];
+    const Unit unit =
+        unit_of(entry, static_cast<int32_t>((start - entry.cost_begin) / unit_cost(entry)));
+    const int32_t started = unit.index + (unit.first_team < t ? 1 : 0);
+    const bool crosses = unit.first_team < t && t <= unit.last_team;
+    if (crosses) write_piece(unit, t);
+    teams[t].begin = started + t + (crosses ? 0 : 1);
+    if (t > 0) teams[t - 1].end = started + t;
+    if (t == teams_ - 1) teams[t].end = units_ + t + 1;
+  }
+
+  const ScheduleParams& p_;
+  Entry* ledger_;
+  int32_t granule_;
+  int32_t charge_;  // In granules, as is all cost.
+  int32_t head_blocks_;
+  int64_t cost_ = 0;
+  int32_t units_ = 0;
+  int64_t share_ = 1;
+  int32_t teams_ = 0;
+};
+
+}  // namespace attn

@@ -1,0 +1,119 @@
+#include "kernels/schedule/layout.h"
+
+#include <bit>
+#include <initializer_list>
+
+#include "kernels/schedule/ledger.h"
+
+namespace attn {
+namespace {
+
+// The most KV heads, up to 8, whose teams leave few workers over.
+int32_t team_size_for(int32_t kv_heads, int32_t workers) {
+  for (int32_t size = 8; size > 1; --size) {
+    if (kv_heads % size == 0 && workers % size <= workers / 16) return size;
+  }
+  return 1;
+}
+
+// FNV-1a over all that shapes a schedule.
+uint32_t signature_of(const Problem& p, const Tiling& decode, const Tiling& prefill) {
+  uint32_t hash = 2166136261U;
+  const auto mix = [&](std::initializer_list<int32_t> values) {
+    for (const int32_t value : values) hash = std::rotl((hash ^ value) * 16777619U, 13);
+  };
+  mix({p.q_heads, p.kv_heads, p.dim_qk, p.dim_v, p.page_size.value, p.max_requests, p.max_tokens,
+       p.max_query_len, p.max_kv_len, p.window, p.window_right, p.chunk_size.value, p.max_tree_len,
+       p.top_k, p.block_size.value, p.shard.size.value, p.shard.interleave.value, p.shard.rank});
+  for (const bool flag :
+       {p.paged, p.alibi, p.causal, p.chunked, p.spans, p.shared_prefixes, p.batch_invariant}) {
+    mix({flag ? 1 : 0});
+  }
+  for (const Tiling& t : {decode, prefill}) mix({t.rows, t.keys, t.workers, t.max_query_len});
+  return hash | 1U;  // Zeroed memory is no schedule.
+}
+
+}  // namespace
+
+WorkspaceLayout::WorkspaceLayout(const Problem& problem, Tiling decode, Tiling prefill)
+    : requests_(problem.max_requests), dim_v_(problem.dim_v) {
+  Workspace& ws = constants_;
+  ws.signature = signature_of(problem, decode, prefill);
+  ws.decode = decode;
+  ws.prefill = prefill;
+  ws.team_size = team_size_for(problem.kv_heads, decode.workers);
+  ws.teams = decode.workers / ws.team_size;
+  prefixes_ = problem.shared_prefixes ? requests_ : 0;
+
+  const int64_t group = problem.group.value;
+  const int64_t head_blocks = problem.kv_heads / ws.team_size;
+  const int32_t query_limit = decode_query_limit(problem, ws);
+  const int64_t tokens = lesser<int64_t>(problem.max_tokens, requests_ * query_limit);
+  const int64_t token_tiles = ceil_div<int64_t>(group, decode.rows);
+  const int64_t tiles = problem.sparse() ? tokens * token_tiles
+                                         : tokens * group / decode.rows + lesser(requests_, tokens);
+  const int64_t units = tiles * head_blocks;
+  const bool hints = follows_prefix_hints(problem, ws);
+  const int64_t shared_rows = hints ? tokens * problem.q_heads : 0;
+
+  int64_t decode_rows = 0;
+  decode_items_ = units + ws.teams + 1;
+  if (problem.batch_invariant) {
+    const int64_t split_tokens = lesser(requests_, tokens) * invariant_partial_tokens(problem);
+    decode_items_ += split_tokens * token_tiles * head_blocks;
+    decode_rows = split_tokens * problem.q_heads;
+    merges_ = units;
+  } else {
+    decode_rows = int64_t{2} * ws.teams * decode_slot_rows(problem, ws) + shared_rows;
+    merges_ = hints ? units : ws.teams;
+  }
+
+  int64_t prefill_rows = 0;
+  if (prefill.rows > 0) {
+    const int64_t split_works =
+        problem.batch_invariant ? 0 : int64_t{kPrefillSplitRounds} * prefill.workers;
+    // A token is in a prefill request or under a shared prefix, never both.
+    prefill_items_ = problem.max_tokens * group / prefill.rows + requests_ + split_works;
+    prefill_rows = split_works * prefill.rows + shared_rows;
+    merges_ += split_works / 2;
+  }
+
+  constexpr int64_t kLimit = 1 << 30;
+  fits_ = decode_items_ < kLimit && prefill_items_ * problem.kv_heads < kLimit &&
+          decode_rows + prefill_rows < kLimit;
+  if (!fits_) return;
+  ws.prefill_partial_begin = static_cast<int32_t>(decode_rows);
+  ws.partial_rows = static_cast<int32_t>(decode_rows + prefill_rows);
+}
+
+uint64_t WorkspaceLayout::bytes() const {
+  Workspace parts;
+  return carve(0, parts);
+}
+
+Workspace WorkspaceLayout::at(void* base) const {
+  Workspace parts = constants_;
+  carve(reinterpret_cast<uintptr_t>(base), parts);
+  return parts;
+}
+
+uint64_t WorkspaceLayout::carve(uintptr_t base, Workspace& parts) const {
+  uint64_t used = 0;
+  const auto take = [&]<class T>(T*& part, int64_t count) {
+    part = std::bit_cast<T*>(base + used);
+    used += round_up<uint64_t>(count * sizeof(T), 256);
+  };
+  take(parts.header, 1);
+  take(parts.team_items, constants_.teams);
+  take(parts.decode_items, decode_items_);
+  take(parts.prefill_items, prefill_items_);
+  take(parts.merges, merges_);
+  take(parts.ledger, requests_ + prefixes_);
+  take(parts.prefix_groups, prefixes_);
+  take(parts.prefill_order, requests_ + prefixes_);
+  take(parts.partial_lse, constants_.partial_rows);
+  take(parts.partial_out, int64_t{constants_.partial_rows} * dim_v_);
+  return used;
+}
+
+}  // namespace attn

@@ -1,0 +1,75 @@
+// The rules by which work is cut. The partition follows them, and the layout bounds their results.
+#pragma once
+
+#include "kernels/schedule/work.h"
+
+namespace attn {
+
+// Starting and ending a decode item costs about as much as this many keys.
+constexpr int32_t kItemCharge = 64;
+// A decode worker is not woken for fewer keys than this.
+constexpr int32_t kMinWorkerKeys = 64;
+// Decode work on at most this many keys is never split.
+constexpr int32_t kWholeKeys = 128;
+
+// Writing and merging a prefill split costs about as much as this many keys.
+constexpr int32_t kPrefillSplitCharge = 384;
+// Split prefill work fills the workers at most this many times.
+constexpr int32_t kPrefillSplitRounds = 4;
+
+// A shorter shared prefix is cheaper to read again than to merge.
+constexpr int32_t kMinPrefixKeys = 64;
+
+// Queries up to this length go to the decode kernel.
+ATTN_HD int32_t decode_query_limit(const Problem& problem, const Workspace& ws) {
+  return ws.prefill.rows == 0 ? problem.max_query_len
+                              : lesser(problem.max_query_len, ws.decode.max_query_len);
+}
+
+// A prefix is worth sharing only if all of its group's queries see all of it alike.
+ATTN_HD bool follows_prefix_hints(const Problem& problem, const Workspace& ws) {
+  return problem.shared_prefixes && ws.prefill.rows > 0 && problem.paged &&
+         !problem.batch_invariant && problem.window == 0 && !problem.chunked && !problem.alibi;
+}
+
+// Row tiles of a decode request. A sparse tile holds rows of one token only.
+ATTN_HD int32_t decode_row_tiles(const Problem& problem, const Workspace& ws, int32_t q_len) {
+  return problem.sparse() ? q_len * ceil_div(problem.group.value, ws.decode.rows)
+                          : ceil_div(q_len * problem.group.value, ws.decode.rows);
+}
+
+// Partial rows that one team writes for one item, at most.
+ATTN_HD int32_t decode_slot_rows(const Problem& problem, const Workspace& ws) {
+  const int32_t tokens = problem.sparse() ? 1 : decode_query_limit(problem, ws);
+  return ws.team_size * lesser(ws.decode.rows, tokens * problem.group.value);
+}
+
+// With batch invariance, a request may have this many tokens' worth of partial rows: 512 KB.
+ATTN_HD int32_t invariant_partial_tokens(const Problem& problem) {
+  return clamped((1 << 17) / problem.dim_v / problem.q_heads, 2, 64);
+}
+
+// With batch invariance, splits follow from the request's own lengths alone.
+ATTN_HD int32_t invariant_splits(const Problem& problem, int32_t q_len, int32_t keys) {
+  const int32_t wanted = keys >= 32768 ? 64 : lesser(ceil_div(keys, 256), 16);
+  return greater(lesser(wanted, invariant_partial_tokens(problem) / q_len), 1);
+}
+
+// Keys are cut on multiples of a tiling's `keys`, into granules. These are the ones `keys` touches.
+ATTN_HD Range granules_of(Range keys, int32_t granule) {
+  if (keys.empty()) return {};
+  return {keys.begin / granule, ceil_div(keys.end, granule)};
+}
+
+// Part `part` of `parts` near-equal ones.
+ATTN_HD Range even_split(Range keys, int32_t granule, int32_t part, int32_t parts) {
+  if (parts == 1) return keys;
+  const Range all = granules_of(keys, granule);
+  const int32_t share = all.size() / parts;
+  const int32_t extra = all.size() % parts;
+  const int32_t begin = all.begin + part * share + lesser(part, extra);
+  const int32_t end = begin + share + (part < extra ? 1 : 0);
+  return intersection(keys, {begin * granule, end * granule});
+}
+
+}  // namespace attn

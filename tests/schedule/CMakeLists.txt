@@ -1,0 +1,3 @@
+add_executable(test_partition partition_test.cpp)
+target_link_libraries(test_partition PRIVATE attn_host cmocka::cmocka)
+add_test(NAME partition COMMAND test_partition)

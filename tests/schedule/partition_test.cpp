@@ -1,0 +1,261 @@
+// Properties of the partition, over random plans, tilings and batches.
+#include <algorithm>
+#include <map>
+#include <random>
+#include <vector>
+
+#include "kernels/schedule/layout.h"
+#include "kernels/schedule/schedule.h"
+
+#include <cmocka.h>
+
+namespace attn {
+namespace {
+
+class Dice {
+ public:
+  explicit Dice(unsigned seed) : engine_(seed) {}
+  int between(int low, int high) { return low + static_cast<int>(engine_() % (high - low + 1)); }
+  bool one_in(int n) { return between(1, n) == 1; }
+  int among(std::initializer_list<int> options) {
+    return options.begin()[between(0, static_cast<int>(options.size()) - 1)];
+  }
+
+ private:
+  std::mt19937 engine_;
+};
+
+struct Batch {
+  Problem problem;
+  Tiling decode;
+  Tiling prefill;
+  std::vector<int32_t> q_offsets{0};
+  std::vector<int32_t> kv_lens;
+  std::vector<int32_t> prefix_offsets;
+  std::vector<int32_t> prefix_lens;
+
+  void add(int q_len, int kv_len) {
+    q_offsets.push_back(q_offsets.back() + q_len);
+    kv_lens.push_back(kv_len);
+    // As tight as capacities can be, which is where a bound would break.
+    problem.max_requests = static_cast<int32_t>(kv_lens.size());
+    problem.max_tokens = std::max(q_offsets.back(), 1);
+    problem.max_query_len = std::max({problem.max_query_len, q_len, 1});
+  }
+};
+
+Batch plain_batch(int kv_heads, int group, int workers) {
+  Batch b;
+  b.problem.kv_heads = kv_heads;
+  b.problem.group = Divisor(group);
+  b.problem.q_heads = kv_heads * group;
+  b.problem.dim_qk = b.problem.dim_v = 8;
+  b.problem.paged = b.problem.causal = true;
+  b.problem.max_kv_len = 1 << 20;
+  b.decode = {16, 32, workers, std::max(1, 32 / group)};
+  return b;
+}
+
+Batch random_batch(Dice& dice) {
+  const int workers = dice.among({1, 2, 7, 33, 132});
+  Batch b = plain_batch(dice.among({1, 2, 3, 8, 12}), dice.among({1, 4, 7, 40}), workers);
+  Problem& p = b.problem;
+  p.causal = !dice.one_in(4);
+  p.window = dice.one_in(4) ? dice.between(1, 700) : 0;
+  p.batch_invariant = dice.one_in(5);
+  p.shared_prefixes = dice.one_in(3);
+  p.top_k = dice.one_in(8) ? dice.between(1, 20) : 0;
+  p.block_size = Divisor(64);
+  b.decode.rows = dice.among({16, 32, 256});
+  b.decode.keys = dice.among({16, 32, 64});
+  if (!p.sparse() && !dice.one_in(4)) {
+    b.prefill = {dice.among({64, 128, 192}), dice.among({64, 80, 128}), workers};
+    if (dice.one_in(2)) b.decode.key_nanoseconds = b.prefill.key_nanoseconds = 10;
+  }
+  const int longest_query = dice.among({1, 4, 60, 150});
+  const int longest_kv = dice.among({3, 300, 5000, 200000});
+  for (int r = dice.between(1, dice.among({2, 12, 90})); r > 0; --r) {
+    b.add(dice.one_in(3) ? dice.between(0, longest_query) : 1,
+          dice.one_in(9) ? 0 : dice.between(0, longest_kv));
+  }
+  for (int r = dice.between(0, 1); p.shared_prefixes && r <= p.max_requests;
+       r += dice.between(1, 9)) {
+    if (!b.prefix_offsets.empty()) b.prefix_lens.push_back(dice.between(0, longest_kv));
+    b.prefix_offsets.push_back(r);
+  }
+  return b;
+}
+
+// A schedule, spelt out for each (query token, query head).
+struct Outcome {
+  struct Row {
+    std::vector<Range> keys;
+    int direct_writes = 0;
+    int partial_writes = 0;
+    int merges = 0;
+    int merged_partials = 0;
+  };
+
+  const Batch& batch;
+  WorkspaceLayout layout;
+  std::vector<Item> memory;
+  Workspace ws;
+  std::vector<Row> rows;
+  std::map<int32_t, Row*> partial_owners;
+  std::vector<int64_t> team_keys;
+
+  explicit Outcome(const Batch& b)
+      : batch(b),
+        layout(b.problem, b.decode, b.prefill),
+        memory(layout.bytes() / sizeof(Item) + 1),
+        ws(layout.at(memory.data())),
+        rows(static_cast<size_t>(b.q_offsets.back()) * b.problem.q_heads) {
+    ScheduleParams p{b.problem, ws, b.problem.max_requests};
+    p.q_offsets = {b.q_offsets.data(), p.num_requests + 1};
+    p.kv_lens = {b.kv_lens.data(), p.num_requests};
+    p.num_prefixes = static_cast<int32_t>(b.prefix_lens.size());
+    p.prefix_offsets = b.prefix_offsets.data();
+    p.prefix_lens = b.prefix_lens.data();
+    schedule_on_host(p);
+    read_items();
+    read_merges();
+  }
+
+  Row& row(int q_begin, int kv_head, int packed) {
+    const QueryRow query = query_row(batch.problem, q_begin, kv_head, packed);
+    return rows.at(static_cast<size_t>(query.token) * batch.problem.q_heads + query.head);
+  }
+
+  void read_item(const Item& item, int h) {
+    for (int i = 0; i < item.row_count; ++i) {
+      Row& target = row(item.q_begin, item.head_begin + h, item.row_begin + i);
+      if (!item.keys.empty()) target.keys.push_back(item.keys);
+      ++(item.partial < 0 ? target.direct_writes : target.partial_writes);
+      if (item.partial < 0) continue;
+      const int32_t partial = item.partial + h * item.partial_head_stride + i;
+      assert_true(partial < ws.partial_rows);
+      assert_true(partial_owners.emplace(partial, &target).second);
+    }
+  }
+
+  void read_items() {
+    const Header& header = *ws.header;
+    assert_true(header.decode_teams <= ws.teams);
+    for (int t = 0; t < header.decode_teams; ++t) {
+      team_keys.push_back(0);
+      assert_true(ws.team_items[t].end <= layout.max_decode_items());
+      for (int i = ws.team_items[t].begin; i < ws.team_items[t].end; ++i) {
+        assert_true(ws.decode_items[i].row_count <= ws.decode.rows);
+        team_keys.back() += ws.decode_items[i].keys.size();
+        for (int h = 0; h < ws.team_size; ++h) read_item(ws.decode_items[i], h);
+      }
+    }
+    assert_true(header.prefill_items <= layout.max_prefill_items());
+    for (int w = 0; w < header.prefill_items * batch.problem.kv_heads; ++w) {
+      const PrefillWork work = prefill_work(header.prefill_items, header.section_heads, w);
+      read_item(ws.prefill_items[work.item], work.head);
+    }
+  }
+
+  void read_merges() {
+    assert_true(ws.header->merges <= layout.max_merges());
+    for (int m = 0; m < ws.header->merges; ++m) {
+      const Merge& merge = ws.merges[m];
+      assert_true(merge.head_count * merge.row_count <= ws.header->merge_rows);
+      for (int n = 0; n < merge.head_count * merge.row_count; ++n) {
+        const int h = n / merge.row_count;
+        const int i = n % merge.row_count;
+        Row& target = row(merge.q_begin, merge.head_begin + h, merge.row_begin + i);
+        ++target.merges;
+        for (const Splits& from : {merge.own, merge.prefix}) {
+          for (int s = 0; s < from.count; ++s, ++target.merged_partials) {
+            const int32_t partial = from.first + s * from.split_stride + h * from.head_stride + i;
+            assert_int_equal(partial_owners.count(partial), 1);
+            assert_ptr_equal(partial_owners.extract(partial).mapped(), &target);
+          }
+        }
+      }
+    }
+  }
+};
+
+// The keys that must be covered, straight from the contract.
+Range needed_keys(const Problem& p, int position, int kv_len) {
+  const Range keys{p.window > 0 ? std::max(0, position - p.window + 1) : 0,
+                   p.causal ? position + 1 : kv_len};
+  return p.sparse() && !keys.empty() ? Range{0, p.top_k * p.block_size.value} : keys;
+}
+
+void expect_covered_once(Outcome::Row& row, Range needed) {
+  assert_int_equal(row.direct_writes + row.merges, 1);
+  assert_int_equal(row.partial_writes, row.merged_partials);
+  std::ranges::sort(row.keys, {}, &Range::begin);
+  int covered = 0;
+  for (size_t i = 0; i < row.keys.size(); ++i) {
+    assert_true(i == 0 || row.keys[i - 1].end <= row.keys[i].begin);
+    covered += intersection(row.keys[i], needed).size();
+  }
+  assert_int_equal(covered, std::max(needed.size(), 0));
+}
+
+void every_row_and_key_is_covered_once_within_the_workspace(void**) {
+  for (unsigned seed = 0; seed < 1500; ++seed) {
+    Dice dice(seed);
+    const Batch b = random_batch(dice);
+    Outcome outcome(b);
+    for (size_t r = 0; r < b.kv_lens.size(); ++r) {
+      for (int token = b.q_offsets[r]; token < b.q_offsets[r + 1]; ++token) {
+        const Range needed =
+            needed_keys(b.problem, b.kv_lens[r] - b.q_offsets[r + 1] + token, b.kv_lens[r]);
+        for (int head = 0; head < b.problem.q_heads; ++head) {
+          expect_covered_once(outcome.rows[token * b.problem.q_heads + head], needed);
+        }
+      }
+    }
+  }
+}
+
+void a_skewed_batch_gives_every_team_the_same_load(void**) {
+  Batch b = plain_batch(8, 4, 132);
+  for (const int kv_len : {65536, 9001, 9001, 2500, 700, 700, 90}) b.add(1, kv_len);
+  const Outcome outcome(b);
+  assert_int_equal(outcome.team_keys.size(), 16);
+  assert_true(std::ranges::max(outcome.team_keys) < 87528 / 16 * 102 / 100);
+}
+
+void a_uniform_batch_that_fills_the_teams_is_not_split(void**) {
+  Batch b = plain_batch(1, 16, 132);
+  for (int r = 0; r < 256; ++r) b.add(1, 2048);
+  assert_int_equal(Outcome(b).ws.header->merges, 0);
+}
+
+void a_short_chunk_over_a_long_context_fills_the_workers(void**) {
+  Batch b = plain_batch(8, 4, 132);
+  b.prefill = {128, 128, 132};
+  b.add(64, 32768);
+  assert_int_equal(Outcome(b).ws.header->prefill_items * 8, 128);
+}
+
+void divisors_are_exact(void**) {
+  Dice dice(1);
+  for (int i = 0; i < 100000; ++i) {
+    const Divisor d(dice.between(1, dice.among({9, 1000, INT32_MAX - 1})));
+    const int n = dice.one_in(4) ? INT32_MAX : dice.between(0, INT32_MAX - 1);
+    assert_int_equal(d.quotient(n), n / d.value);
+  }
+}
+
+}  // namespace
+}  // namespace attn
+
+int main() {
+  using namespace attn;
+  const CMUnitTest tests[] = {
+      cmocka_unit_test(every_row_and_key_is_covered_once_within_the_workspace),
+      cmocka_unit_test(a_skewed_batch_gives_every_team_the_same_load),
+      cmocka_unit_test(a_uniform_batch_that_fills_the_teams_is_not_split),
+      cmocka_unit_test(a_short_chunk_over_a_long_context_fills_the_workers),
+      cmocka_unit_test(divisors_are_exact),
+  };
+  return cmocka_run_group_tests(tests, nullptr, nullptr);
+}
