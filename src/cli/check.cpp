@@ -1,0 +1,168 @@
+// attn check: every kernel on the device, by name, against float64.
+#include <regex.h>
+
+#include <cstdio>
+#include <utility>
+
+#include "src/cli/commands.h"
+#include "src/cli/error.h"
+#include "src/cli/library.h"
+#include "src/cli/text.h"
+#include "tests/harness/kernels.h"
+#include "tests/harness/ladder.h"
+#include "tests/harness/supervise.h"
+#include "tests/harness/verify.h"
+
+namespace attn::cli {
+namespace {
+
+// A kernel this broken would only spend the other kernels' time.
+constexpr int kMostHangs = 3;
+constexpr int kMostRestarts = 10;
+// For this many failures, more tokens are compared and values are shown.
+constexpr int kDetailedFailures = 12;
+
+class Pattern {
+ public:
+  explicit Pattern(const std::string& source) {
+    if (regcomp(&regex_, source.c_str(), REG_EXTENDED | REG_NOSUB) != 0) {
+      throw InputError("--only is \"" + source + "\", which is not a regular expression");
+    }
+  }
+  ~Pattern() { regfree(&regex_); }
+  Pattern(const Pattern&) = delete;
+  Pattern& operator=(const Pattern&) = delete;
+
+  bool matches(const std::string& name) const {
+    return regexec(&regex_, name.c_str(), 0, nullptr, 0) == 0;
+  }
+
+ private:
+  regex_t regex_{};
+};
+
+struct Settings {
+  test::TargetOptions target;
+  std::string kernel;
+  std::string only = ".";
+  int32_t cases = 40;
+  int32_t seed = 1;
+  bool quiet = false;
+};
+
+class Checker {
+ public:
+  Checker(const Settings& settings, const Pattern& only, test::Progress& progress)
+      : settings_(settings), only_(only), progress_(progress), target_(settings.target) {}
+
+  void run() {
+    if (progress_.job == 0) {
+      std::printf("%s (%s)\n", target_.info().name, target_.info().architecture);
+    }
+    std::vector<std::string> names;
+    bool found = false;
+    for (const attn_kernel_info& kernel : test::kernels_of(target_)) {
+      names.emplace_back(kernel.name);
+      if (!settings_.kernel.empty() && settings_.kernel != kernel.name) continue;
+      found = true;
+      check_kernel(kernel);
+    }
+    if (found) return;
+    throw InputError("this device has no kernel \"" + settings_.kernel + "\"; " +
+                     suggest(settings_.kernel, names));
+  }
+
+ private:
+  void check_kernel(const attn_kernel_info& kernel) {
+    std::vector<test::Case> ladder = test::ladder(target_, kernel.phase);
+    const int64_t steps = std::ssize(ladder);
+    bool first = true;
+    for (int64_t i = 0; i < steps + settings_.cases; ++i) {
+      // Random cases are named after their seeds, so that --seed S --cases 1 repeats one.
+      const int64_t seed = settings_.seed + i - steps;
+      const std::string name = format(
+          "%s/%s", kernel.name, (i < steps ? ladder[i].name : format("random-%ld", seed)).c_str());
+      if (!only_.matches(name)) continue;
+      const bool starts_kernel = std::exchange(first, false);
+      if (job_++ < progress_.job) continue;
+      if (starts_kernel) progress_.start_group();
+      if (progress_.hangs >= kMostHangs || progress_.restarts >= kMostRestarts) {
+        progress_.abandon();
+        continue;
+      }
+      test::Case c = i < steps ? ladder[i] : test::random_case_for(target_, kernel, seed);
+      c.name = name;
+      check_case(kernel, c);
+    }
+  }
+
+  void check_case(const attn_kernel_info& kernel, test::Case& c) {
+    progress_.begin(c.name, test::describe(c));
+    try {
+      const std::string refusal = test::assign_kernel(target_, kernel, c);
+      if (!refusal.empty()) throw test::Unsupported(refusal);
+      test::Layer layer(target_, c);
+      layer.step();
+      report(layer);
+    } catch (const test::Unsupported& error) {
+      if (!settings_.quiet) std::printf("skip  %-46s %s\n", c.name.c_str(), error.what());
+      progress_.skip();
+    } catch (const std::exception& error) {
+      std::printf("FAIL  %s: %s\n%s", c.name.c_str(), error.what(), test::describe(c).c_str());
+      progress_.fail();
+    }
+    if (target_.lost()) progress_.restart();
+  }
+
+  void report(test::Layer& layer) {
+    const char* name = layer.spec.name.c_str();
+    const bool detailed = progress_.group_failures < kDetailedFailures;
+    const test::Verdict verdict = test::verify(layer, {.detailed = detailed});
+    if (verdict.problems.empty()) {
+      if (!settings_.quiet) std::printf("ok    %-46s %.1e\n", name, verdict.error);
+      progress_.pass();
+      return;
+    }
+    std::printf("FAIL  %s: error %.1e, tolerance %.0e\n%s%s", name, verdict.error,
+                verdict.tolerance, test::describe(layer.spec).c_str(), verdict.problems.c_str());
+    progress_.fail();
+  }
+
+  const Settings& settings_;
+  const Pattern& only_;
+  test::Progress& progress_;
+  test::Target target_;
+  int job_ = 0;
+};
+
+}  // namespace
+
+int run_check(int argc, char** argv) {
+  Settings settings;
+  auto device = sized<attn_backend_desc>();
+  Options options(
+      "attn check [FLAGS]\n\nRuns each kernel of the device on directed and random cases, and "
+      "compares it with float64.");
+  options.add("kernel", "NAME", "check only this kernel (see attn info)", &settings.kernel);
+  options.add("only", "REGEX", "run only the cases whose KERNEL/CASE name matches", &settings.only);
+  options.add("cases", "random cases for each kernel (default 40)", &settings.cases);
+  options.add("seed", "the first random case's seed (default 1)", &settings.seed);
+  options.add("quiet", "print only failures and the totals", &settings.quiet);
+  options.add("sanitized", "for memory checkers: one process, no guard bytes, a patient watchdog",
+              &settings.target.sanitized);
+  options.add("shared-memory", "bytes that a block may use (default: the device's limit)",
+              &device.shared_memory_bytes);
+  add_device_flags(options, &device);
+  if (!options.parse(argc, argv)) return 0;
+  settings.target.backend = device;
+
+  const Pattern only(settings.only);
+  const test::Progress result =
+      test::supervise([&](test::Progress& progress) { Checker(settings, only, progress).run(); },
+                      !settings.target.sanitized);
+  if (result.job == 0) throw InputError("no case's name matches --only " + settings.only);
+  result.print_summary();
+  return result.failed > 0 ? kExitFailure : 0;
+}
+
+}  // namespace attn::cli

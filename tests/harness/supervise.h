@@ -1,0 +1,47 @@
+// Runs a list of jobs in a child process, and carries on in a new one when a job crashes, hangs or
+// leaves the device unusable. The parent must not have touched the GPU.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <string>
+
+namespace attn::test {
+
+// It lies in memory that the parent and its children share.
+struct Progress {
+  int job = 0;  // The one that is running, or the next to run.
+  int passed = 0;
+  int failed = 0;
+  int skipped = 0;
+  int abandoned = 0;
+
+  // Since start_group.
+  int group_failures = 0;
+  int hangs = 0;
+  int restarts = 0;  // Hangs included.
+
+  void start_group() { group_failures = hangs = restarts = 0; }
+  void begin(const std::string& job_name, const std::string& job_details = "");
+  void pass();
+  void skip();
+  void fail();
+  void abandon();
+
+  // Ends this process, so that the next job gets a fresh one.
+  [[noreturn]] void restart();
+
+  // The names of the failed jobs, and the counts.
+  void print_summary() const;
+
+  bool running = false;
+  bool wants_restart = false;
+  std::array<char, 256> name{};
+  std::array<char, 4096> details{};
+  std::array<char, 2048> failures{};
+};
+
+// `work` runs the jobs from progress.job on. Without `isolate` it runs in this process.
+Progress supervise(const std::function<void(Progress&)>& work, bool isolate = true);
+
+}  // namespace attn::test
