@@ -1,22 +1,34 @@
-# The pinned toolchain that ./dev installs.
+# The pinned toolchain. ./dev installs only the groups that a command needs.
 name: libattn
 channels:
   - conda-forge
 dependencies:
+  # group: host
+  - gxx_linux-64=14
+  - sysroot_linux-64=2.28
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  - cmocka=2.0.1
+  - libhwy=1.4
+  - nlohmann_json=3
+  - flatbuffers=25.12.19
+  # group: cuda
   - cuda-version=13.0
   - cuda-nvcc=13.0
   - cuda-cudart-static
   - cuda-cuobjdump
   - cuda-nvdisasm
-  - gxx_linux-64=14
-  - sysroot_linux-64=2.28
-  - cmake
-  - ninja
-  - ccache
-  - cmocka=2.0.1
-  - flatbuffers=25.12.19
+  # group: test
+  - pkg-config
   - swig=4.5
   - dlpack=1.3
-  - libhwy=1.4
-  - nlohmann_json
+  # group: lint
   - clang-tools=22
+  - clang-22
+  - libcurand-dev
+  - shellcheck=0.11
+  # group: cargo
+  - rust=1.95
+  # group: go
+  - go=1.26

@@ -14,6 +14,9 @@ target_link_options(attn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DI
 set_target_properties(attn PROPERTIES LINKER_LANGUAGE CXX
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                       LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+add_custom_command(TARGET attn POST_BUILD VERBATIM
+                   COMMAND ${CMAKE_COMMAND} -DFILE=$<TARGET_FILE:attn>
+                           -P ${CMAKE_CURRENT_LIST_DIR}/RemoveRpath.cmake)
 
 # The library's host code with its internal symbols, for tests.
 add_library(attn_host STATIC EXCLUDE_FROM_ALL)

@@ -1,0 +1,28 @@
+# Installs the header, the library, the command, a CMake package and a pkg-config file. All of them
+# find one another by relative paths, so the installed tree may be moved.
+
+include(CMakePackageConfigHelpers)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/attn)
+set(pkgconfig_folder ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
+
+install(DIRECTORY include/attn TYPE INCLUDE)
+install(TARGETS attn EXPORT attn)
+install(EXPORT attn NAMESPACE attn:: FILE attnConfig.cmake DESTINATION ${package_folder})
+write_basic_package_version_file(attnConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/attnConfigVersion.cmake DESTINATION ${package_folder})
+
+file(RELATIVE_PATH ATTN_PC_INCLUDEDIR ${pkgconfig_folder} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(${CMAKE_CURRENT_LIST_DIR}/attn.pc.in attn.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/attn.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+if(TARGET attn_cli)
+  file(RELATIVE_PATH to_library ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+  set_target_properties(attn_cli PROPERTIES INSTALL_RPATH $ORIGIN/${to_library})
+  install(TARGETS attn_cli)
+  # Setting the rpath again drops the one that conda's compiler adds to it.
+  install(CODE "
+    set(folder \"${CMAKE_INSTALL_BINDIR}\")
+    cmake_path(ABSOLUTE_PATH folder BASE_DIRECTORY \"\${CMAKE_INSTALL_PREFIX}\")
+    file(RPATH_SET FILE \"\$ENV{DESTDIR}\${folder}/attn\" NEW_RPATH \"$ORIGIN/${to_library}\")")
+endif()

@@ -1,0 +1,3 @@
+# cmake -DFILE=<binary> -P RemoveRpath.cmake
+# conda's compiler gives all that it links an rpath into the toolchain.
+file(RPATH_REMOVE FILE ${FILE})

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# install.sh BUILD cmake|pkg-config: installs the build, moves it, and runs a project from outside
+# the tree that finds it with that tool.
+set -euo pipefail
+build=$1 finder=$2
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+"$CMAKE" --install "$build" --prefix "$work/first"
+prefix=$work/moved
+mv "$work/first" "$prefix"
+cp -r "$(dirname "${BASH_SOURCE[0]}")/consumer" "$work"
+cd "$work/consumer"
+
+if [[ $finder == cmake ]]; then
+  "$CMAKE" -S . -B . -DCMAKE_PREFIX_PATH="$prefix"
+  "$CMAKE" --build .
+else
+  command -v pkg-config >/dev/null || { echo "Skipped: pkg-config is not installed." && exit 77; }
+  PKG_CONFIG_PATH=$(dirname "$(find "$prefix" -name attn.pc)")
+  export PKG_CONFIG_PATH
+  read -ra flags <<<"$(pkg-config --cflags --libs attn)"
+  "$CC" -std=c99 -pedantic -Wall -Wextra -Werror consumer.c -o consumer "${flags[@]}" \
+    -Wl,-rpath,"$(pkg-config --variable=libdir attn)"
+fi
+./consumer
+if [[ -e $build/attn ]]; then "$prefix/bin/attn" info; fi

@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# The linters of the C, C++, CUDA and shell sources. Source this from the repository's root.
+
+# Files that git tracks or would track, less generated ones.
+sources() {
+  local file
+  git ls-files --cached --others --exclude-standard -- "$@" ':!bindings/go/internal/sys' |
+    while IFS= read -r file; do [[ ! -f $file ]] || echo "$file"; done
+}
+
+for_each_file() {
+  xargs --delimiter='\n' --no-run-if-empty "$@"
+}
+
+lint_format() {
+  sources '*.[ch]' '*.cpp' '*.cu' '*.cuh' '*.hip' | for_each_file clang-format --dry-run --Werror
+}
+
+lint_shell() {
+  sources | for_each_file grep -IlE '^#!.*\bbash$|^# shellcheck shell=' |
+    for_each_file shellcheck --external-sources
+}
+
+# lint_host BUILD: every C and C++ file that the build folder compiles.
+lint_host() {
+  local file
+  sources '*.c' '*.cpp' |
+    while IFS= read -r file; do
+      if grep -qF "\"file\": \"$PWD/$file\"" "$1/compile_commands.json"; then echo "$file"; fi
+    done |
+    for_each_file --max-args=1 --max-procs="$(jobs_count)" clang-tidy --quiet -p "$1"
+}
+
+# lint_cuda BUILD TOOLCHAIN: clang cannot read nvcc's flags, so it gets its own. The files of an
+# instances folder differ only in template arguments, and the first stands for them all.
+lint_cuda() {
+  local cuda
+  cuda=$(echo "$2"/targets/*-linux)
+  sources '*.cu' | awk '{ key = $0; sub(/instances\/[^\/]*$/, "", key) } !seen[key]++' |
+    for_each_file --max-procs="$(jobs_count)" -I{} clang-tidy --quiet {} -- -x cuda -std=c++20 \
+      --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_90a -nocudalib \
+      -Wno-unknown-cuda-version -I. -Iinclude -I"$1/generated" -isystem "$cuda/include/cccl"
+}
