@@ -1,4 +1,4 @@
-# Installs the header, the library, the command, a CMake package and a pkg-config file. All of them
+# Installs the header, the library, a CMake package and a pkg-config file. All of them
 # find one another by relative paths, so the installed tree may be moved.
 
 include(CMakePackageConfigHelpers)
@@ -17,12 +17,10 @@ configure_file(${CMAKE_CURRENT_LIST_DIR}/attn.pc.in attn.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/attn.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 if(TARGET attn_cli)
-  file(RELATIVE_PATH to_library ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-  set_target_properties(attn_cli PROPERTIES INSTALL_RPATH $ORIGIN/${to_library})
-  install(TARGETS attn_cli)
+  get_target_property(rpath attn_cli INSTALL_RPATH)
   # Setting the rpath again drops the one that conda's compiler adds to it.
   install(CODE "
     set(folder \"${CMAKE_INSTALL_BINDIR}\")
     cmake_path(ABSOLUTE_PATH folder BASE_DIRECTORY \"\${CMAKE_INSTALL_PREFIX}\")
-    file(RPATH_SET FILE \"\$ENV{DESTDIR}\${folder}/attn\" NEW_RPATH \"$ORIGIN/${to_library}\")")
+    file(RPATH_SET FILE \"\$ENV{DESTDIR}\${folder}/attn\" NEW_RPATH \"${rpath}\")")
 endif()

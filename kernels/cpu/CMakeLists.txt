@@ -11,7 +11,7 @@ endfunction()
 function(attn_highway_tile_math name table targets)
   attn_tile_math(${name} ${table})
   target_include_directories(attn_cpu_${name} SYSTEM PRIVATE ${ATTN_HIGHWAY_INCLUDE_DIR})
-  target_compile_definitions(attn_cpu_${name} PRIVATE "ATTN_SIMD_TARGETS=${targets}"
+  target_compile_definitions(attn_cpu_${name} PRIVATE "ATTN_SIMD_TARGETS=(${targets})"
                              HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_IS_DEBUG_BUILD=0)
   target_compile_options(attn_cpu_${name} PRIVATE ${ARGN})
 endfunction()

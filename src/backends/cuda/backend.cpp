@@ -17,6 +17,7 @@ class CudaExecutor final : public Executor {
   explicit CudaExecutor(Device device) : device_(std::move(device)) {
     on_device("loading kernels", [] {
       load_schedule_kernels();
+      load_finish_kernel();
       load_cache_kernels();
       load_merge_kernels();
     });
