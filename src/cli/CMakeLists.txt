@@ -1,0 +1,27 @@
+# The attn command.
+find_package(nlohmann_json 3.10 REQUIRED)
+
+set(bench ${PROJECT_SOURCE_DIR}/bench)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${bench}/workloads.json
+                                                               ${bench}/targets.csv)
+file(READ ${bench}/workloads.json ATTN_WORKLOADS_JSON)
+file(READ ${bench}/targets.csv ATTN_TARGETS_CSV)
+configure_file(bench/tables.h.in ${PROJECT_BINARY_DIR}/generated/src/cli/bench/tables.h @ONLY)
+
+add_executable(attn_cli
+  info.cpp json.cpp library.cpp main.cpp options.cpp text.cpp
+  bench/bench.cpp bench/compare.cpp bench/csv.cpp bench/device.cpp bench/first_call.cpp
+  bench/inputs.cpp bench/measure.cpp bench/model.cpp bench/normal_tensor.cpp bench/report.cpp
+  bench/samples.cpp bench/targets.cpp bench/worker.cpp bench/workload.cpp bench/workload_file.cpp)
+target_link_libraries(attn_cli PRIVATE attn attn_test_support nlohmann_json::nlohmann_json
+                                       Threads::Threads ${CMAKE_DL_LIBS})
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(attn_cli PROPERTIES OUTPUT_NAME attn LINKER_LANGUAGE CXX
+                      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                      INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+if(ATTN_WITH_CUDA)
+  target_sources(attn_cli PRIVATE bench/cuda_tools.cu)
+  target_compile_definitions(attn_cli PRIVATE ATTN_CLI_CUDA)
+  target_link_libraries(attn_cli PRIVATE CUDA::cudart_static)
+endif()
+install(TARGETS attn_cli)

@@ -1,0 +1,65 @@
+#include "src/cli/bench/compare.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <set>
+
+#include "src/cli/bench/csv.h"
+#include "src/cli/error.h"
+#include "src/cli/text.h"
+
+namespace attn::cli {
+
+Comparison::Comparison(const std::string& path) : path_(path) {
+  std::set<std::pair<std::string, std::string>> seen;
+  for (const CsvRow& row : parse_csv(read_text(path), path, {"gpu", "workload", "us"})) {
+    const std::optional<double> us = row.number("us");
+    if (!us) continue;
+    const OldTime& old = old_.emplace_back(row.cells.at("gpu"), row.cells.at("workload"), *us);
+    if (!seen.emplace(lower(old.card), old.workload).second) {
+      throw InputError(row.where + " is a second time for " + old.workload + " on " + old.card);
+    }
+  }
+}
+
+void Comparison::select(const std::string& card, const std::vector<Workload>& workloads) {
+  std::set<std::string> cards;
+  for (const OldTime& old : old_) cards.insert(old.card);
+  std::erase_if(old_, [&](const OldTime& old) { return lower(old.card) != lower(card); });
+  if (old_.empty()) {
+    throw InputError(path_ + " has no times for this device, " + card +
+                     (cards.empty() ? "" : "; it has " + join({cards.begin(), cards.end()})));
+  }
+  std::erase_if(old_, [&](const OldTime& old) {
+    return std::ranges::find(workloads, old.workload, &Workload::name) == workloads.end();
+  });
+  if (old_.empty()) throw InputError(path_ + " has no time for any of the chosen workloads");
+}
+
+int Comparison::print_regressions(const std::map<std::string, double>& times,
+                                  double noise_percent) const {
+  constexpr double kNoiseUs = 0.2;  // Of the shortest rows, whatever the percentage.
+  int regressions = 0;
+  std::printf("\n");
+  for (const OldTime& old : old_) {
+    const auto now = times.find(old.workload);
+    if (now == times.end()) {
+      std::printf("regression: %s took %.2f us, and now has no valid time\n", old.workload.c_str(),
+                  old.us);
+      regressions++;
+    } else if (now->second - old.us > std::max(old.us * noise_percent / 100, kNoiseUs)) {
+      std::printf("regression: %s took %.2f us, and now takes %.2f (%+.1f%%)\n",
+                  old.workload.c_str(), old.us, now->second, 100 * (now->second / old.us - 1));
+      regressions++;
+    }
+  }
+  for (const auto& [name, us] : times) {
+    if (std::ranges::find(old_, name, &OldTime::workload) != old_.end()) continue;
+    std::printf("not compared: %s has no earlier time\n", name.c_str());
+  }
+  std::printf("%d of the %zu rows compared with %s regressed by more than %g%%.\n", regressions,
+              old_.size(), path_.c_str(), noise_percent);
+  return regressions;
+}
+
+}  // namespace attn::cli

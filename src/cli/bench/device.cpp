@@ -1,0 +1,127 @@
+#include "src/cli/bench/device.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <thread>
+
+#include "src/cli/bench/cuda_tools.h"
+#include "src/cli/text.h"
+
+namespace attn::cli {
+namespace {
+
+constexpr double kMinGraphUs = 3000;
+constexpr double kMaxCalls = 1 << 16;
+constexpr auto kRest = std::chrono::milliseconds(20);
+
+struct Calls {
+  const Device::Call& call;
+  int cycle;
+  int count;
+
+  static attn_status enqueue(void* context, void* /*stream*/) {
+    const Calls& calls = *static_cast<Calls*>(context);
+    attn_status status = ATTN_OK;
+    for (int i = 0; i < calls.count && status == ATTN_OK; i++) status = calls.call(i % calls.cycle);
+    return status;
+  }
+};
+
+}  // namespace
+
+double wall_us(const std::function<void()>& work) {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point start = Clock::now();
+  work();
+  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+}
+
+double median_of_runs(const std::function<double()>& measure) {
+  std::array<double, 7> results{};
+  std::ranges::generate(results, measure);
+  std::ranges::sort(results);
+  return results[results.size() / 2];
+}
+
+Device::Device(attn_device_type type, int32_t index)
+    : type_(type), context_(device_open(type, index), device_close) {
+  require_healthy();
+}
+
+void Device::require_healthy() const {
+  if (const char* error = device_error(context_.get())) throw std::runtime_error(error);
+}
+
+char* Device::arena(uint64_t bytes) {
+  if (bytes > arena_bytes_) {
+    const std::string need = format("it needs %.1f GB", static_cast<double>(bytes) / 1e9);
+    // The kernel would grant this much, and kill some process once it was touched.
+    const uint64_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    if (is_cpu() && bytes > host_bytes / 2) throw TooLarge(need + ", over half of all memory");
+    device_free(context_.get(), arena_);
+    arena_ = device_alloc(context_.get(), bytes);
+    if (arena_ == nullptr) throw std::runtime_error(need + "; " + device_error(context_.get()));
+    arena_bytes_ = bytes;
+  }
+  return static_cast<char*>(arena_);
+}
+
+void Device::upload(void* to, const void* from, uint64_t bytes) {
+  device_upload(context_.get(), to, from, bytes);
+  require_healthy();
+}
+
+void Device::download(void* to, const void* from, uint64_t bytes) {
+  device_download(context_.get(), to, from, bytes);
+  require_healthy();
+}
+
+void Device::fill(void* to, int byte, uint64_t bytes) {
+  device_fill(context_.get(), to, byte, bytes);
+  require_healthy();
+}
+
+void Device::synchronize() {
+  device_synchronize(context_.get());
+  require_healthy();
+}
+
+double Device::replay_us(device_graph* graph) {
+  const auto replay = [&] {
+    device_replay(context_.get(), graph);
+    require_healthy();
+  };
+  if constexpr (kWithCuda) {
+    if (is_cuda()) return cuda_time_us(replay, stream());
+  }
+  return wall_us([&] {
+    replay();
+    synchronize();
+  });
+}
+
+double Device::time_calls(const Call& call, int cycle, bool rest) {
+  const auto free_graph = [this](device_graph* graph) { device_graph_free(context_.get(), graph); };
+  for (Calls calls = {call, cycle, cycle};;) {
+    const std::unique_ptr<device_graph, decltype(free_graph)> graph(
+        device_capture(context_.get(), Calls::enqueue, &calls), free_graph);
+    require_healthy();
+    replay_us(graph.get());  // The first replay also uploads the graph.
+    const double graph_us = replay_us(graph.get());
+    if (graph_us >= kMinGraphUs || calls.count >= kMaxCalls) {
+      const auto replay = [&] {
+        if (rest && !is_cpu()) std::this_thread::sleep_for(kRest);
+        return replay_us(graph.get());
+      };
+      return median_of_runs(replay) / calls.count;
+    }
+    const double wanted = std::min(1.1 * kMinGraphUs / graph_us * calls.count, kMaxCalls);
+    calls.count = static_cast<int>(std::ceil(wanted / cycle)) * cycle;
+  }
+}
+
+}  // namespace attn::cli

@@ -1,0 +1,60 @@
+// The device under test: its stream, one arena of memory that all rows reuse, and its clock.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+
+#include "attn/attn.h"
+#include "tests/support/device.h"
+
+namespace attn::cli {
+
+// A row that does not fit. The device is none the worse for it.
+struct TooLarge : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Device {
+ public:
+  // Enqueues call number `index` of a cycle.
+  using Call = std::function<attn_status(int index)>;
+
+  Device(attn_device_type type, int32_t index);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device() { device_free(context_.get(), arena_); }
+
+  [[nodiscard]] bool is_cpu() const { return type_ == ATTN_DEVICE_CPU; }
+  [[nodiscard]] bool is_cuda() const { return type_ == ATTN_DEVICE_CUDA; }
+  [[nodiscard]] void* stream() const { return device_stream(context_.get()); }
+
+  // At least `bytes` of memory, which the next call takes over.
+  char* arena(uint64_t bytes);
+
+  void upload(void* to, const void* from, uint64_t bytes);
+  void download(void* to, const void* from, uint64_t bytes);
+  void fill(void* to, int byte, uint64_t bytes);
+  void synchronize();
+
+  // The microseconds that one call takes in a graph of at least 3 ms, made of whole cycles of
+  // `cycle` calls: the median of 7 replays. With `rest`, a GPU idles for 20 ms before each.
+  double time_calls(const Call& call, int cycle, bool rest);
+
+ private:
+  void require_healthy() const;
+  double replay_us(device_graph* graph);
+
+  attn_device_type type_;
+  std::unique_ptr<device_context, void (*)(device_context*)> context_;
+  void* arena_ = nullptr;
+  uint64_t arena_bytes_ = 0;
+};
+
+// The microseconds that `work` takes by the host's clock.
+double wall_us(const std::function<void()>& work);
+
+// The median of 7 results of `measure`.
+double median_of_runs(const std::function<double()>& measure);
+
+}  // namespace attn::cli

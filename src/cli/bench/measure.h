@@ -1,0 +1,76 @@
+// Measures one row, by the method of docs/benchmark.md.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "src/cli/bench/device.h"
+#include "src/cli/bench/workload.h"
+#include "src/cli/library.h"
+
+namespace attn::cli {
+
+// A string that can be sent between processes as plain bytes.
+class ShortText {
+ public:
+  ShortText& operator=(const std::string& text) {
+    letters_[text.copy(letters_.data(), letters_.size() - 1)] = '\0';
+    return *this;
+  }
+  [[nodiscard]] const char* c_str() const { return letters_.data(); }
+
+ private:
+  std::array<char, 1000> letters_{};
+};
+
+enum class Outcome : uint8_t {
+  kOk,
+  kWrong,        // It ran, but its error is over the contract's bound.
+  kUnsupported,  // It was refused.
+  kFailed        // The device or the process failed, and cannot be used again.
+};
+
+struct Result {
+  Outcome outcome = Outcome::kFailed;
+  double us = 0;
+  double error = 0;
+  double schedule_us = 0;
+  std::optional<double> separated_us;  // With a small kernel between calls, less separator_us.
+  std::optional<double> separator_us;  // That kernel's time in a graph of its own.
+  ShortText kernels;
+  ShortText message;
+};
+
+struct Setup {
+  attn_backend_desc backend = sized<attn_backend_desc>();
+  KernelNames kernels;
+
+  [[nodiscard]] attn_plan_desc plan_for(const Shape& shape) const;
+};
+
+class Bench {
+ public:
+  explicit Bench(const Setup& setup);
+
+  [[nodiscard]] const attn_device_info& info() const { return info_; }
+
+  // Reports every failure in its result.
+  Result measure(const Shape& shape);
+
+  // Schedules and then runs a few layers, with no graph and no check. Returns the kernels' names.
+  std::string launch(const Shape& shape);
+
+ private:
+  void measure_into(const Shape& shape, Result& result);
+  void time_separated(const Device::Call& run, int layers, Result& result);
+  [[nodiscard]] std::string chosen_kernels(const attn_plan_desc& desc) const;
+
+  const Setup& setup_;
+  Backend backend_;
+  attn_device_info info_;
+  Device device_;
+  std::optional<double> separator_us_;
+};
+
+}  // namespace attn::cli

@@ -1,0 +1,151 @@
+#include "src/cli/bench/report.h"
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cmath>
+#include <cstring>
+
+#include "src/cli/bench/csv.h"
+#include "src/cli/error.h"
+#include "src/cli/text.h"
+
+namespace attn::cli {
+namespace {
+
+constexpr double kTargetSlack = 1.02;
+constexpr const char* kColumns = "%-*s %9s %5s %7s %6s %7s %6s %7s %6s %6s%s\n";
+
+const char* outcome_name(Outcome outcome) {
+  constexpr std::array kNames = {"ok", "wrong", "unsupported", "failed"};
+  return kNames.at(static_cast<size_t>(outcome));
+}
+
+bool ran(const Result& result) {
+  return result.outcome == Outcome::kOk || result.outcome == Outcome::kWrong;
+}
+
+std::optional<double> only_if(bool condition, std::optional<double> value) {
+  return condition ? value : std::nullopt;
+}
+
+std::string fixed(std::optional<double> value, int decimals, const char* absent) {
+  return value ? format("%.*f", decimals, *value) : absent;
+}
+
+}  // namespace
+
+std::optional<double> Report::GeometricMean::add(std::optional<double> a, std::optional<double> b) {
+  if (!a || !b) return std::nullopt;
+  log_sum_ += std::log(*a / *b);
+  count_++;
+  return *a / *b;
+}
+
+void Report::GeometricMean::print(const char* what) const {
+  if (count_ == 0) return;
+  std::printf("geometric mean of time / %-9s %.3f over %d rows\n", what,
+              std::exp(log_sum_ / count_), count_);
+}
+
+Report::Report(const attn_device_info& device, const std::vector<Workload>& workloads,
+               const std::string& csv_path)
+    : device_name_(device.name),
+      card_(card_name(device.name)),
+      csv_path_(csv_path),
+      csv_(csv_path.empty() ? nullptr : std::fopen(csv_path.c_str(), "w"), std::fclose) {
+  if (!csv_path.empty() && !csv_) throw InputError(csv_path + ": " + std::strerror(errno));
+  write_line({"gpu", "workload", "us", "error", "schedule_us", "separated_us", "separator_us",
+              "bytes", "flops", "floor_us", "target_us", "best_us", "status", "kernels", "device",
+              "message"});
+  name_width_ = static_cast<int>(std::strlen("workload"));
+  for (const Workload& workload : workloads) {
+    name_width_ = std::max(name_width_, static_cast<int>(workload.name.size()));
+  }
+  std::printf("%s (%s), timed by %s. Times are in us; a ratio below 1 is faster.\n", device.name,
+              device.architecture,
+              device.device_type == ATTN_DEVICE_CUDA ? "events around a graph" : "the wall clock");
+  std::printf(kColumns, name_width_, "workload", "time", "GB/s", "TFLOP/s", "/floor", "/target",
+              "/peer", "error", "sched", "apart", "");
+}
+
+void Report::add(const Workload& workload, const Result& result) {
+  const Yardsticks against = yardsticks(card_, workload);
+  if (ran(result)) {
+    print_row(workload, result, against);
+  } else {
+    std::printf("%-*s %s: %s\n", name_width_, workload.name.c_str(), outcome_name(result.outcome),
+                result.message.c_str());
+  }
+  write_row(workload, result, against);
+  if (result.separator_us) separator_us_ = result.separator_us;
+  if (result.outcome == Outcome::kOk) {
+    times_[workload.name] = result.us;
+  } else {
+    untimed_++;
+  }
+}
+
+void Report::print_row(const Workload& workload, const Result& result, const Yardsticks& against) {
+  const bool right = result.outcome == Outcome::kOk;
+  const std::optional<double> us = only_if(right, result.us);
+  const std::optional<double> to_target = to_target_.add(us, against.target_us);
+  std::string note = right ? "" : std::string(" WRONG: ") + result.message.c_str();
+  if (to_target) (*to_target <= kTargetSlack ? targets_met_ : targets_missed_)++;
+  if (to_target > kTargetSlack) note = format(" MISS, target %.1f", against.target_us.value_or(0));
+  if (const auto baseline = times_.find(workload.baseline); right && baseline != times_.end()) {
+    note += format(" %.3fx, %+.1f us on %s", to_baseline_.add(us, baseline->second).value_or(0),
+                   result.us - baseline->second, workload.baseline.c_str());
+  }
+  const Cost cost = cost_of(workload.shape);
+  const double tflops = cost.flops / result.us / 1e6;
+  std::printf(kColumns, name_width_, workload.name.c_str(), fixed(result.us, 2, "").c_str(),
+              fixed(cost.bytes / result.us / 1e3, 0, "").c_str(),
+              fixed(tflops, tflops < 1 ? 3 : 1, "").c_str(),
+              fixed(to_floor_.add(us, against.floor_us), 2, "-").c_str(),
+              fixed(to_target, 3, "-").c_str(),
+              fixed(to_peer_.add(us, against.best_peer_us), 3, "-").c_str(),
+              format("%.1e", result.error).c_str(), fixed(result.schedule_us, 2, "").c_str(),
+              fixed(result.separated_us, 2, "-").c_str(), note.c_str());
+}
+
+void Report::write_row(const Workload& workload, const Result& result, const Yardsticks& against) {
+  const auto time = [&](std::optional<double> us) {
+    return fixed(only_if(result.outcome == Outcome::kOk, us), 2, "");
+  };
+  const Cost cost = cost_of(workload.shape);
+  write_line(
+      {card_, workload.name, time(result.us), ran(result) ? format("%.3g", result.error) : "",
+       time(result.schedule_us), time(result.separated_us), time(result.separator_us),
+       fixed(cost.bytes, 0, ""), fixed(cost.flops, 0, ""), fixed(against.floor_us, 1, ""),
+       fixed(against.target_us, 1, ""), fixed(against.best_peer_us, 2, ""),
+       outcome_name(result.outcome), result.kernels.c_str(), device_name_, result.message.c_str()});
+}
+
+void Report::write_line(const std::vector<std::string>& cells) {
+  if (!csv_) return;
+  if (std::fputs(csv_line(cells).c_str(), csv_.get()) < 0 || std::fflush(csv_.get()) != 0) {
+    throw std::runtime_error(csv_path_ + ": " + std::strerror(errno));
+  }
+}
+
+void Report::print_summary() const {
+  std::printf("\nsched: attn_schedule, which the time leaves out.\n");
+  if (separator_us_) {
+    std::printf("apart: with a small kernel between the calls, less the %.2f us it takes alone.\n",
+                *separator_us_);
+  }
+  if (untimed_ > 0) {
+    std::printf("%zu of %zu rows have no valid time, and are in no mean.\n", untimed_,
+                untimed_ + times_.size());
+  }
+  if (const int targets = targets_met_ + targets_missed_; targets > 0) {
+    std::printf("%d of %d timed rows meet their target, within 2%%.\n", targets_met_, targets);
+  }
+  to_floor_.print("floor");
+  to_target_.print("target");
+  to_peer_.print("best peer");
+  to_baseline_.print("baseline");
+}
+
+}  // namespace attn::cli

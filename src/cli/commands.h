@@ -1,0 +1,9 @@
+// The subcommands. Each takes the command line from its own name on, and returns the exit status.
+#pragma once
+
+namespace attn::cli {
+
+int run_info(int argc, char** argv);
+int run_bench(int argc, char** argv);
+
+}  // namespace attn::cli

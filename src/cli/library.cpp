@@ -1,0 +1,101 @@
+#include "src/cli/library.h"
+
+#include <algorithm>
+#include <array>
+
+#include "src/cli/error.h"
+#include "src/cli/text.h"
+#include "tests/support/numbers.h"
+
+namespace attn::cli {
+namespace {
+
+struct DtypeName {
+  attn_dtype dtype;
+  const char* torch_name;
+};
+
+constexpr std::array<DtypeName, 5> kDtypes = {{
+    {ATTN_DTYPE_BF16, "bfloat16"},
+    {ATTN_DTYPE_F16, "float16"},
+    {ATTN_DTYPE_F32, "float32"},
+    {ATTN_DTYPE_E4M3, "float8_e4m3fn"},
+    {ATTN_DTYPE_E4M3FNUZ, "float8_e4m3fnuz"},
+}};
+
+// Indexed by attn_device_type.
+constexpr std::array<const char*, 4> kDeviceTypes = {"auto", "cpu", "cuda", "hip"};
+
+void parse_device(const std::string& text, attn_backend_desc* desc) {
+  const size_t colon = text.find(':');
+  const std::string type = lower(text.substr(0, colon));
+  const auto* found = std::ranges::find(kDeviceTypes, type);
+  if (found == kDeviceTypes.end()) {
+    throw InputError("unknown device \"" + type + "\"; " +
+                     suggest(type, {kDeviceTypes.begin(), kDeviceTypes.end()}));
+  }
+  desc->device_type = static_cast<attn_device_type>(found - kDeviceTypes.begin());
+  desc->device_index = colon == std::string::npos ? 0 : parse_count(text.substr(colon + 1));
+}
+
+}  // namespace
+
+Backend create_backend(const attn_backend_desc& desc) {
+  attn_backend* backend = nullptr;
+  require_ok(attn_backend_create(&desc, &backend));
+  return Backend(backend);
+}
+
+attn_device_info device_info(const attn_backend* backend) {
+  auto info = sized<attn_device_info>();
+  require_ok(attn_backend_info(backend, &info));
+  return info;
+}
+
+std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
+                                              const attn_plan_desc* desc) {
+  int32_t count = 0;
+  require_ok(attn_kernel_count(&count));
+  std::vector<attn_kernel_info> kernels(count, sized<attn_kernel_info>());
+  for (int32_t i = 0; i < count; i++) {
+    require_ok(attn_kernel_explain(backend, desc, i, &kernels[i]));
+  }
+  return kernels;
+}
+
+void add_device_flags(Options& options, attn_backend_desc* desc) {
+  options.add("device", "NAME", "auto (the default), cpu, cuda or hip, or one such as cuda:1",
+              [desc](const std::string& text) { parse_device(text, desc); });
+  options.add("threads", "CPU threads (default: one for each core)", &desc->threads);
+}
+
+void KernelNames::add_flags(Options& options) {
+  options.add("decode-kernel", "NAME", "use this decode kernel (see attn info)", &decode);
+  options.add("prefill-kernel", "NAME", "use this prefill kernel", &prefill);
+}
+
+void KernelNames::apply(attn_plan_desc* desc) const {
+  desc->decode_kernel = c_str_or_null(decode);
+  desc->prefill_kernel = c_str_or_null(prefill);
+}
+
+const char* device_type_name(attn_device_type type) { return kDeviceTypes.at(type); }
+
+const char* phase_name(attn_phase phase) {
+  return phase == ATTN_PHASE_DECODE ? "decode" : "prefill";
+}
+
+attn_dtype parse_dtype(const std::string& name) {
+  std::string word = lower(name);
+  if (word.starts_with("fp")) word.erase(1, 1);  // fp16 is f16.
+  std::vector<std::string> names;
+  for (const DtypeName& known : kDtypes) {
+    names.emplace_back(ref_dtype_name(known.dtype));
+    if (word == names.back() || word == known.torch_name) return known.dtype;
+  }
+  throw InputError("unknown type \"" + name + "\"; choose from " + join(names));
+}
+
+bool is_fp8(attn_dtype dtype) { return ref_dtype_bytes(dtype) == 1; }
+
+}  // namespace attn::cli

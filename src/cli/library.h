@@ -1,0 +1,59 @@
+// The public C API as the commands use it: owning handles, names for enums, and device flags.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "attn/attn.h"
+#include "src/cli/options.h"
+
+namespace attn::cli {
+
+struct Destroy {
+  void operator()(attn_backend* backend) const { attn_backend_destroy(backend); }
+  void operator()(attn_cache* cache) const { attn_cache_destroy(cache); }
+  void operator()(attn_plan* plan) const { attn_plan_destroy(plan); }
+};
+using Backend = std::unique_ptr<attn_backend, Destroy>;
+using Cache = std::unique_ptr<attn_cache, Destroy>;
+using Plan = std::unique_ptr<attn_plan, Destroy>;
+
+// A zeroed API struct with its size set.
+template <typename Struct>
+Struct sized() {
+  Struct value{};
+  value.struct_size = sizeof value;
+  return value;
+}
+
+inline const char* c_str_or_null(const std::string& text) {
+  return text.empty() ? nullptr : text.c_str();
+}
+
+Backend create_backend(const attn_backend_desc& desc);
+attn_device_info device_info(const attn_backend* backend);
+
+// What the library makes of each kernel for `desc`, which may be null.
+std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
+                                              const attn_plan_desc* desc);
+
+// --device and --threads.
+void add_device_flags(Options& options, attn_backend_desc* desc);
+
+struct KernelNames {
+  std::string decode;
+  std::string prefill;
+
+  void add_flags(Options& options);
+  // `desc` then points into this object.
+  void apply(attn_plan_desc* desc) const;
+};
+
+const char* device_type_name(attn_device_type type);
+const char* phase_name(attn_phase phase);
+
+attn_dtype parse_dtype(const std::string& name);
+bool is_fp8(attn_dtype dtype);
+
+}  // namespace attn::cli
