@@ -1,7 +1,5 @@
 #include "src/cli/text.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -11,6 +9,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
 #include <memory>
 #include <numeric>
 #include <utility>
@@ -22,20 +21,19 @@ namespace {
 
 constexpr size_t kMaxFileBytes = size_t{16} << 20;
 
-std::string from_utf16(std::string bytes, const std::string& path) {
-  std::string text(bytes.size() * 2, '\0');
-  char* in = bytes.data();
-  char* out = text.data();
-  size_t in_left = bytes.size();
-  size_t out_left = text.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<intptr_t>(converter) != -1) {
-    iconv(converter, &in, &in_left, &out, &out_left);
-    iconv_close(converter);
+// `bytes` starts with a byte-order mark.
+std::string from_utf16(const std::string& bytes, const std::string& path) {
+  const size_t high = bytes[0] == '\xFE' ? 0 : 1;
+  std::u16string units;
+  for (size_t i = 2; i < bytes.size(); i += 2) {
+    units += static_cast<char16_t>(static_cast<uint8_t>(bytes[i + high]) << 8 |
+                                   static_cast<uint8_t>(bytes[i + 1 - high]));
   }
-  if (in_left != 0) throw InputError(path + ": cannot read it as UTF-16; save it as UTF-8");
-  text.resize(text.size() - out_left);
-  return text;
+  try {
+    return std::filesystem::path(units).string();  // The standard library's one converter.
+  } catch (const std::filesystem::filesystem_error&) {
+    throw InputError(path + ": not valid UTF-16; save it as UTF-8");
+  }
 }
 
 size_t edit_distance(const std::string& a, const std::string& b) {

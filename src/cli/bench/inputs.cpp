@@ -101,7 +101,7 @@ Inputs::Inputs(const Shape& shape)
     kv_lens.push_back(request.kv_len);
     if (shape.page == 0) kv_offsets.push_back(kv_offsets.back() + request.kv_len);
   }
-  std::mt19937_64 generator(kSeed + 2);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937_64 generator(kSeed + 2);
   if (shape.page > 0) place_pages(*this, generator);
   if (shape.topk_blocks > 0) choose_blocks(*this, generator);
   sinks.resize(shape.sinks ? shape.q_heads : 0);
