@@ -9,11 +9,11 @@ file(READ ${bench}/targets.csv ATTN_TARGETS_CSV)
 configure_file(bench/tables.h.in ${PROJECT_BINARY_DIR}/generated/src/cli/bench/tables.h @ONLY)
 
 add_executable(attn_cli
-  info.cpp json.cpp library.cpp main.cpp options.cpp text.cpp
+  check.cpp info.cpp json.cpp library.cpp main.cpp options.cpp text.cpp
   bench/bench.cpp bench/compare.cpp bench/csv.cpp bench/device.cpp bench/first_call.cpp
   bench/inputs.cpp bench/measure.cpp bench/model.cpp bench/normal_tensor.cpp bench/report.cpp
   bench/samples.cpp bench/targets.cpp bench/worker.cpp bench/workload.cpp bench/workload_file.cpp)
-target_link_libraries(attn_cli PRIVATE attn attn_test_support nlohmann_json::nlohmann_json
+target_link_libraries(attn_cli PRIVATE attn attn_test_harness nlohmann_json::nlohmann_json
                                        Threads::Threads ${CMAKE_DL_LIBS})
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(attn_cli PROPERTIES OUTPUT_NAME attn LINKER_LANGUAGE CXX
