@@ -1,0 +1,88 @@
+//! Which kernels serve a plan, and why.
+
+use crate::error::check;
+use crate::ffi::{c_enum, nullable, struct_size, text};
+use crate::{Backend, DeviceType, PlanDesc, Result, sys};
+
+c_enum! {
+    /// The requests that a kernel serves.
+    Phase {
+        /// Those with few queries.
+        Decode = sys::ATTN_PHASE_DECODE,
+        /// Those with many.
+        Prefill = sys::ATTN_PHASE_PREFILL,
+    }
+}
+
+c_enum! {
+    /// What a plan makes of a kernel.
+    Verdict {
+        /// It could serve, but another is preferred or none is needed.
+        Usable = sys::ATTN_VERDICT_USABLE,
+        /// The plan uses it.
+        Chosen = sys::ATTN_VERDICT_CHOSEN,
+        /// It cannot serve.
+        Rejected = sys::ATTN_VERDICT_REJECTED,
+    }
+}
+
+/// One kernel, with the reasons that it was chosen or rejected.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct KernelInfo {
+    /// The requests that it serves.
+    pub phase: Phase,
+    /// Where it runs.
+    pub device_type: DeviceType,
+    /// The highest that fits is chosen.
+    pub priority: i32,
+    /// What the plan makes of it.
+    pub verdict: Verdict,
+    /// Whether this build holds its code for the backend's architecture.
+    pub built: bool,
+    /// Its name, as [`PlanDesc`] takes it.
+    pub name: String,
+    /// Every reason for the verdict, separated by "; ".
+    pub reasons: String,
+}
+
+impl Backend {
+    /// Says what [`Backend::plan`] would make of every kernel, even for a plan that none can serve.
+    /// With no `desc`, says whether each runs on this device at all.
+    pub fn explain(&self, desc: Option<&PlanDesc<'_>>) -> Result<Vec<KernelInfo>> {
+        let lowered = desc.map(PlanDesc::lower).transpose()?;
+        let desc = lowered.as_ref().map(|lowered| &lowered.desc);
+        let mut count = 0;
+        // SAFETY: `count` is writable.
+        check(unsafe { sys::attn_kernel_count(&mut count) })?;
+        (0..count).map(|index| self.explain_one(desc, index)).collect()
+    }
+
+    fn explain_one(&self, desc: Option<&sys::attn_plan_desc>, index: i32) -> Result<KernelInfo> {
+        let mut info = sys::attn_kernel_info {
+            struct_size: struct_size::<sys::attn_kernel_info>(),
+            ..Default::default()
+        };
+        // SAFETY: the handle is live, and both structs outlive the call.
+        check(unsafe { sys::attn_kernel_explain(self.raw, nullable(desc), index, &mut info) })?;
+        let sys::attn_kernel_info {
+            struct_size: _,
+            phase,
+            device_type,
+            priority,
+            verdict,
+            built,
+            name,
+            reasons,
+        } = info;
+        Ok(KernelInfo {
+            phase: phase.try_into()?,
+            device_type: device_type.try_into()?,
+            priority,
+            verdict: verdict.try_into()?,
+            built: built != 0,
+            name: text(&name),
+            reasons: text(&reasons),
+        })
+    }
+}

@@ -1,0 +1,184 @@
+//! One kind of layer, at given capacities.
+
+use std::ptr;
+
+use crate::dtype::or_default;
+use crate::error::check;
+use crate::ffi::{Name, int, struct_size};
+use crate::{Backend, DType, Result, sys};
+
+/// The geometry, types, capacities and masks of a [`Plan`].
+///
+/// Query i of a request with Q queries is at position p = kv_len - Q + i, and sees key j when every
+/// mask that is set allows it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PlanDesc<'a> {
+    /// Query heads.
+    pub q_heads: usize,
+    /// Divides `q_heads`. 0: `q_heads`.
+    pub kv_heads: usize,
+    /// Values in a head of Q and K.
+    pub dim_qk: usize,
+    /// 0: `dim_qk`. With 576 and 512 (MLA), V must be part of K.
+    pub dim_v: usize,
+    /// Default: bf16.
+    pub q_dtype: DType,
+    /// Default: `q_dtype`.
+    pub kv_dtype: Option<DType>,
+    /// Default: `q_dtype`, or bf16 for an FP8 Q.
+    pub out_dtype: Option<DType>,
+    /// 0: ragged K and V, and no cache.
+    pub page_size: usize,
+    /// Requests in a batch.
+    pub max_requests: usize,
+    /// Query tokens in a batch.
+    pub max_tokens: usize,
+    /// Query tokens in a request. 0: `max_tokens`.
+    pub max_query_len: usize,
+    /// Keys in a request.
+    pub max_kv_len: usize,
+    /// 0: 1 / sqrt(`dim_qk`). Required when `dim_v` differs from `dim_qk`.
+    pub scale: f32,
+    /// c: a score x becomes c * tanh(x / c).
+    pub softcap: f32,
+    /// Subtracts `alibi_slopes[head]` * |p - j|.
+    pub alibi: bool,
+    /// j <= p.
+    pub causal: bool,
+    /// W: j > p - W.
+    pub window: usize,
+    /// R: j < p + R.
+    pub window_right: usize,
+    /// C: floor(j / C) == floor(p / C).
+    pub chunk_size: usize,
+    /// Above 0, batches may carry a tree mask over this many keys.
+    pub max_tree_len: usize,
+    /// Batches may carry spans.
+    pub spans: bool,
+    /// Above 0, each query sees only the blocks in its `block_indices`.
+    pub top_k: usize,
+    /// Keys in a block: a multiple of `page_size`. 0: `page_size`.
+    pub block_size: usize,
+    /// Batches may carry prefix groups.
+    pub shared_prefixes: bool,
+    /// A request's bits do not depend on its batch.
+    pub batch_invariant: bool,
+    /// Ranks that share each request's keys. 0: 1.
+    pub cp_size: usize,
+    /// This rank holds the positions p with (p / `cp_interleave`) % `cp_size` == `cp_rank`.
+    pub cp_rank: usize,
+    /// 0: 1.
+    pub cp_interleave: usize,
+    /// Default: $ATTN_DECODE_KERNEL, or else the best that fits.
+    pub decode_kernel: Option<&'a str>,
+    /// Default: $ATTN_PREFILL_KERNEL, or else the best that fits.
+    pub prefill_kernel: Option<&'a str>,
+}
+
+/// The C struct, with the strings that it points at.
+pub(crate) struct Lowered {
+    pub(crate) desc: sys::attn_plan_desc,
+    _names: [Name; 2],
+}
+
+impl PlanDesc<'_> {
+    pub(crate) fn lower(&self) -> Result<Lowered> {
+        let decode_kernel = Name::new("decode_kernel", self.decode_kernel)?;
+        let prefill_kernel = Name::new("prefill_kernel", self.prefill_kernel)?;
+        let desc = sys::attn_plan_desc {
+            struct_size: struct_size::<sys::attn_plan_desc>(),
+            q_heads: int("q_heads", self.q_heads)?,
+            kv_heads: int("kv_heads", self.kv_heads)?,
+            dim_qk: int("dim_qk", self.dim_qk)?,
+            dim_v: int("dim_v", self.dim_v)?,
+            q_dtype: self.q_dtype as i32,
+            kv_dtype: or_default(self.kv_dtype),
+            out_dtype: or_default(self.out_dtype),
+            page_size: int("page_size", self.page_size)?,
+            max_requests: int("max_requests", self.max_requests)?,
+            max_tokens: int("max_tokens", self.max_tokens)?,
+            max_query_len: int("max_query_len", self.max_query_len)?,
+            max_kv_len: int("max_kv_len", self.max_kv_len)?,
+            scale: self.scale,
+            softcap: self.softcap,
+            alibi: self.alibi.into(),
+            causal: self.causal.into(),
+            window: int("window", self.window)?,
+            window_right: int("window_right", self.window_right)?,
+            chunk_size: int("chunk_size", self.chunk_size)?,
+            max_tree_len: int("max_tree_len", self.max_tree_len)?,
+            spans: self.spans.into(),
+            top_k: int("top_k", self.top_k)?,
+            block_size: int("block_size", self.block_size)?,
+            shared_prefixes: self.shared_prefixes.into(),
+            batch_invariant: self.batch_invariant.into(),
+            cp_size: int("cp_size", self.cp_size)?,
+            cp_rank: int("cp_rank", self.cp_rank)?,
+            cp_interleave: int("cp_interleave", self.cp_interleave)?,
+            decode_kernel: decode_kernel.as_ptr(),
+            prefill_kernel: prefill_kernel.as_ptr(),
+            reserved: 0,
+        };
+        Ok(Lowered { desc, _names: [decode_kernel, prefill_kernel] })
+    }
+}
+
+/// Kernels chosen for one kind of layer. It borrows its backend, and is `Send` and `Sync`.
+#[derive(Debug)]
+pub struct Plan<'a> {
+    pub(crate) raw: *mut sys::attn_plan,
+    pub(crate) backend: &'a Backend,
+    pub(crate) q_dtype: DType,
+    pub(crate) kv_dtype: DType,
+    pub(crate) out_dtype: DType,
+    workspace_size: u64,
+}
+
+// SAFETY: handles do not change after creation, and threads may share them.
+unsafe impl Send for Plan<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Plan<'_> {}
+
+impl Backend {
+    /// Chooses and loads kernels. Call it outside graph capture. The backend outlives the plan:
+    ///
+    /// ```compile_fail,E0505
+    /// let backend = libattn::Backend::cpu().unwrap();
+    /// let plan = backend.plan(&Default::default());
+    /// drop(backend);
+    /// drop(plan);
+    /// ```
+    pub fn plan(&self, desc: &PlanDesc<'_>) -> Result<Plan<'_>> {
+        let mut plan = Plan {
+            raw: ptr::null_mut(),
+            backend: self,
+            q_dtype: desc.q_dtype,
+            kv_dtype: desc.kv_dtype.unwrap_or(desc.q_dtype),
+            out_dtype: desc.out_dtype.unwrap_or(match desc.q_dtype {
+                DType::E4m3 | DType::E4m3Fnuz => DType::Bf16,
+                dtype => dtype,
+            }),
+            workspace_size: 0,
+        };
+        let lowered = desc.lower()?;
+        // SAFETY: the struct and its strings outlive the call.
+        check(unsafe { sys::attn_plan_create(self.raw, &lowered.desc, &mut plan.raw) })?;
+        // SAFETY: the handle is live.
+        check(unsafe { sys::attn_plan_workspace_size(plan.raw, &mut plan.workspace_size) })?;
+        Ok(plan)
+    }
+}
+
+impl Plan<'_> {
+    /// The bytes that its [`Workspace`](crate::Workspace) needs.
+    pub fn workspace_size(&self) -> usize {
+        self.workspace_size as usize
+    }
+}
+
+impl Drop for Plan<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live or null, and is not used again.
+        unsafe { sys::attn_plan_destroy(self.raw) };
+    }
+}
