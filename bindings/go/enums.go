@@ -1,0 +1,98 @@
+package attn
+
+import "fmt"
+
+// DType is the type of a buffer's elements. Zero is the default of the field that holds it.
+type DType int
+
+// The element types.
+const (
+	BF16 DType = iota + 1
+	F16
+	F32
+	E4M3     // OCP FP8, whose largest value is 448.
+	E4M3FNUZ // AMD gfx942 FP8, whose largest value is 240.
+	I32
+	I64
+)
+
+func (d DType) String() string {
+	return name(d, "default", "bf16", "f16", "f32", "e4m3", "e4m3fnuz", "i32", "i64")
+}
+
+// DeviceType is a kind of device.
+type DeviceType int
+
+// The kinds of device.
+const (
+	Auto DeviceType = iota // A GPU that this build has kernels for, or else the CPU.
+	CPU
+	CUDA
+	HIP
+)
+
+func (d DeviceType) String() string { return name(d, "auto", "cpu", "cuda", "hip") }
+
+// Rotary says which values RoPE pairs.
+type Rotary int
+
+// The pairings.
+const (
+	RotaryNone        Rotary = iota
+	RotaryHalves             // Value i with value i + RotaryDim/2 (NeoX, Llama).
+	RotaryInterleaved        // Value 2i with value 2i + 1 (GPT-J).
+)
+
+func (r Rotary) String() string { return name(r, "none", "halves", "interleaved") }
+
+// Phase says which requests a kernel serves.
+type Phase int
+
+// The phases.
+const (
+	Decode Phase = iota + 1
+	Prefill
+)
+
+func (p Phase) String() string { return name(p, "none", "decode", "prefill") }
+
+// Verdict is what a plan makes of a kernel.
+type Verdict int
+
+// The verdicts.
+const (
+	Usable Verdict = iota // It could serve, but another is preferred or none is needed.
+	Chosen
+	Rejected
+)
+
+func (v Verdict) String() string { return name(v, "usable", "chosen", "rejected") }
+
+// FaultKind says what was wrong with metadata in device memory.
+type FaultKind int
+
+// The faults.
+const (
+	FaultOffsets   FaultKind = iota + 1 // Offsets are negative, decrease, or pass their tensor's end.
+	FaultQueryLen                       // A request has more queries than MaxQueryLen.
+	FaultKVLen                          // A KV length is negative, or more than MaxKVLen or its keys.
+	FaultPage                           // A page id is out of range, or a key has no page.
+	FaultSlot                           // A slot is past the end of the cache.
+	FaultPosition                       // A position is outside the rotary table.
+	FaultMask                           // A tree length, tree position or span list is out of range.
+	FaultBlock                          // A block index is below -1.
+	FaultPrefix                         // Prefix groups are out of range or out of order.
+	FaultWorkspace                      // The workspace was last scheduled by another plan, or never.
+)
+
+func (f FaultKind) String() string {
+	return name(f, "none", "offsets", "query_len", "kv_len", "page", "slot", "position", "mask",
+		"block", "prefix", "workspace")
+}
+
+func name[T ~int](value T, names ...string) string {
+	if value < 0 || int(value) >= len(names) {
+		return fmt.Sprintf("%T(%d)", value, int(value))
+	}
+	return names[value]
+}

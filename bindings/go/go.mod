@@ -1,0 +1,3 @@
+module libattn.invalid/attn
+
+go 1.22

@@ -1,0 +1,154 @@
+package attn
+
+import (
+	"cmp"
+
+	"libattn.invalid/attn/internal/sys"
+)
+
+// PlanDesc gives the geometry, types, capacities and masks of a [Plan].
+//
+// Query i of a request with Q queries is at position p = kv_len - Q + i, and sees key j when every
+// mask that is set allows it.
+type PlanDesc struct {
+	// Query heads.
+	QHeads int
+	// Divides QHeads. 0: QHeads.
+	KVHeads int
+	// Values in a head of Q and K.
+	DimQK int
+	// 0: DimQK. With 576 and 512 (MLA), V must be part of K.
+	DimV int
+	// Default: bf16.
+	QDType DType
+	// Default: QDType.
+	KVDType DType
+	// Default: QDType, or bf16 for an FP8 Q.
+	OutDType DType
+	// 0: ragged K and V, and no cache.
+	PageSize int
+	// Requests in a batch.
+	MaxRequests int
+	// Query tokens in a batch.
+	MaxTokens int
+	// Query tokens in a request. 0: MaxTokens.
+	MaxQueryLen int
+	// Keys in a request.
+	MaxKVLen int
+	// 0: 1 / sqrt(DimQK). Required when DimV differs from DimQK.
+	Scale float32
+	// c: a score x becomes c * tanh(x / c).
+	Softcap float32
+	// Subtracts AlibiSlopes[head] * |p - j|.
+	Alibi bool
+	// j <= p.
+	Causal bool
+	// W: j > p - W.
+	Window int
+	// R: j < p + R.
+	WindowRight int
+	// C: floor(j / C) == floor(p / C).
+	ChunkSize int
+	// Above 0, batches may carry a tree mask over this many keys.
+	MaxTreeLen int
+	// Batches may carry spans.
+	Spans bool
+	// Above 0, each query sees only the blocks in its BlockIndices.
+	TopK int
+	// Keys in a block: a multiple of PageSize. 0: PageSize.
+	BlockSize int
+	// Batches may carry prefix groups.
+	SharedPrefixes bool
+	// A request's bits do not depend on its batch.
+	BatchInvariant bool
+	// Ranks that share each request's keys. 0: 1.
+	CPSize int
+	// This rank holds the positions p with (p / CPInterleave) % CPSize == CPRank.
+	CPRank int
+	// 0: 1.
+	CPInterleave int
+	// Default: $ATTN_DECODE_KERNEL, or else the best that fits.
+	DecodeKernel string
+	// Default: $ATTN_PREFILL_KERNEL, or else the best that fits.
+	PrefillKernel string
+}
+
+func (d *PlanDesc) lower(c *call) sys.Attn_plan_desc {
+	s := alloc(c, sys.NewAttn_plan_desc, sys.DeleteAttn_plan_desc)
+	s.SetQ_heads(c.int32("q_heads", d.QHeads))
+	s.SetKv_heads(c.int32("kv_heads", d.KVHeads))
+	s.SetDim_qk(c.int32("dim_qk", d.DimQK))
+	s.SetDim_v(c.int32("dim_v", d.DimV))
+	s.SetQ_dtype(c.int32("q_dtype", int(d.QDType)))
+	s.SetKv_dtype(c.int32("kv_dtype", int(d.KVDType)))
+	s.SetOut_dtype(c.int32("out_dtype", int(d.OutDType)))
+	s.SetPage_size(c.int32("page_size", d.PageSize))
+	s.SetMax_requests(c.int32("max_requests", d.MaxRequests))
+	s.SetMax_tokens(c.int32("max_tokens", d.MaxTokens))
+	s.SetMax_query_len(c.int32("max_query_len", d.MaxQueryLen))
+	s.SetMax_kv_len(c.int32("max_kv_len", d.MaxKVLen))
+	s.SetScale(d.Scale)
+	s.SetSoftcap(d.Softcap)
+	s.SetAlibi(flag(d.Alibi))
+	s.SetCausal(flag(d.Causal))
+	s.SetWindow(c.int32("window", d.Window))
+	s.SetWindow_right(c.int32("window_right", d.WindowRight))
+	s.SetChunk_size(c.int32("chunk_size", d.ChunkSize))
+	s.SetMax_tree_len(c.int32("max_tree_len", d.MaxTreeLen))
+	s.SetSpans(flag(d.Spans))
+	s.SetTop_k(c.int32("top_k", d.TopK))
+	s.SetBlock_size(c.int32("block_size", d.BlockSize))
+	s.SetShared_prefixes(flag(d.SharedPrefixes))
+	s.SetBatch_invariant(flag(d.BatchInvariant))
+	s.SetCp_size(c.int32("cp_size", d.CPSize))
+	s.SetCp_rank(c.int32("cp_rank", d.CPRank))
+	s.SetCp_interleave(c.int32("cp_interleave", d.CPInterleave))
+	s.SetDecode_kernel(c.text("decode_kernel", d.DecodeKernel))
+	s.SetPrefill_kernel(c.text("prefill_kernel", d.PrefillKernel))
+	return s
+}
+
+// Plan holds the kernels chosen for one kind of layer.
+type Plan struct {
+	handle                    *handle
+	onGPU                     bool
+	qDType, kvDType, outDType DType
+	workspaceSize             uint64
+}
+
+// NewPlan chooses and loads kernels. Call it outside graph capture.
+func (b *Backend) NewPlan(desc PlanDesc) (*Plan, error) {
+	var c call
+	defer c.release()
+	backend, lowered := c.use("backend", b.handle), desc.lower(&c)
+	var address uintptr
+	err := c.invoke(func() int { return sys.Attn_plan_create(backend, lowered, &address) })
+	if err != nil {
+		return nil, err
+	}
+	plan := &Plan{handle: newHandle(address, sys.Attn_plan_destroy), onGPU: b.onGPU()}
+	plan.qDType, plan.kvDType, plan.outDType = desc.dtypes()
+	var size uint64
+	if err := c.invoke(func() int { return sys.Attn_plan_workspace_size(address, &size) }); err != nil {
+		_ = plan.Close()
+		return nil, err
+	}
+	plan.workspaceSize = size
+	return plan, nil
+}
+
+// dtypes applies the defaults.
+func (d *PlanDesc) dtypes() (q, kv, out DType) {
+	q = cmp.Or(d.QDType, BF16)
+	out = q
+	if q == E4M3 || q == E4M3FNUZ {
+		out = BF16
+	}
+	return q, cmp.Or(d.KVDType, q), cmp.Or(d.OutDType, out)
+}
+
+// WorkspaceSize returns the bytes that the plan's [Workspace] needs.
+func (p *Plan) WorkspaceSize() int { return int(p.workspaceSize) }
+
+// Close releases the plan.
+func (p *Plan) Close() error { return p.handle.close() }
