@@ -18,7 +18,7 @@ include(cmake/Cuda.cmake)
 include(cmake/Library.cmake)
 
 foreach(folder src kernels/schedule kernels/cpu kernels/cache kernels/merge kernels/sm90
-               kernels/portable)
+               kernels/portable src/backends/hip)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -5,7 +5,7 @@
 #include "kernels/cache/gather.h"
 #include "kernels/cache/write.h"
 #include "kernels/common/dependent_launch.h"
-#include "src/backends/cuda/runtime.h"
+#include "src/backends/gpu.h"
 
 #include <type_traits>
 
@@ -44,8 +44,8 @@ void launch_rows(const Params& params, void* stream) {
   visit_job(params, [&](const auto& job) {
     if (job.rows() == 0) return;
     const dim3 grid(blocks_for(job.rows(), 1), blocks_for(job.pieces(), kRowThreads));
-    cuda::launch_dependent(move_rows_kernel<std::decay_t<decltype(job)>>, grid, kRowThreads, 0,
-                           stream, job);
+    gpu::launch_dependent(move_rows_kernel<std::decay_t<decltype(job)>>, grid, kRowThreads, 0,
+                          stream, job);
   });
 }
 
@@ -102,16 +102,16 @@ void launch_copy(const CopyParams& params, void* stream) {
   const int pairs = lesser(job.pairs(), kCopyThreads / kMinCopyColumns);
   int columns = kMinCopyColumns;
   while (columns * pairs < kRowThreads) columns *= 2;
-  cuda::launch_dependent(copy_kernel, blocks_for(job.columns(), columns), dim3(columns, pairs), 0,
-                         stream, job);
+  gpu::launch_dependent(copy_kernel, blocks_for(job.columns(), columns), dim3(columns, pairs), 0,
+                        stream, job);
 }
 
 void load_cache_kernels() {
   for_each_format([](auto format) {
-    cuda::load(move_rows_kernel<WriteJob<decltype(format)>>);
-    cuda::load(move_rows_kernel<GatherJob<decltype(format)>>);
+    gpu::load(move_rows_kernel<WriteJob<decltype(format)>>);
+    gpu::load(move_rows_kernel<GatherJob<decltype(format)>>);
   });
-  cuda::load(copy_kernel);
+  gpu::load(copy_kernel);
 }
 
 }  // namespace attn

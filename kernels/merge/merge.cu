@@ -2,7 +2,7 @@
 #include "kernels/common/dependent_launch.h"
 #include "kernels/merge/merge.h"
 #include "kernels/merge/merge_row.h"
-#include "src/backends/cuda/runtime.h"
+#include "src/backends/gpu.h"
 
 namespace attn {
 namespace {
@@ -39,13 +39,13 @@ void launch_merge(const MergeParams& params, void* stream) {
     const int runs = lesser(params.dim / Format::kWidth, kThreads);
     const dim3 block(runs, kThreads / runs);
     const int64_t blocks = lesser(ceil_div<int64_t>(rows, block.y), kMaxBlocks);
-    cuda::launch_dependent(merge_kernel<Format>, static_cast<unsigned>(blocks), block, 0, stream,
-                           params);
+    gpu::launch_dependent(merge_kernel<Format>, static_cast<unsigned>(blocks), block, 0, stream,
+                          params);
   });
 }
 
 void load_merge_kernels() {
-  for_each_format([](auto format) { cuda::load(merge_kernel<decltype(format)>); });
+  for_each_format([](auto format) { gpu::load(merge_kernel<decltype(format)>); });
 }
 
 }  // namespace attn

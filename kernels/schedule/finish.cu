@@ -4,7 +4,7 @@
 #include "kernels/common/lanes.h"
 #include "kernels/schedule/finish.h"
 #include "kernels/schedule/schedule.h"
-#include "src/backends/cuda/runtime.h"
+#include "src/backends/gpu.h"
 
 namespace attn {
 namespace {
@@ -78,13 +78,13 @@ __global__ void __launch_bounds__(kThreads, 8) finish_kernel(const ATTN_GRID_CON
 
 }  // namespace
 
-void load_finish_kernel() { cuda::load(finish_kernel); }
+void load_finish_kernel() { gpu::load(finish_kernel); }
 
 void launch_finish(const RunParams& params, void* stream) {
   // One block for each SM, unless merges can be large.
   const int64_t floats = int64_t{params.workspace.partial_rows} * params.problem.dim_v;
   const bool large = params.workspace.prefill.rows > 0 || floats > (1 << 20);
-  cuda::launch_dependent(finish_kernel, large ? 512 : 128, kThreads, 0, stream, params);
+  gpu::launch_dependent(finish_kernel, large ? 512 : 128, kThreads, 0, stream, params);
 }
 
 }  // namespace attn

@@ -3,7 +3,7 @@
 #include "kernels/common/lanes.h"
 #include "kernels/schedule/partition.h"
 #include "kernels/schedule/schedule.h"
-#include "src/backends/cuda/runtime.h"
+#include "src/backends/gpu.h"
 
 namespace attn {
 namespace {
@@ -65,12 +65,12 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void load_schedule_kernels() {
-  cuda::load(schedule_kernel);
+  gpu::load(schedule_kernel);
   load_finish_kernel();
 }
 
 void launch_schedule(const ScheduleParams& params, void* stream) {
-  cuda::launch_dependent(schedule_kernel, 1, kThreads, 0, stream, params);
+  gpu::launch_dependent(schedule_kernel, 1, kThreads, 0, stream, params);
 }
 
 }  // namespace attn

@@ -14,7 +14,7 @@ constexpr int32_t kMaxThreads = 1024;
 constexpr int32_t kMaxMultiprocessors = 1024;
 
 // In the order that ATTN_DEVICE_AUTO prefers.
-constexpr std::array kPlatforms = {&kCudaPlatform, &kCpuPlatform};
+constexpr std::array kPlatforms = {&kCudaPlatform, &kHipPlatform, &kCpuPlatform};
 
 void require_device_type(attn_device_type type) {
   require(type >= ATTN_DEVICE_AUTO && type <= ATTN_DEVICE_HIP, "device_type is ", type,

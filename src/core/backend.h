@@ -40,6 +40,7 @@ struct Platform {
 
 extern const Platform kCpuPlatform;
 extern const Platform kCudaPlatform;
+extern const Platform kHipPlatform;
 
 // "CPU", "CUDA" or "HIP".
 const char* device_type_name(attn_device_type type);

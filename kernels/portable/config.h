@@ -1,0 +1,96 @@
+// What one instance of the kernel knows at compile time, and a wave's share of an item.
+#pragma once
+
+#include "kernels/common/convert.h"
+#include "kernels/portable/tile.h"
+
+namespace attn::portable {
+
+template <class WaveType, ShapeId kId>
+struct Config {
+  using Wave = WaveType;
+
+  static constexpr int kWaves = kShapes[kId].waves;
+  static constexpr int kRows = kShapes[kId].rows;
+  static constexpr int kKeys = kShapes[kId].keys;
+  static constexpr int kWaveRows = kShapes[kId].wave_rows;
+  static constexpr int kWaveKeys = kShapes[kId].wave_keys;
+  static constexpr int kWaveValues = kShapes[kId].wave_values;
+  static constexpr int kDimQk = kShapes[kId].dim_qk;
+  static constexpr int kDimV = kShapes[kId].dim_v;
+  static constexpr int kBlocks = kShapes[kId].blocks;
+  static constexpr int kStageBytes = kShapes[kId].stage_bytes();
+  static constexpr bool kVInK = kShapes[kId].v_in_k();
+  static constexpr bool kDecodes = kId >= kDecode64;
+
+  static constexpr int kThreads = kWaves * Wave::kLanes;
+  static constexpr int kValueWaves = kDimV / kWaveValues;
+  static constexpr int kRowFragments = kWaveRows / kFragment;
+  static constexpr int kKeyFragments = kWaveKeys / kFragment;
+  static constexpr int kValueFragments = kWaveValues / kFragment;
+  static constexpr int kLaneRows = kRowFragments * Wave::kLaneRows;
+
+  using KTile = Tile<kDimQk>;
+  using VTile = Tile<kVInK ? kDimQk : kDimV>;
+
+  // A lane's part of its wave's matrices, as [fragment of columns][row][column].
+  using Scores = float[kKeyFragments][kLaneRows][4];
+  using Values = float[kValueFragments][kLaneRows][4];
+};
+
+// Combines `x` over the four lanes that share a row.
+template <class Wave, class Combine>
+ATTN_DEVICE float across_row(float x, Combine combine) {
+#pragma unroll
+  for (uint32_t stride = Wave::kMateStride; stride <= 2 * Wave::kMateStride; stride *= 2) {
+    x = combine(x, float_from_bits(Wave::shuffle(bits_of(x), Wave::lane() ^ stride)));
+  }
+  return x;
+}
+
+// An item, for one KV head, as one wave sees it.
+template <class C>
+struct Task {
+  using Wave = typename C::Wave;
+
+  const RunParams& p;
+  const Item& item;
+  int32_t head;
+  int32_t wave;
+
+  // The waves that share these rows and values are neighbours, and take turns at the keys. Rows
+  // come first: the fewer there are, the more waves are left to share the keys.
+  ATTN_DEVICE int32_t key_waves() const {
+    if constexpr (!C::kDecodes) return 1;
+    static_assert(!C::kDecodes || C::kRows == 2 * C::kWaveRows);
+    return C::kWaves / C::kValueWaves >> (item.row_count > C::kWaveRows ? 1 : 0);
+  }
+  ATTN_DEVICE int32_t key_wave() const { return wave & (key_waves() - 1); }
+
+  ATTN_DEVICE int32_t first_row() const {
+    const int32_t row_wave = wave % (C::kWaves / C::kValueWaves);
+    if constexpr (!C::kDecodes) return row_wave * C::kWaveRows;
+    return row_wave < key_waves() ? 0 : C::kWaveRows;
+  }
+  ATTN_DEVICE int32_t first_value() const {
+    return C::kValueWaves == 1 ? 0 : wave / (C::kWaves / C::kValueWaves) * C::kWaveValues;
+  }
+
+  // The item's row that is the lane's row r. It may be past the item's last.
+  ATTN_DEVICE int32_t lane_row(int r) const {
+    return first_row() + r / Wave::kLaneRows * kFragment + Wave::row(r % Wave::kLaneRows);
+  }
+
+  // The item's last row stands in for those past it.
+  ATTN_DEVICE QueryRow place(int32_t row) const {
+    return query_row(p.problem, item.q_begin, head,
+                     item.row_begin + lesser(row, item.row_count - 1));
+  }
+  // Counts from the request's first.
+  ATTN_DEVICE int32_t token(int32_t row) const { return place(row).token - item.q_begin; }
+
+  ATTN_DEVICE const MaskArrays& masks() const { return p.workspace.header->masks; }
+  ATTN_DEVICE bool sparse() const { return C::kDecodes && p.problem.sparse(); }
+};
+
+}  // namespace attn::portable

@@ -1,0 +1,59 @@
+// Chooses the shape, rows and stages that serve a problem within a device's shared memory.
+#pragma once
+
+#include "kernels/portable/shapes.h"
+#include "src/core/kernel.h"
+
+namespace attn::portable {
+
+constexpr bool serves(ShapeId id, const Problem& problem, attn_phase phase) {
+  const Shape& shape = kShapes[id];
+  if (shape.v_in_k()) return problem.dim_qk == shape.dim_qk && problem.dim_v == shape.dim_v;
+  return problem.dim_qk <= shape.dim_qk && problem.dim_v <= shape.dim_v &&
+         (id >= kDecode64 || phase == ATTN_PHASE_PREFILL);
+}
+
+constexpr int32_t shared_bytes(const Shape& shape, int32_t rows, int32_t stages) {
+  return greater(stages * shape.stage_bytes() + 2 * rows * shape.dim_qk,
+                 shape.waves * kStagedBytes);
+}
+
+// Gives up the second stage first, and then rows. Rows that only longer queries would fill go
+// before either.
+inline Launch fit_shape(ShapeId id, const Device& device, const Problem& problem,
+                        attn_phase phase) {
+  const Shape& shape = kShapes[id];
+  const auto fits = [&](int32_t rows, int32_t stages) {
+    return shared_bytes(shape, rows, stages) <= device.shared_memory_bytes;
+  };
+
+  // With as little memory as AMD's cards have, a second block is worth more than a second stage.
+  const int32_t stages = device.shared_memory_bytes > 64 * 1024 ? 2 : 1;
+  Launch launch{.shape = id, .phase = phase, .rows = shape.rows, .stages = stages};
+  const bool spare_rows = phase == ATTN_PHASE_DECODE && problem.group.value <= shape.wave_rows;
+  if (spare_rows && !fits(launch.rows, launch.stages)) launch.rows = shape.wave_rows;
+  if (!fits(launch.rows, launch.stages)) launch.stages = 1;
+  while (!fits(launch.rows, launch.stages) && launch.rows > shape.wave_rows) {
+    launch.rows -= shape.wave_rows;
+  }
+  launch.shared_bytes = shared_bytes(shape, launch.rows, launch.stages);
+
+  constexpr int32_t kReserved = 1024;  // By NVIDIA's driver, for each block.
+  const int32_t blocks =
+      (device.shared_memory_bytes + kReserved) / (launch.shared_bytes + kReserved);
+  launch.workers = device.multiprocessors * clamped(blocks, 1, shape.blocks);
+  return launch;
+}
+
+// The first shape that fits, or else the one that needs least. No rows if none has the head sizes.
+inline Launch fit(const Device& device, const Problem& problem, attn_phase phase) {
+  Launch best{.shared_bytes = INT32_MAX};
+  for (int id = 0; id < kShapeCount && best.shared_bytes > device.shared_memory_bytes; ++id) {
+    if (!serves(static_cast<ShapeId>(id), problem, phase)) continue;
+    const Launch launch = fit_shape(static_cast<ShapeId>(id), device, problem, phase);
+    if (launch.shared_bytes < best.shared_bytes) best = launch;
+  }
+  return best;
+}
+
+}  // namespace attn::portable

@@ -1,0 +1,123 @@
+#include "kernels/portable/kernels.h"
+
+#include "kernels/portable/fit.h"
+#include "kernels/portable/launch.h"
+#include "src/backends/hip/loader.h"
+#include "src/core/build.h"
+#include "src/core/error.h"
+
+namespace attn {
+namespace {
+
+constexpr int32_t kPriority = 10;
+
+void supports_nvidia(const Device& device, Reasons& reasons) {
+  if (device.arch < 80) reasons.push_back(text("needs sm_80 or later, not ", device.architecture));
+}
+
+void supports_amd(const Device& device, Reasons& reasons) {
+  if (device.arch != 0x90a && device.arch != 0x942) {
+    reasons.push_back(text("needs gfx90a or gfx942, not ", device.architecture));
+  }
+}
+
+void supports_types(const Device& device, const Problem& problem, Reasons& reasons) {
+  const auto supports_input = [&](const char* field, attn_dtype dtype) {
+    if (dtype == ATTN_DTYPE_F32) {
+      reasons.push_back(text(field, " is f32, but must be bf16, f16 or FP8"));
+    } else if (dtype == ATTN_DTYPE_E4M3FNUZ && device.type != ATTN_DEVICE_HIP) {
+      reasons.push_back(text(field, " is e4m3fnuz, but NVIDIA's FP8 is e4m3"));
+    }
+  };
+  supports_input("q_dtype", problem.q_dtype);
+  supports_input("kv_dtype", problem.kv_dtype);
+  if (dtype_bytes(problem.q_dtype) == 2 && dtype_bytes(problem.kv_dtype) == 2 &&
+      problem.q_dtype != problem.kv_dtype) {
+    reasons.emplace_back("q_dtype and kv_dtype mix bf16 and f16, but must agree unless one is FP8");
+  }
+}
+
+// Rows are copied 16 bytes at a time.
+void supports_head_sizes(const Problem& problem, Reasons& reasons) {
+  const auto supports_size = [&](const char* field, int32_t size, bool fp8) {
+    if (size % (fp8 ? 16 : 8) == 0) return;
+    reasons.push_back(
+        text(field, " is ", size, ", but must be a multiple of ", fp8 ? "16 in FP8" : "8"));
+  };
+  supports_size("dim_qk", problem.dim_qk, is_fp8(problem.kv_dtype) || is_fp8(problem.q_dtype));
+  supports_size("dim_v", problem.dim_v, is_fp8(problem.kv_dtype));
+}
+
+template <attn_phase kPhase>
+void supports(const Device& device, const Problem& problem, Reasons& reasons) {
+  supports_types(device, problem, reasons);
+  supports_head_sizes(problem, reasons);
+  if (kPhase == ATTN_PHASE_PREFILL && problem.sparse()) {
+    reasons.push_back(text("top_k is ", problem.top_k, ", and sparse plans use only decode"));
+  }
+  const portable::Launch launch = portable::fit(device, problem, kPhase);
+  if (launch.rows == 0) {
+    reasons.push_back(text("head sizes are ", problem.dim_qk, " and ", problem.dim_v,
+                           ", but must be at most 256, or 576 and 512"));
+  } else if (launch.shared_bytes > device.shared_memory_bytes) {
+    reasons.push_back(text("shared_memory_bytes is ", device.shared_memory_bytes,
+                           ", but these head sizes need ", launch.shared_bytes));
+  }
+}
+
+template <attn_phase kPhase>
+Tiling tiling(const Device& device, const Problem& problem) {
+  const portable::Launch launch = portable::fit(device, problem, kPhase);
+  Tiling tiling{launch.rows, portable::kShapes[launch.shape].keys, launch.workers};
+  if (kPhase == ATTN_PHASE_DECODE)
+    tiling.max_query_len = greater(launch.rows / problem.group.value, 1);
+  return tiling;
+}
+
+template <attn_phase kPhase, auto kLoad, auto kLaunch>
+constexpr KernelCode kCode{[](const Device& device, const Problem& problem) {
+                             kLoad(problem, portable::fit(device, problem, kPhase));
+                           },
+                           [](const Device& device, const RunParams& params, void* stream) {
+                             kLaunch(params, portable::fit(device, params.problem, kPhase), stream);
+                           }};
+
+template <attn_phase kPhase>
+const KernelCode* nvidia_code([[maybe_unused]] const Device& device) {
+#if ATTN_WITH_CUDA
+  if (cuda_code_for(device.arch) != 0) {
+    return &kCode<kPhase, portable::load_attention, portable::launch_attention>;
+  }
+#endif
+  return nullptr;
+}
+
+template <attn_phase kPhase>
+const KernelCode* amd_code(const Device& device) {
+  if (!hip::has_code_for(device.architecture)) return nullptr;
+  return &kCode<kPhase, hip::load_attention, hip::launch_attention>;
+}
+
+template <attn_phase kPhase>
+constexpr Kernel row(const char* name, attn_device_type type) {
+  const bool nvidia = type == ATTN_DEVICE_CUDA;
+  return {.name = name,
+          .phase = kPhase,
+          .device_type = type,
+          .priority = kPriority,
+          .supports_device = nvidia ? supports_nvidia : supports_amd,
+          .supports = supports<kPhase>,
+          .tiling = tiling<kPhase>,
+          .code = nvidia ? nvidia_code<kPhase> : amd_code<kPhase>};
+}
+
+}  // namespace
+
+constinit const Kernel kPortableDecode =
+    row<ATTN_PHASE_DECODE>("portable_decode", ATTN_DEVICE_CUDA);
+constinit const Kernel kPortablePrefill =
+    row<ATTN_PHASE_PREFILL>("portable_prefill", ATTN_DEVICE_CUDA);
+constinit const Kernel kMfmaDecode = row<ATTN_PHASE_DECODE>("mfma_decode", ATTN_DEVICE_HIP);
+constinit const Kernel kMfmaPrefill = row<ATTN_PHASE_PREFILL>("mfma_prefill", ATTN_DEVICE_HIP);
+
+}  // namespace attn

@@ -1,0 +1,28 @@
+#include "kernels/portable/launch.h"
+
+#include "src/backends/gpu.h"
+
+namespace attn::portable {
+namespace {
+
+Instance instance_for(const Problem& problem, const Launch& launch) {
+  return element_of(problem) == ATTN_DTYPE_BF16 ? instance_of<ATTN_DTYPE_BF16>(launch.shape)
+                                                : instance_of<ATTN_DTYPE_F16>(launch.shape);
+}
+
+}  // namespace
+
+void load_attention(const Problem& problem, const Launch& launch) {
+  gpu::load(instance_for(problem, launch).kernel, launch.shared_bytes);
+}
+
+void launch_attention(const RunParams& params, const Launch& launch, void* stream) {
+  const Instance instance = instance_for(params.problem, launch);
+  const int32_t blocks = launch.phase == ATTN_PHASE_DECODE
+                             ? params.workspace.teams * params.workspace.team_size
+                             : launch.workers;
+  gpu::launch(instance.kernel, blocks, instance.threads, launch.shared_bytes, stream, params,
+              launch);
+}
+
+}  // namespace attn::portable

@@ -1,0 +1,120 @@
+// The soft cap, ALiBi and the masks, on a lane's part of one step's scores. Scores stay unscaled
+// dot products throughout: the cap and the slopes are divided by the scale instead.
+#pragma once
+
+#include "kernels/common/mask.h"
+#include "kernels/portable/loader.h"
+
+namespace attn::portable {
+
+template <class C>
+class ScoreRules {
+ public:
+  ATTN_DEVICE ScoreRules(const Task<C>& task, const KeyMap<C>& map) : task_(task), map_(map) {
+    if (task.sparse()) return;
+    sure_ = task.item.keys;
+#pragma unroll 1
+    for (int r = 0; r < C::kLaneRows; ++r) {
+      sure_ = intersection(sure_, mask_of(r).sure_keys(problem()));
+    }
+  }
+
+  // The scores are of the keys from index `first` on. `scale2` turns a row's into base-2 logits.
+  ATTN_DEVICE void apply(typename C::Scores& scores, int32_t first,
+                         const float (&scale2)[C::kLaneRows]) const {
+    if (problem().softcap > 0) cap(scores, scale2);
+    if (problem().alibi) bias(scores, first, scale2);
+    if (first < sure_.begin || first + C::kWaveKeys > sure_.end) mask(scores, first);
+  }
+
+ private:
+  using Wave = typename C::Wave;
+  static constexpr int kColumns = 4 * C::kKeyFragments;  // Of each of the lane's rows.
+  static_assert(kColumns * C::kLaneRows <= 64);
+
+  ATTN_DEVICE const Problem& problem() const { return task_.p.problem; }
+
+  ATTN_DEVICE TokenMask mask_of(int r) const {
+    return TokenMask(problem(), task_.masks(), task_.item, task_.token(task_.lane_row(r)));
+  }
+
+  ATTN_DEVICE static int32_t column(int c) { return (c >> 2) * kFragment + Wave::column(c & 3); }
+
+  ATTN_DEVICE void cap(typename C::Scores& scores, const float (&scale2)[C::kLaneRows]) const {
+#pragma unroll
+    for (int r = 0; r < C::kLaneRows; ++r) {
+      const float limit = Wave::divide(problem().softcap * kLog2e, scale2[r]);
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+        scores[c / 4][r][c % 4] = soft_cap(scores[c / 4][r][c % 4], limit);
+      }
+    }
+  }
+
+  // Registers cannot be indexed, so the rows take turns in row 0. That keeps this rare code short.
+  ATTN_DEVICE void bias(typename C::Scores& scores, int32_t first,
+                        const float (&scale2)[C::kLaneRows]) const {
+#pragma unroll 1
+    for (int r = 0; r < C::kLaneRows; ++r) {
+      float scale = scale2[0];
+#pragma unroll
+      for (int i = 1; i < C::kLaneRows; ++i) scale = i == r ? scale2[i] : scale;
+      const float slope =
+          Wave::divide(task_.p.alibi_slopes[task_.place(task_.lane_row(r)).head] * kLog2e, scale);
+      const TokenMask token = mask_of(r);
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+        const int32_t key = greater(map_.key(task_, first + column(c)), 0);
+        const float biased = scores[c / 4][0][c % 4] - slope * token.distance(problem(), key);
+#pragma unroll
+        for (int i = 1; i < C::kLaneRows; ++i)
+          scores[c / 4][i - 1][c % 4] = scores[c / 4][i][c % 4];
+        scores[c / 4][C::kLaneRows - 1][c % 4] = biased;
+      }
+    }
+  }
+
+  // A select, not an addition: a key that one row must not see may give any score.
+  ATTN_DEVICE void mask(typename C::Scores& scores, int32_t first) const {
+    uint64_t seen = 0;
+#pragma unroll 1
+    for (int r = 0; r < C::kLaneRows; ++r) {
+      seen |= uint64_t{columns_seen(mask_of(r), first)} << (r * kColumns);
+    }
+#pragma unroll
+    for (int i = 0; i < C::kLaneRows * kColumns; ++i) {
+      if ((seen >> i & 1U) == 0) scores[i % kColumns / 4][i / kColumns][i % 4] = -INFINITY;
+    }
+  }
+
+  // A bit for each of the lane's columns.
+  ATTN_DEVICE uint32_t columns_seen(const TokenMask& token, int32_t first) const {
+    if (!task_.sparse() && task_.item.tree_len == 0 && task_.item.spans.empty()) {
+      const Range keys = token.sure_keys(problem());
+      return columns_before(lesser(keys.end, map_.end()) - first) &
+             ~columns_before(keys.begin - first);
+    }
+    uint32_t seen = 0;
+#pragma unroll 1
+    for (int c = 0; c < kColumns; ++c) {
+      const int32_t key = map_.key(task_, first + column(c));
+      if (key >= 0 && token.sees(problem(), key)) seen |= 1U << c;
+    }
+    return seen;
+  }
+
+  ATTN_DEVICE static uint32_t columns_before(int32_t end) {
+    const auto keys = static_cast<uint32_t>(clamped(end, 0, C::kWaveKeys));
+    uint32_t count = keys / kFragment * 4;
+#pragma unroll
+    for (int c = 0; c < 4; ++c)
+      count += Wave::column(c) < static_cast<int>(keys % kFragment) ? 1 : 0;
+    return (1U << count) - 1;
+  }
+
+  const Task<C>& task_;
+  const KeyMap<C>& map_;
+  Range sure_;  // Every row of the lane sees these keys.
+};
+
+}  // namespace attn::portable

@@ -1,0 +1,75 @@
+// The compiled shapes of the portable kernel.
+#pragma once
+
+#include "kernels/common/params.h"
+
+#include <array>
+
+namespace attn::portable {
+
+constexpr int kFragment = 16;  // Waves multiply square fragments of this size.
+
+// A wave's results leave through shared memory, one fragment of rows by kStagedValues at a time.
+constexpr int kStagedValues = 64;
+constexpr int kStagedRowFloats = kStagedValues + 8;  // The padding spreads rows over the banks.
+constexpr int kStagedBytes = kFragment * kStagedRowFloats * 4;
+
+struct Shape {
+  int dim_qk;  // Smaller heads are padded with zeros.
+  int dim_v;
+  int waves;
+  int rows;  // Of an item, at most.
+  int keys;  // In a stage of shared memory.
+  // What a wave multiplies in one step. Where wave_keys is less than keys, waves share the steps of
+  // a stage and merge their results at the end of the item.
+  int wave_rows;
+  int wave_keys;
+  int wave_values;
+  int blocks;  // Blocks for which a multiprocessor has registers.
+
+  constexpr bool v_in_k() const { return dim_qk == 576; }
+  constexpr int stage_bytes() const { return 2 * keys * (v_in_k() ? dim_qk : dim_qk + dim_v); }
+};
+
+// In the order of preference.
+enum ShapeId : uint8_t {
+  kPrefill64,
+  kPrefill128,
+  kPrefill192,
+  kPrefill256,
+  kDecode64,
+  kDecode128,
+  kDecode256,
+  kLatent,  // MLA, in both phases.
+  kShapeCount
+};
+
+constexpr std::array<Shape, kShapeCount> kShapes{{
+    // qk, v, waves, rows, keys, a wave's rows, keys and values, blocks
+    {64, 64, 4, 128, 64, 32, 64, 64, 2},
+    {128, 128, 4, 128, 48, 32, 48, 128, 2},
+    {192, 128, 4, 128, 32, 32, 32, 128, 2},
+    {256, 256, 8, 128, 32, 16, 32, 256, 1},
+    {64, 64, 4, 32, 64, 16, 16, 64, 4},
+    {128, 128, 4, 32, 64, 16, 16, 128, 3},
+    {256, 256, 4, 32, 32, 16, 16, 128, 2},
+    {576, 512, 4, 32, 32, 16, 16, 256, 2},
+}};
+
+// The type that the matrix instructions multiply. FP8 inputs are widened to it, which is exact.
+constexpr attn_dtype element_of(const Problem& problem) {
+  const bool bf16 = problem.q_dtype == ATTN_DTYPE_BF16 || problem.kv_dtype == ATTN_DTYPE_BF16;
+  return bf16 ? ATTN_DTYPE_BF16 : ATTN_DTYPE_F16;
+}
+
+// The run-time half of a kernel's configuration.
+struct Launch {
+  ShapeId shape = kLatent;
+  attn_phase phase = 0;
+  int32_t rows = 0;
+  int32_t stages = 0;        // 1 or 2. Q lies after them.
+  int32_t shared_bytes = 0;  // More than the device has, if nothing fits.
+  int32_t workers = 0;
+};
+
+}  // namespace attn::portable

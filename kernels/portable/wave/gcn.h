@@ -1,0 +1,53 @@
+// The AMD instructions that Wave64 is built on, for gfx90a and gfx942.
+#pragma once
+
+#include "kernels/common/convert.h"
+
+namespace attn::portable {
+
+struct Gcn {
+  using Halves = Packed<uint16_t, 4>;
+
+  ATTN_DEVICE static uint32_t thread() { return __builtin_amdgcn_workitem_id_x(); }
+  ATTN_DEVICE static int32_t block() { return __builtin_amdgcn_workgroup_id_x(); }
+  ATTN_DEVICE static void barrier() { __syncthreads(); }
+  ATTN_DEVICE static int32_t increment(int32_t* counter) { return atomicAdd(counter, 1); }
+  ATTN_DEVICE static float divide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
+
+  ATTN_DEVICE static char* shared() {
+    extern __shared__ __attribute__((aligned(128))) char portable_shared[];
+    return portable_shared;
+  }
+
+  ATTN_DEVICE static uint32_t shuffle(uint32_t word, uint32_t lane) {
+    return __builtin_amdgcn_ds_bpermute(4 * lane, word);
+  }
+
+  ATTN_DEVICE static Packed<uint32_t, 4> global_load(uint64_t source) {
+    using Global = const __attribute__((address_space(1))) Vector<uint32_t>*;
+    const Vector<uint32_t> words = *reinterpret_cast<Global>(source);
+    return __builtin_bit_cast(Packed<uint32_t, 4>, words);
+  }
+
+  // 16x16x16, accumulating in place.
+  template <attn_dtype kType>
+  ATTN_DEVICE static void mfma(Halves a, Halves b, float (&c)[4]) {
+    Vector<float> d{c[0], c[1], c[2], c[3]};
+    if constexpr (kType == ATTN_DTYPE_BF16) {
+      d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Vector<int16_t>, a),
+                                                    __builtin_bit_cast(Vector<int16_t>, b), d, 0, 0,
+                                                    0);
+    } else {
+      d = __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Vector<_Float16>, a),
+                                                __builtin_bit_cast(Vector<_Float16>, b), d, 0, 0,
+                                                0);
+    }
+    for (int i = 0; i < 4; ++i) c[i] = d[i];
+  }
+
+ private:
+  template <class T>
+  using Vector = T __attribute__((ext_vector_type(4)));
+};
+
+}  // namespace attn::portable
