@@ -98,6 +98,7 @@ void draw_requests(const Target& target, attn_phase phase, Case& c, Random& rand
   double products = target.is_gpu() ? 2e10 : 1.5e8;
   double stored = target.is_gpu() ? 8e6 : 2e6;
   double rows = 3e6;
+  if (target.emulated()) products = 2e7, stored = 3e5, rows = 1e5;
   const int32_t longest_query = phase == ATTN_PHASE_PREFILL ? 700 : random.pick({1, 1, 4, 16});
   const int32_t count = random.length(phase == ATTN_PHASE_PREFILL ? 12 : 200);
   for (int32_t r = 0; r < count && std::min({products, stored, rows}) > 0; ++r) {

@@ -43,11 +43,11 @@ attn_backend* Target::backend(int32_t multiprocessors) {
 }
 
 attn_dtype Target::fp8() const {
-  return info_.device_type == ATTN_DEVICE_HIP ? ATTN_DTYPE_E4M3FNUZ : ATTN_DTYPE_E4M3;
+  return std::string(info_.architecture) == "gfx942" ? ATTN_DTYPE_E4M3FNUZ : ATTN_DTYPE_E4M3;
 }
 
 void Target::finish(const std::function<void()>& work) {
-  const Watchdog watchdog(is_gpu() && !sanitized() ? kGpuSeconds : kSlowSeconds);
+  const Watchdog watchdog(is_gpu() && !sanitized() && !emulated() ? kGpuSeconds : kSlowSeconds);
   work();
   device_synchronize(device_);
   throw_if_lost();

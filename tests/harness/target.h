@@ -12,6 +12,8 @@ struct TargetOptions {
   attn_backend_desc backend = sized<attn_backend_desc>();
   // Under a memory checker guards would hide stray reads, and everything is slow.
   bool sanitized = false;
+  // A GPU that the CPU emulates gets small random cases, and time for them.
+  bool emulated = false;
 };
 
 // Methods throw std::runtime_error when the device fails.
@@ -27,6 +29,7 @@ class Target {
   const attn_device_info& info() const { return info_; }
   bool is_gpu() const { return info_.device_type != ATTN_DEVICE_CPU; }
   bool sanitized() const { return options_.sanitized; }
+  bool emulated() const { return options_.emulated; }
   attn_dtype fp8() const;
 
   device_context* device() const { return device_; }

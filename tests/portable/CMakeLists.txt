@@ -1,0 +1,20 @@
+# The HIP module, built by the C++ compiler against a stand-in runtime whose devices are emulated.
+add_library(attn_stand_in_runtime SHARED stand_in/runtime.cpp)
+set_target_properties(attn_stand_in_runtime PROPERTIES OUTPUT_NAME amdhip64)
+target_link_options(attn_stand_in_runtime PRIVATE LINKER:--exclude-libs,ALL)
+
+attn_hip_module(attn_emulated_module CXX "gfx90a;gfx942" tests/portable/fibers.cpp
+                tests/portable/instances.cpp tests/portable/instructions.cpp)
+target_include_directories(attn_emulated_module PRIVATE stand_in)
+target_link_libraries(attn_emulated_module PRIVATE attn_stand_in_runtime)
+# A fortified longjmp refuses to change stacks.
+target_compile_options(attn_emulated_module PRIVATE -Wno-unknown-pragmas -U_FORTIFY_SOURCE)
+set_source_files_properties(instances.cpp PROPERTIES COMPILE_OPTIONS -O1)
+
+# libattn.so finds the module already loaded.
+foreach(name emulation)
+  add_executable(test_${name} ${name}_test.cpp)
+  target_link_libraries(test_${name} PRIVATE attn_test_harness attn_stand_in_runtime cmocka::cmocka
+                        -Wl,--no-as-needed attn_emulated_module -Wl,--as-needed)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()

@@ -1,0 +1,99 @@
+// Runs the portable kernel's source on emulated devices, against the float64 reference.
+//
+// usage: test_emulation [RANDOM_CASES [FIRST_SEED]]
+#include <algorithm>
+#include <cstdlib>
+
+#include "tests/harness/random_case.h"
+#include "tests/portable/emulated_device.h"
+
+namespace attn::test {
+namespace {
+
+struct Configuration {
+  const char* name;
+  StandInDevice device;
+  int32_t shared_memory_bytes;
+};
+
+constexpr auto kConfigurations = std::to_array<Configuration>({
+    {"32 lanes, 227 KB", kLanes32, 0},
+    {"32 lanes, 99 KB", kLanes32, 99 << 10},
+    {"32 lanes, 56 KB", kLanes32, 56 << 10},
+    {"gfx90a", kGfx90a, 0},
+    {"gfx942", kGfx942, 0},
+});
+
+int random_cases = 12;
+int first_seed = 1;
+
+// Every instance, in both phases, with whole and split items, and with tiles that end early.
+void check_every_shape(Target& target) {
+  for (const int32_t dim_qk : {64, 128, 192, 256, 576}) {
+    for (const attn_dtype dtype : {ATTN_DTYPE_BF16, ATTN_DTYPE_F16}) {
+      Case c;
+      c.plan.kv_heads = 1;
+      c.plan.dim_qk = dim_qk;
+      if (dim_qk == 192) use_mla_prefill(c);
+      if (dim_qk == 576) use_mla(c, 4);
+      c.plan.q_dtype = dtype;
+      c.requests = {{1, 300}, {37, 70}, {7, 100}, {1, 0}};
+      expect_right(target, c);
+    }
+  }
+}
+
+// With one key the output is V itself, which here holds every finite code.
+void check_every_fp8_value(Target& target) {
+  for (const attn_dtype dtype : {ATTN_DTYPE_BF16, ATTN_DTYPE_F16}) {
+    Case c;
+    c.plan.q_heads = c.plan.kv_heads = 1;
+    c.plan.dim_qk = 256;
+    c.plan.q_dtype = dtype;
+    c.plan.kv_dtype = target.fp8();
+    c.plan.out_dtype = ATTN_DTYPE_F32;
+    c.layout.scaling = Scaling::kNone;
+    c.requests = {{1, 1}};
+    c.v = [&](Element element) {
+      const auto code = static_cast<uint8_t>(element.d);
+      const double value = ref_load(&code, target.fp8(), 0);
+      return std::isnan(value) ? 0 : value;
+    };
+    Layer layer(target, c);
+    layer.step();
+    assert_true(verify(layer).error == 0);
+  }
+}
+
+void check_random_cases(Target& target, uint64_t salt) {
+  for (int i = first_seed; i < first_seed + random_cases; ++i) {
+    const attn_phase phase = i % 2 == 0 ? ATTN_PHASE_DECODE : ATTN_PHASE_PREFILL;
+    Case c = random_case(target, phase, Random::seed_of({salt, static_cast<uint64_t>(i)}));
+    c.name = text("seed %d", i);
+    expect_right(target, c);
+  }
+}
+
+void test_configuration(void** state) {
+  const auto& configuration = *static_cast<const Configuration*>(*state);
+  Target target(emulated(configuration.device, configuration.shared_memory_bytes));
+  check_every_shape(target);
+  check_every_fp8_value(target);
+  check_random_cases(target, &configuration - kConfigurations.data());
+}
+
+}  // namespace
+}  // namespace attn::test
+
+int main(int argc, char** argv) {
+  using namespace attn::test;
+  if (argc > 1) random_cases = static_cast<int>(std::strtol(argv[1], nullptr, 10));
+  if (argc > 2) first_seed = static_cast<int>(std::strtol(argv[2], nullptr, 10));
+  CMUnitTest tests[kConfigurations.size()] = {};
+  std::ranges::transform(kConfigurations, tests, [](const Configuration& configuration) {
+    return CMUnitTest{.name = configuration.name,
+                      .test_func = test_configuration,
+                      .initial_state = const_cast<Configuration*>(&configuration)};
+  });
+  return cmocka_run_group_tests(tests, nullptr, nullptr);
+}
