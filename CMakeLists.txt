@@ -10,6 +10,7 @@ set(ATTN_CUDA_ARCHITECTURES all CACHE STRING "all, native, or compute capabiliti
 option(ATTN_BUILD_CLI "Build the attn command" ${PROJECT_IS_TOP_LEVEL})
 option(ATTN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(ATTN_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(ATTN_BUILD_PYTHON "Build the Python package, which needs SWIG and DLPack" OFF)
 option(ATTN_WERROR "Treat compiler warnings as errors" OFF)
 
 include(GNUInstallDirs)
@@ -45,3 +46,6 @@ if(ATTN_BUILD_EXAMPLES AND EXISTS ${PROJECT_SOURCE_DIR}/examples/CMakeLists.txt)
 endif()
 
 include(cmake/Install.cmake)
+if(ATTN_BUILD_PYTHON)
+  add_subdirectory(bindings/python)
+endif()

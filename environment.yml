@@ -28,6 +28,8 @@ dependencies:
   - clang-22
   - libcurand-dev
   - shellcheck=0.11
+  # group: python
+  - python=3.12
   # group: cargo
   - rust=1.95
   # group: go

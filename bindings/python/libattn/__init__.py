@@ -1,0 +1,43 @@
+"""Attention for LLM serving, on any tensors that speak DLPack."""
+
+from libattn._backend import Backend, KernelInfo, __version__, device_count
+from libattn._cache import Cache
+from libattn._errors import (
+    DeviceError,
+    Error,
+    InvalidArgumentError,
+    MetadataError,
+    UnsupportedError,
+    check_status,
+)
+from libattn._one_shot import attention, merge
+from libattn._plan import Plan, Step
+from libattn._types import PlanDesc
+
+__all__ = [
+    "Backend",
+    "Cache",
+    "DeviceError",
+    "Error",
+    "InvalidArgumentError",
+    "KernelInfo",
+    "MetadataError",
+    "Plan",
+    "PlanDesc",
+    "Step",
+    "UnsupportedError",
+    "__version__",
+    "attention",
+    "check_status",
+    "device_count",
+    "merge",
+]
+
+
+def __getattr__(name: str) -> object:
+    # These two import PyTorch, so they load on first use.
+    if name in ("transformers", "distributed"):
+        import importlib
+
+        return importlib.import_module(f"libattn.{name}")
+    raise AttributeError(f"module 'libattn' has no attribute {name!r}")

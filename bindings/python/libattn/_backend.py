@@ -1,0 +1,128 @@
+"""One device and its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from libattn import _capi
+from libattn._errors import InvalidArgumentError, UnsupportedError, enum_names
+from libattn._types import PlanDesc, Stream, Tensor, enum_value, filled, plan_desc
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_DEVICE_TYPES = enum_names("ATTN_DEVICE_")
+_VERSION = _capi.attn_version()
+__version__ = f"{_VERSION // 10000}.{_VERSION // 100 % 100}.{_VERSION % 100}"
+
+
+def device_count(device_type: str) -> int:
+    """Counts the "cpu", "cuda" or "hip" devices. A build without that type counts 0."""
+    return int(_capi.attn_device_count(enum_value("device_type", device_type, _DEVICE_TYPES)))
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """What a plan would make of one kernel."""
+
+    name: str
+    phase: str  # "decode" or "prefill"
+    device_type: str
+    priority: int
+    built: bool
+    verdict: str  # "chosen", "usable" or "rejected"
+    reasons: tuple[str, ...]
+
+
+class Backend:
+    """One device and its kernels. Threads may share it.
+
+    `device` is "auto", "cpu", "cuda", "cuda:1", "hip:0" or a `torch.device`. With an
+    `architecture` such as "sm_90" there is no device, and the backend can only `explain`.
+    """
+
+    def __init__(
+        self,
+        device: object = "auto",
+        *,
+        threads: int = 0,
+        multiprocessors: int = 0,
+        shared_memory_bytes: int = 0,
+        architecture: str | None = None,
+    ) -> None:
+        device_type, colon, index = str(device).partition(":")
+        if colon and not index.isdecimal():
+            raise InvalidArgumentError(f"device is {device!r}, but must be like 'cpu' or 'cuda:0'")
+        fields = {
+            "device_type": enum_value("device", device_type, _DEVICE_TYPES),
+            "device_index": int(index or 0),
+            "threads": threads,
+            "multiprocessors": multiprocessors,
+            "shared_memory_bytes": shared_memory_bytes,
+            "architecture": architecture,
+        }
+        try:
+            self._native = _capi.Backend(filled(_capi.attn_backend_desc(), fields))
+        except UnsupportedError as error:
+            if "ATTN_CUDA" not in str(error):
+                raise
+            raise UnsupportedError(
+                f"{error}. To get CUDA in Python, install libattn again on a machine with the GPU, "
+                "or name its architecture: ATTN_CUDA_ARCHITECTURES=90 pip install "
+                "--force-reinstall --no-cache-dir <the source>"
+            ) from None
+
+        info = self._native.info()
+        self.device_type: str = _DEVICE_TYPES[info.device_type]
+        self.device_index: int = info.device_index
+        self.name: str = info.name
+        self.architecture: str = info.architecture
+        self.multiprocessors: int = info.multiprocessors
+        self.shared_memory_bytes: int = info.shared_memory_bytes
+        self.threads: int = info.threads
+
+    def __repr__(self) -> str:
+        return f"<libattn.Backend {self.device_type}:{self.device_index}, {self.name}>"
+
+    def explain(self, **desc: Unpack[PlanDesc]) -> list[KernelInfo]:
+        """Lists every kernel with its verdict for a plan, even one that no kernel can serve.
+
+        With no arguments, the verdicts say which kernels run on this device at all.
+        """
+        struct = plan_desc(desc) if desc else None
+        phases, verdicts = enum_names("ATTN_PHASE_"), enum_names("ATTN_VERDICT_")
+        infos = (self._native.explain(struct, i) for i in range(_capi.attn_kernel_count()))
+        return [
+            KernelInfo(
+                name=info.name,
+                phase=phases[info.phase],
+                device_type=_DEVICE_TYPES[info.device_type],
+                priority=info.priority,
+                built=bool(info.built),
+                verdict=verdicts[info.verdict],
+                reasons=tuple(filter(None, info.reasons.split("; "))),
+            )
+            for info in infos
+        ]
+
+    def merge(
+        self,
+        outs: Sequence[Tensor],
+        lses: Sequence[Tensor],
+        *,
+        out: Tensor,
+        lse: Tensor | None = None,
+        sinks: Tensor | None = None,
+        out_scale: Tensor | None = None,
+        stream: Stream = None,
+    ) -> None:
+        """Combines partial results over disjoint keys into `out` and `lse`, which may be partials.
+
+        The partials must have run without the sinks.
+        """
+        outs, lses = tuple(outs), tuple(lses)
+        if len(outs) != len(lses):
+            raise InvalidArgumentError(f"outs has {len(outs)} tensors, but lses has {len(lses)}")
+        self._native.merge(outs, lses, out, lse, out_scale, sinks, stream)

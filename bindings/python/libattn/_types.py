@@ -1,0 +1,111 @@
+"""Type names, and the translation of keyword arguments into the header's descriptors."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypedDict
+
+from libattn import _capi
+from libattn._errors import InvalidArgumentError, enum_names
+
+Tensor: TypeAlias = Any
+"""Anything with `__dlpack__`."""
+
+DType: TypeAlias = Any
+""""bf16", "f16", "f32", "e4m3", "e4m3fnuz", or a framework's dtype."""
+
+Stream: TypeAlias = Any
+"""A framework's stream, or a stream's address. None is the framework's current stream."""
+
+
+class PlanDesc(TypedDict, total=False):
+    """The keyword arguments of `Plan`: the fields of attn_plan_desc, with the same defaults."""
+
+    q_heads: int
+    kv_heads: int
+    dim_qk: int
+    dim_v: int
+    q_dtype: DType
+    kv_dtype: DType
+    out_dtype: DType
+    page_size: int
+    max_requests: int
+    max_tokens: int
+    max_query_len: int
+    max_kv_len: int
+    scale: float | None
+    softcap: float
+    alibi: bool
+    causal: bool
+    window: int
+    window_right: int
+    chunk_size: int
+    max_tree_len: int
+    spans: bool
+    top_k: int
+    block_size: int
+    shared_prefixes: bool
+    batch_invariant: bool
+    cp_size: int
+    cp_rank: int
+    cp_interleave: int
+    decode_kernel: str | None
+    prefill_kernel: str | None
+
+
+# The names that PyTorch, NumPy and ml_dtypes agree on.
+DTYPE_NAMES: dict[int, str] = {
+    _capi.ATTN_DTYPE_BF16: "bfloat16",
+    _capi.ATTN_DTYPE_F16: "float16",
+    _capi.ATTN_DTYPE_F32: "float32",
+    _capi.ATTN_DTYPE_E4M3: "float8_e4m3fn",
+    _capi.ATTN_DTYPE_E4M3FNUZ: "float8_e4m3fnuz",
+    _capi.ATTN_DTYPE_I32: "int32",
+    _capi.ATTN_DTYPE_I64: "int64",
+}
+_DTYPE_CODES = {
+    name: code for names in (enum_names("ATTN_DTYPE_"), DTYPE_NAMES) for code, name in names.items()
+} | {"fp16": _capi.ATTN_DTYPE_F16, "fp32": _capi.ATTN_DTYPE_F32}
+
+
+def dtype_name(dtype: DType) -> str:
+    return (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
+
+
+def dtype_code(field: str, dtype: DType) -> int:
+    name = "default" if dtype is None else dtype_name(dtype)
+    if name not in _DTYPE_CODES:
+        raise InvalidArgumentError(
+            f"{field} is {name}, but libattn takes bf16, f16, f32, e4m3 and e4m3fnuz"
+        )
+    return int(_DTYPE_CODES[name])
+
+
+def enum_value(field: str, name: str, names: Mapping[int, str]) -> int:
+    for value, known in names.items():
+        if name == known:
+            return value
+    raise InvalidArgumentError(f"{field} is {name!r}, but must be one of {list(names.values())}")
+
+
+def filled(struct: Any, fields: Mapping[str, Any]) -> Any:
+    """Sets the fields of a descriptor, and names any whose value does not fit."""
+    for field, value in fields.items():
+        if value is None:
+            continue
+        if isinstance(value, numbers.Real):
+            value = int(value) if isinstance(value, numbers.Integral) else float(value)
+        try:
+            setattr(struct, field, value)
+        except TypeError:
+            raise TypeError(f"{field} cannot be {value!r}, a {type(value).__name__}") from None
+        except OverflowError:
+            raise InvalidArgumentError(f"{field} is {value}, which does not fit 32 bits") from None
+    return struct
+
+
+def plan_desc(fields: Mapping[str, Any]) -> Any:
+    if unknown := sorted(fields.keys() - PlanDesc.__annotations__.keys()):
+        known = ", ".join(PlanDesc.__annotations__)
+        raise TypeError(f"a plan has no field {unknown[0]!r}. Its fields are {known}")
+    dtypes = {key: dtype_code(key, value) for key, value in fields.items() if key.endswith("dtype")}
+    return filled(_capi.attn_plan_desc(), {**fields, **dtypes})

@@ -1,0 +1,224 @@
+"""DLPack, checks, errors and lifetimes, with NumPy on the CPU."""
+
+import gc
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from reference import Batch, error
+
+import libattn
+from libattn import InvalidArgumentError
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+@pytest.fixture
+def layer(cpu):
+    batch = Batch([(5, 37), (1, 20)])
+    k, v = normal(2, batch.pages, 16, 2, 32)
+    q = normal(batch.tokens, 4, 32)
+    geometry = {"q_heads": 4, "kv_heads": 2, "dim_qk": 32, "q_dtype": "f32", "causal": True}
+    plan = libattn.Plan(cpu, **geometry, **batch.capacities())
+    step = plan.schedule(batch.q_offsets, batch.kv_lens)
+    arguments = {"q": q, "cache": libattn.Cache(cpu, k, v), "page_table": batch.page_table}
+    expected = batch.expected(q, k, v)[0]
+    return SimpleNamespace(**locals())
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+def test_import_needs_no_framework():
+    code = "import libattn, sys; assert not {'numpy', 'torch', 'cupy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"q": normal(6, 4, 16)}, r"q has shape \[6, 4, 16\], but must be \[\*, 4, 32\]"),
+        ({"q": normal(6, 128)}, r"q has shape \[6, 128\]"),
+        ({"q": normal(6, 4, 32).astype(np.float64)}, "q has dtype float64, but must be float32"),
+        ({"q": normal(6, 4, 64)[..., ::2]}, "last dimension must be contiguous"),
+        ({"q": normal(6, 4, 32)[::-1]}, "none may be negative"),
+        ({"q": np.broadcast_to(normal(32), (6, 4, 32))}, "cannot be broadcast"),
+        ({"q": np.zeros((6, 4, 32), object)}, "q cannot be shared through DLPack"),
+        ({"out": normal(5, 4, 32)}, r"out has shape \[5, 4, 32\], but must be \[6, 4, 32\]"),
+        ({"out": read_only(normal(6, 4, 32))}, "out is read-only"),
+        ({"lse": np.zeros((6, 4), np.float16)}, "lse has dtype float16"),
+        ({"page_table": np.zeros((1, 3), np.int32)}, r"page_table has shape \[1, 3\]"),
+        ({"page_table": np.zeros((2, 3), np.int16)}, "must be int32 or int64"),
+        ({"page_table": None}, "page_table"),
+        ({"cache": None}, "cache"),
+        ({"sinks": normal(3)}, r"sinks has shape \[3\], but must be \[4\]"),
+        ({"sinks": normal(8)[::2]}, "must be contiguous"),
+        ({"q_scale": normal(3)}, "q_scale has 3 values, but must have 1 or 4"),
+        ({"status": np.zeros(1, np.int32)}, "must be int64 or uint64"),
+    ],
+)
+def test_run_names_a_bad_argument(layer, wrong, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        layer.step.run(**{**layer.arguments, **wrong})
+
+
+@pytest.mark.parametrize("name", ["q", "cache", "page_table", "lse", "stream"])
+def test_a_list_is_a_type_error(layer, name):
+    with pytest.raises(TypeError, match=f"{name} is a list"):
+        layer.step.run(**{**layer.arguments, name: [1, 2]})
+
+
+def test_plan_fields_are_checked(cpu):
+    good = {"q_heads": 4, "dim_qk": 32, "max_requests": 1, "max_tokens": 1, "max_kv_len": 1}
+    assert libattn.Plan(cpu, **{**good, "q_heads": np.int64(4)}).workspace_size > 0
+    for wrong, exception, message in [
+        ({"windw": 3}, TypeError, "no field 'windw'"),
+        ({"window": 1.5}, TypeError, "window cannot be 1.5"),
+        ({"window": 2**40}, InvalidArgumentError, "window is 1099511627776"),
+        ({"q_dtype": np.float64}, InvalidArgumentError, "q_dtype is float64"),
+        ({"kv_heads": 3}, InvalidArgumentError, "kv_heads"),
+        ({"decode_kernel": "no_such"}, libattn.Error, "no_such"),
+    ]:
+        with pytest.raises(exception, match=message):
+            libattn.Plan(cpu, **{**good, **wrong})
+
+
+def test_backends(cpu):
+    assert (cpu.device_type, cpu.threads, libattn.device_count("cpu")) == ("cpu", 2, 1)
+    for device in ("tpu", "cuda:x"):
+        with pytest.raises(InvalidArgumentError, match=device):
+            libattn.Backend(device)
+
+
+def test_a_build_without_cuda_says_how_to_get_it():
+    if any(kernel.built for kernel in libattn.Backend(architecture="sm_90").explain()
+           if kernel.device_type == "cuda"):  # fmt: skip
+        pytest.skip("needs a build without CUDA")
+    with pytest.raises(libattn.UnsupportedError, match="ATTN_CUDA_ARCHITECTURES=90 pip install"):
+        libattn.Backend("cuda")
+
+
+def test_explain_gives_the_kernels_that_a_plan_takes(layer):
+    desc = {**layer.geometry, **layer.batch.capacities(), "max_tokens": 512, "max_kv_len": 512}
+    kernels = layer.cpu.explain(**desc)
+    chosen = {kernel.phase: kernel.name for kernel in kernels if kernel.verdict == "chosen"}
+    assert set(chosen) == {"decode", "prefill"}
+    assert all(kernel.reasons for kernel in kernels if kernel.verdict == "rejected")
+    libattn.Plan(
+        layer.cpu, **desc, decode_kernel=chosen["decode"], prefill_kernel=chosen["prefill"]
+    )
+
+
+def test_a_fault_has_its_kind_and_request(layer):
+    status = np.zeros(1, np.int64)
+    layer.step.run(**layer.arguments, status=status)
+    libattn.check_status(status)
+    layer.batch.page_table[1, 0] = 1000
+    with pytest.raises(libattn.MetadataError):
+        layer.step.run(**layer.arguments, status=status)
+    with pytest.raises(libattn.MetadataError) as caught:
+        libattn.check_status(status)
+    assert (caught.value.kind, caught.value.index) == ("page", 1)
+
+
+def test_a_short_workspace_is_refused(layer):
+    workspace = np.empty(layer.plan.workspace_size - 1, np.uint8)
+    with pytest.raises(InvalidArgumentError, match="workspace"):
+        layer.plan.schedule(layer.batch.q_offsets, layer.batch.kv_lens, workspace=workspace)
+
+
+def test_handles_keep_their_tensors_alive_and_no_longer(layer):
+    backend = libattn.Backend("cpu", threads=1)
+    held = [x.copy() for x in (layer.k, layer.v, layer.batch.q_offsets, layer.batch.kv_lens)]
+    cache = libattn.Cache(backend, *held[:2])
+    step = libattn.Plan(backend, **layer.geometry, **layer.batch.capacities()).schedule(*held[2:])
+    references = [weakref.ref(x) for x in held]
+    del held, backend
+    gc.collect()
+    assert all(reference() is not None for reference in references)
+    assert error(step.run(layer.q, cache, layer.batch.page_table), layer.expected) < 1e-5
+    del cache, step
+    assert all(reference() is None for reference in references)
+
+
+def test_calls_leak_no_references(layer):
+    before = sys.getrefcount(layer.q)
+    layer.step.run(**layer.arguments)
+    with pytest.raises(InvalidArgumentError):
+        layer.step.run(**layer.arguments, sinks=normal(3))
+    gc.collect()
+    after = sys.getrefcount(layer.q)
+    assert after == before
+
+
+def test_read_only_tensors_are_read_but_never_written(layer):
+    cache = libattn.Cache(layer.cpu, read_only(layer.k.copy()), layer.v)
+    out = layer.step.run(read_only(layer.q), cache, layer.batch.page_table)
+    assert error(out, layer.expected) < 1e-5
+    with pytest.raises(InvalidArgumentError, match="read-only"):
+        cache.write(np.zeros(1, np.int32), normal(1, 2, 32), normal(1, 2, 32))
+
+
+def test_a_producer_from_before_dlpack_1_works(layer):
+    class Old:
+        def __dlpack__(self, stream=None):
+            return layer.q.__dlpack__()
+
+        def __dlpack_device__(self):
+            return (1, 0)
+
+    out = layer.step.run(**{**layer.arguments, "q": Old()}, out=np.empty_like(layer.q))
+    assert error(out, layer.expected) < 1e-5
+
+
+def test_numpy_passes_bf16_and_fp8_through_ml_dtypes():
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    batch = Batch([(5, 37)])
+    q = normal(5, 4, 32).astype(ml_dtypes.bfloat16)
+    k, v = normal(2, batch.pages, 16, 2, 32).astype(ml_dtypes.float8_e4m3fn)
+    out = libattn.attention(q, k, v, q_offsets=[0, 5], kv_lens=[37], page_table=batch.page_table)
+    assert out.dtype == ml_dtypes.bfloat16
+    assert error(out, batch.expected(q, k, v)[0]) < 5e-3
+
+
+def test_threads_share_a_plan(layer):
+    def work(_):
+        step = layer.plan.schedule(layer.batch.q_offsets, layer.batch.kv_lens)
+        return error(step.run(**layer.arguments), layer.expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(work, range(40))) < 1e-5
+
+
+def test_run_releases_the_gil(cpu):
+    """With switching all but off, another thread can only run while a call has let go."""
+    q = normal(256, 4, 32)
+    plan = libattn.Plan(
+        cpu, q_heads=4, dim_qk=32, q_dtype="f32", max_requests=1, max_tokens=256, max_kv_len=256
+    )
+    step, out = plan.schedule(np.array([0, 256]), np.array([256])), np.empty_like(q)
+    step.run(q, k=q, v=q, out=out)
+    gate, ran = threading.Lock(), []
+    gate.acquire()
+    other = threading.Thread(target=lambda: ran.append(gate.acquire()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        gate.release()
+        for _ in range(5000):
+            if not ran:
+                step.run(q, k=q, v=q, out=out)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()

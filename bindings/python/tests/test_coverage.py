@@ -1,0 +1,68 @@
+"""Fails when the header has a function, a field or an enum value that the binding lacks."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import libattn
+from libattn import _types
+
+BINDING = Path(__file__).parents[1]
+COMMENTS = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
+HEADER = COMMENTS.sub("", (BINDING.parents[1] / "include/attn/attn.h").read_text())
+NATIVE = COMMENTS.sub("", "".join(path.read_text() for path in (BINDING / "native").iterdir()))
+PYTHON = "".join(path.read_text() for path in (BINDING / "libattn").glob("*.py"))
+STRUCTS = {
+    name: set(re.findall(r"(\w+)(?:\[\d+\])?;", body)) - {"struct_size", "reserved"}
+    for name, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", HEADER, re.DOTALL)
+}
+
+
+def fields_that_native_code_sets(struct):
+    variable, rest = re.search(
+        rf"auto (\w+) = sized<{struct}>\(\);(.*?)\n}}", NATIVE, re.S
+    ).groups()
+    return set(re.findall(rf"\b{variable}\.(\w+)", rest))
+
+
+def fields_in_binding(struct):
+    if struct == "attn_plan_desc":
+        return set(libattn.PlanDesc.__annotations__)
+    if struct == "attn_backend_desc":
+        return {"device_type", "device_index", *inspect.signature(libattn.Backend).parameters}
+    if struct == "attn_device_info":
+        return set(vars(libattn.Backend("cpu", threads=1)))
+    if struct == "attn_kernel_info":
+        return {field.name for field in dataclasses.fields(libattn.KernelInfo)}
+    if struct == "attn_fault":
+        return set(libattn.MetadataError.__annotations__)
+    return fields_that_native_code_sets(struct)
+
+
+def test_the_header_was_understood():
+    assert len(STRUCTS) == HEADER.count("uint32_t struct_size;") > 10
+    assert {"q", "block_indices_head_stride"} < STRUCTS["attn_run_args"]
+
+
+def test_every_function_is_called():
+    functions = re.findall(r"ATTN_API [\w *]+?(attn_\w+)\(", HEADER)
+    assert "attn_run" in functions
+    assert [name for name in functions if not re.search(rf"\b{name}\b", NATIVE + PYTHON)] == []
+
+
+@pytest.mark.parametrize("struct", STRUCTS)
+def test_every_field_is_bound(struct):
+    assert STRUCTS[struct] - fields_in_binding(struct) == set()
+
+
+def test_every_dtype_has_a_name():
+    codes = {int(code) for code in re.findall(r"ATTN_DTYPE_\w+ = (\d+)", HEADER)}
+    assert codes - {0} == set(_types.DTYPE_NAMES)
+
+
+def test_the_version_is_the_headers():
+    parts = re.findall(r"#define ATTN_VERSION_[A-Z]+ (\d+)", HEADER)
+    assert libattn.__version__ == ".".join(parts)

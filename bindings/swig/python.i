@@ -1,0 +1,72 @@
+// The Python module: the header's constants and descriptors, and the classes of handles.h.
+%module(package="libattn") _capi
+
+%begin %{
+#define PY_SSIZE_T_CLEAN
+%}
+
+%{
+#include "bindings/python/native/handles.h"
+%}
+
+// A misspelt field is an error, and not a new attribute.
+%pythonnondynamic;
+
+%exception {
+  try {
+    $action
+  } catch (const attn::python::PythonError&) {
+    SWIG_fail;
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+    SWIG_fail;
+  }
+}
+
+// A function that returns a status raises instead, and returns its count if it has one.
+%typemap(out) attn_status {
+  try {
+    attn::python::check($1);
+  } catch (const attn::python::PythonError&) {
+    SWIG_fail;
+  }
+  $result = SWIG_Py_Void();
+}
+%typemap(in, numinputs=0) int32_t* count (int32_t value = 0) "$1 = &value;"
+%typemap(argout) int32_t* count {
+  Py_DECREF($result);
+  $result = PyLong_FromLong(*$1);
+}
+
+%define SIZED(type)
+%extend type {
+  type() { return new type(attn::python::sized<type>()); }
+}
+%enddef
+SIZED(attn_backend_desc)
+SIZED(attn_plan_desc)
+SIZED(attn_fault)
+
+// Setting a string field copies the string, so the descriptor frees it.
+#pragma SWIG nowarn=451
+%extend attn_backend_desc {
+  ~attn_backend_desc() {
+    delete[] $self->architecture;
+    delete $self;
+  }
+}
+%extend attn_plan_desc {
+  ~attn_plan_desc() {
+    delete[] $self->decode_kernel;
+    delete[] $self->prefill_kernel;
+    delete $self;
+  }
+}
+
+// Whatever holds or takes a pointer is reached through handles.h, which checks it.
+%rename("$ignore", regextarget=1, %$isfunction) "^attn_(backend|cache|plan)_[a-z_]+$";
+%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|merge|kernel_explain)$";
+%rename("$ignore", regextarget=1, %$isclass) "^attn_([a-z]+_args|cache_desc|page_table|batch|partial)$";
+
+%include "attn.i"
+%include "bindings/python/native/handles.h"
