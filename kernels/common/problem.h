@@ -88,7 +88,7 @@ struct Problem {
   bool batch_invariant = false;
   Shard shard;
 
-  ATTN_HD bool sparse() const { return top_k > 0; }
+  ATTN_HD constexpr bool sparse() const { return top_k > 0; }
 
   // Whether scores need more than a scale and one range of visible keys for each row.
   ATTN_HD bool general_scores() const { return softcap > 0 || alibi || spans || max_tree_len > 0; }

@@ -189,10 +189,11 @@ class DecodePartition {
       item.keys = intersection(item.keys, {key_at(team), key_at(team + 1)});
     }
     // Tile heights vary with capacities, so an invariant plan may not let them move key ranges.
-    if (entry.tiles > 1 && !problem.sparse() && !problem.batch_invariant && !item.keys.empty()) {
+    if (entry.tiles > 1 && (problem.sparse() || !problem.batch_invariant) && !item.keys.empty()) {
       const Range tokens{problem.group.quotient(unit.rows.begin),
                          problem.group.quotient(unit.rows.end - 1) + 1};
-      item.keys = intersection(item.keys, keys_for(problem, p_.masks, item, tokens));
+      Range& narrowed = problem.sparse() ? item.stored : item.keys;
+      narrowed = intersection(narrowed, keys_for(problem, p_.masks, item, tokens));
     }
     if (unit.splits.count > 0) {
       const int32_t piece = unit.split + team - unit.first_team;

@@ -2,31 +2,11 @@
 // run could not follow. A task is four neighbouring values of one row.
 #pragma once
 
+#include "kernels/common/blend.h"
 #include "kernels/common/fault.h"
-#include "kernels/common/output.h"
 #include "kernels/common/params.h"
 
 namespace attn {
-
-// A softmax over some of a row's partial results, for one task.
-struct Blend {
-  float max2 = -INFINITY;
-  float sum = 0;
-  Float4 values{};
-
-  ATTN_HD void add(float weight, Float4 more) {
-    values = {fmaf(weight, more.x, values.x), fmaf(weight, more.y, values.y),
-              fmaf(weight, more.z, values.z), fmaf(weight, more.w, values.w)};
-  }
-
-  // Measures from `top`, which is at least max2.
-  ATTN_HD void rebase(float top) {
-    const float factor = max2 == top ? 1.0F : weight_of(max2 - top);
-    max2 = top;
-    sum *= factor;
-    values = {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
-  }
-};
 
 // Row `row` of KV head head_begin + `head`, if the merge has one.
 struct MergeRow {
@@ -83,10 +63,8 @@ ATTN_HD void store_blend(const RunParams& p, const MergeRow& row, int32_t column
   const QueryRow query = query_row(p.problem, row.merge.q_begin, row.merge.head_begin + row.head,
                                    row.merge.row_begin + row.row);
   const RowEnd end = end_row(blend.max2, blend.sum, sink_log2(p.out.sinks, query.head));
-  const float factor = end.factor / p.out.scale[query.head];
-  const Float4 v = blend.values;
   store4(p.out.values.at(query.token, query.head), p.out.dtype, column,
-         {v.x * factor, v.y * factor, v.z * factor, v.w * factor});
+         blend.scaled(end.factor / p.out.scale[query.head]));
   if (column == 0 && p.out.lse) *p.out.lse.at<float>(query.token, query.head) = end.lse2 * kLn2;
 }
 

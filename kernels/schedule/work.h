@@ -47,7 +47,8 @@ struct alignas(16) Item {
   int32_t kv_begin;  // Ragged K and V: the request's first row.
   int32_t unused[3];
   Range spans;
-  Range stored;  // Holds `keys`. Reading these keys is safe, and their values are finite.
+  // Keys that hold real data, `keys` among them. In a sparse plan, those that its token may see.
+  Range stored;
 };
 
 // Where a packed row lies in Q and the output.

@@ -38,6 +38,10 @@ void detail::load(const void* kernel, size_t smem_bytes) {
   const std::scoped_lock lock(mutex);
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  // Kernels that want different splits of an SM's memory cannot overlap on it.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "setting a kernel's shared memory share");
   const int bytes = static_cast<int>(smem_bytes);
   if (bytes <= attributes.maxDynamicSharedSizeBytes) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),

@@ -1,0 +1,59 @@
+// Where an item's rows come from and where they go.
+#pragma once
+
+#include "kernels/common/output.h"
+#include "kernels/common/params.h"
+#include "kernels/sm90/ptx/copy.h"
+
+namespace attn::sm90 {
+
+// Byte `offset` of a query, which may lie in either of its two parts.
+ATTN_DEVICE const char* query_bytes(const RunParams& p, QueryRow query, int offset) {
+  const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype);
+  return offset < first_part ? p.q.at(query.token, query.head) + offset
+                             : p.q_rope.at(query.token, query.head) + (offset - first_part);
+}
+
+// The power of two that brings a row whose largest magnitude is `top` just under fp16's limit. A
+// bf16 query then converts exactly, but for values too small to matter.
+ATTN_DEVICE float fp16_gain(float top) {
+  const int exponent = clamped(static_cast<int>(bits_of(top) >> 23), 64, 254);
+  return float_from_bits(static_cast<uint32_t>(127 + 14 + 127 - exponent) << 23);
+}
+
+// What a row's scores and output are multiplied by, and its sink.
+ATTN_DEVICE float score_scale(const RunParams& p, int kv_head, int q_head) {
+  return p.problem.scale * p.q_scale[q_head] * p.kv.k_scale[kv_head];
+}
+
+// The place of one finished row: in the output, or among the partial rows.
+struct RowTarget {
+  char* values;
+  float* lse;  // May be null.
+  attn_dtype dtype;
+  float lse_unit;
+
+  // Row `row` of the item, for one of its KV heads.
+  ATTN_DEVICE RowTarget(const RunParams& p, const Item& item, int kv_head, int row) {
+    if (item.partial >= 0) {
+      const int64_t partial =
+          item.partial + (kv_head - item.head_begin) * item.partial_head_stride + row;
+      values = reinterpret_cast<char*>(p.workspace.partial_out + partial * p.problem.dim_v);
+      lse = p.workspace.partial_lse + partial;
+      dtype = ATTN_DTYPE_F32;
+      lse_unit = 1;
+    } else {
+      const QueryRow query = query_row(p.problem, item.q_begin, kv_head, item.row_begin + row);
+      values = p.out.values.at(query.token, query.head);
+      lse = p.out.lse ? p.out.lse.at<float>(query.token, query.head) : nullptr;
+      dtype = p.out.dtype;
+      lse_unit = kLn2;
+    }
+  }
+
+  ATTN_DEVICE void store_lse(float lse2) const {
+    if (lse != nullptr) *lse = lse2 * lse_unit;
+  }
+};
+
+}  // namespace attn::sm90

@@ -1,0 +1,143 @@
+// Masks and score options, for the two rows that a thread holds of an accumulator. A masked score is
+// replaced, never added to, since it may be NaN.
+#pragma once
+
+#include "kernels/common/mask.h"
+#include "kernels/common/params.h"
+#include "kernels/sm90/ptx/mma.h"
+
+namespace attn::sm90 {
+
+// The column of value i of an accumulator, less that of the thread's value 0.
+ATTN_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+ATTN_DEVICE int first_column() { return lane_id() % 4 * 2; }
+
+// The packed row in half h of a warp whose rows start at the item's row `first`. Rows past the
+// item's end repeat its last, so that nothing needs to test for them until the store.
+ATTN_DEVICE int packed_row(const Item& item, int first, int h) {
+  return item.row_begin + lesser(first + lane_id() / 4 + 8 * h, item.row_count - 1);
+}
+
+// Whether scores are scaled and changed before the softmax sees them.
+ATTN_HD bool changes_scores(const Problem& problem) { return problem.softcap > 0 || problem.alibi; }
+
+// For each row, the keys that it sees for certain. Without trees and spans it sees no others.
+class VisibleKeys {
+ public:
+  template <bool kGeneral>
+  ATTN_DEVICE void find(const Problem& problem, const MaskArrays& masks, const Item& item, int first,
+                        Range bounds) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int token = problem.group.quotient(packed_row(item, first, h));
+      const bool has_tree = kGeneral && item.tree_len > 0;
+      rows_[h] = intersection(bounds, has_tree ? TokenMask(problem, masks, item, token).sure_keys(problem)
+                                               : plain_keys(problem, item, token));
+    }
+    all_ = {__reduce_max_sync(kAllLanes, greater(rows_[0].begin, rows_[1].begin)),
+            __reduce_min_sync(kAllLanes, lesser(rows_[0].end, rows_[1].end))};
+  }
+
+  // Keys that every row of the warp sees.
+  ATTN_DEVICE Range to_all() const { return all_; }
+
+  // Column c is key first_key + c.
+  template <int kValues>
+  ATTN_DEVICE void mask_run(float (&s)[kValues], int first_key) const {
+    const int key = first_key + first_column();
+    if (first_key + 2 * kValues > all_.end) {
+      const int ends[2] = {rows_[0].end - key, rows_[1].end - key};
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) s[i] = column_of(i) < ends[i / 2 % 2] ? s[i] : -INFINITY;
+    }
+    if (first_key < all_.begin) {
+      const int begins[2] = {rows_[0].begin - key, rows_[1].begin - key};
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) s[i] = column_of(i) >= begins[i / 2 % 2] ? s[i] : -INFINITY;
+    }
+  }
+
+  // Column c is key_of(c), or none if that is -1.
+  template <int kValues, class KeyOf>
+  ATTN_DEVICE void mask(float (&s)[kValues], KeyOf key_of) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      if (!rows_[i / 2 % 2].contains(key_of(first_column() + column_of(i)))) s[i] = -INFINITY;
+    }
+  }
+
+ private:
+  Range rows_[2];
+  Range all_;
+};
+
+// Trees, spans, the soft cap and ALiBi. These are rare, so it keeps no registers between tiles.
+struct ScoreOptions {
+  const RunParams& p;
+  const MaskArrays& masks;
+  const Item& item;
+  int kv_head;
+  int first;  // The warp's first row.
+
+  // Whether VisibleKeys cannot mask this item.
+  ATTN_DEVICE bool needs_full_mask() const { return item.tree_len > 0 || !item.spans.empty(); }
+
+  // All that applies to a tile whose column c is key first_key + c.
+  template <int kValues>
+  ATTN_DEVICE void apply_to_run(float (&s)[kValues], const float (&scale)[2], const VisibleKeys& visible,
+                                int first_key) const {
+    if (changes_scores(p.problem)) change(s, scale, [&](int column) { return first_key + column; });
+    const Range tile{first_key, first_key + 2 * kValues};
+    if (intersection(visible.to_all(), tile).size() == tile.size()) return;
+    if (needs_full_mask()) {
+      mask(s, [&](int column) { return item.keys.contains(first_key + column) ? first_key + column : -1; });
+    } else {
+      visible.mask_run(s, first_key);
+    }
+  }
+
+  // Turns scores into natural logits.
+  template <int kValues, class KeyOf>
+  ATTN_DEVICE void change(float (&s)[kValues], const float (&scale)[2], KeyOf key_of) const {
+    const Problem& problem = p.problem;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) s[i] *= scale[i / 2 % 2];
+    if (problem.softcap > 0) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) s[i] = soft_cap(s[i], problem.softcap);
+    }
+    if (!problem.alibi) return;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const QueryRow query = query_row(problem, 0, kv_head, packed_row(item, first, h));
+      const TokenMask mask(problem, masks, item, query.token);
+      const float slope = p.alibi_slopes[query.head];
+#pragma unroll
+      for (int n = 0; n < kValues / 2; ++n) {
+        const int key = greater(key_of(first_column() + n / 2 * 8 + n % 2), 0);
+        s[n / 2 * 4 + 2 * h + n % 2] -= slope * mask.distance(problem, key);
+      }
+    }
+  }
+
+  template <int kValues, class KeyOf>
+  ATTN_DEVICE void mask(float (&s)[kValues], KeyOf key_of) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const TokenMask mask(p.problem, masks, item, p.problem.group.quotient(packed_row(item, first, h)));
+      // A rolled loop over bits keeps the code small.
+      uint64_t seen = 0;
+#pragma unroll 1
+      for (int n = 0; n < kValues / 2; ++n) {
+        const int key = key_of(first_column() + n / 2 * 8 + n % 2);
+        if (key >= 0 && mask.sees(p.problem, key)) seen |= uint64_t{1} << n;
+      }
+#pragma unroll
+      for (int n = 0; n < kValues / 2; ++n) {
+        if ((seen >> n & 1) == 0) s[n / 2 * 4 + 2 * h + n % 2] = -INFINITY;
+      }
+    }
+  }
+};
+
+}  // namespace attn::sm90

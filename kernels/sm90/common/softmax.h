@@ -1,0 +1,123 @@
+// Online softmax for the two rows that a thread holds of an accumulator.
+//
+// Weights are measured from a `peak` score that is raised only when a score passes it by a factor of
+// 256, so that after a row's first tile its output is almost never rescaled.
+#pragma once
+
+#include "kernels/common/output.h"
+#include "kernels/sm90/ptx/mma.h"
+
+namespace attn::sm90 {
+
+// A row's result so far: `sum` adds up 2^(logit - base2) over its keys.
+struct RowTotal {
+  float base2;  // -inf if it has seen nothing.
+  float sum;
+};
+
+class Softmax {
+ public:
+  // Starts two rows, whose base-2 logits are their scores times these positive scales.
+  ATTN_DEVICE void start(const float (&scale2)[2]) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      scale2_[h] = scale2[h];
+      peak_[h] = -INFINITY;
+      offset_[h] = 0;
+      sum_[h] = 0;
+    }
+    huge_ = false;
+  }
+
+  // Turns scores into weights. Returns whether the warp must then multiply its output by `rescale`.
+  template <int kValues>
+  ATTN_DEVICE bool weigh(float (&s)[kValues], float (&rescale)[2]) {
+    float top[2];
+    bool passed = false;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      top[h] = reduce_row(s, h, [](float a, float b) { return fmaxf(a, b); });
+      passed |= (top[h] - peak_[h]) * scale2_[h] > kHeadroom;
+    }
+    // One branch for both rare cases.
+    const bool raised = __any_sync(kAllLanes, passed || huge_);
+    if (raised) raise(s, top, rescale);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      s[i] = weight_of(fmaf(s[i], scale2_[i / 2 % 2], offset_[i / 2 % 2]));
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) sum_[h] += reduce_row(s, h, [](float a, float b) { return a + b; });
+    return raised;
+  }
+
+  // Where two warps take turns on the same rows, each follows the peaks that the other has set.
+  // Returns whether the warp must multiply its output by `rescale`.
+  ATTN_DEVICE float2 peaks() const { return {peak_[0], peak_[1]}; }
+  ATTN_DEVICE bool follow(float2 peaks, float (&rescale)[2]) {
+    if (!__any_sync(kAllLanes, peaks.x != peak_[0] || peaks.y != peak_[1])) return false;
+    move_to({peaks.x, peaks.y}, rescale);
+    return true;
+  }
+
+  ATTN_DEVICE RowTotal total(int h) const {
+    return {fmaf(peak_[h], scale2_[h], -kLift), row_sum(sum_[h])};
+  }
+
+ private:
+  // The peak has weight 2^kLift, and no weight passes 2^(kLift + kHeadroom), which fp16 can hold.
+  static constexpr float kLift = 7;
+  static constexpr float kHeadroom = 8;
+  // Past this logit, rounding peak * scale could push a weight out of range.
+  static constexpr float kHuge = 65536;
+
+  // In two chains, which halves the latency.
+  template <int kValues, class Combine>
+  ATTN_DEVICE static float reduce_row(const float (&s)[kValues], int h, Combine combine) {
+    float even = s[2 * h];
+    float odd = s[2 * h + 1];
+#pragma unroll
+    for (int i = 4; i < kValues; i += 4) {
+      even = combine(even, s[i + 2 * h]);
+      odd = combine(odd, s[i + 2 * h + 1]);
+    }
+    return combine(even, odd);
+  }
+
+  ATTN_DEVICE float peak_logit(int h) const { return peak_[h] == -INFINITY ? 0 : peak_[h] * scale2_[h]; }
+  ATTN_DEVICE bool is_huge(int h) const { return fabsf(peak_logit(h)) > kHuge; }
+
+  ATTN_DEVICE void move_to(const float (&peaks)[2], float (&rescale)[2]) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      rescale[h] = peaks[h] == peak_[h] ? 1.0F : weight_of((peak_[h] - peaks[h]) * scale2_[h]);
+      sum_[h] *= rescale[h];
+      peak_[h] = peaks[h];
+      offset_[h] = is_huge(h) ? kLift : kLift - peak_logit(h);
+    }
+    huge_ = __any_sync(kAllLanes, is_huge(0) || is_huge(1));
+  }
+
+  template <int kValues>
+  ATTN_DEVICE void raise(float (&s)[kValues], const float (&top)[2], float (&rescale)[2]) {
+    move_to({fmaxf(peak_[0], row_max(top[0])), fmaxf(peak_[1], row_max(top[1]))}, rescale);
+    if (!huge_) return;
+    const float shift[2] = {is_huge(0) ? peak_[0] : 0, is_huge(1) ? peak_[1] : 0};
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) s[i] -= shift[i / 2 % 2];
+  }
+
+  float scale2_[2];
+  float peak_[2];
+  float offset_[2];
+  float sum_[2];  // This thread's share.
+  bool huge_;
+};
+
+template <int kValues>
+ATTN_DEVICE void scale_rows(float (&values)[kValues], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) values[i] *= factors[i / 2 % 2];
+}
+
+}  // namespace attn::sm90

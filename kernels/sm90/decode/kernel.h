@@ -1,0 +1,82 @@
+// Decode on Hopper: up to 32 packed query rows against a stream of keys.
+//
+// It is bound by memory bandwidth, so its one aim is to keep loads in flight: about 100 KB on each
+// SM, without a pause between items. A block takes one KV head of its team's items. Its keys are
+// dealt in tiles of 16 or 32 to four streams, each with a ring that one warp fills by cp.async (any
+// page size, zeros for absent keys) and another drains with mma.sync.
+#pragma once
+
+#include "kernels/sm90/decode/compute.h"
+#include "kernels/sm90/decode/loader.h"
+#include "kernels/sm90/instance.h"
+#include "src/backends/cuda/runtime.h"
+
+namespace attn::sm90::decode {
+
+// Copies the next items to shared memory, and returns how many.
+template <class C>
+ATTN_DEVICE int begin_round(const RunParams& p, Shared<C>& shared, Range left, bool first_round) {
+  const int count = lesser(left.size(), kRoundItems);
+  if (!first_round) sync_named(0, C::kThreads);  // Everyone is done with the last round's items.
+  if (static_cast<int>(threadIdx.x) < count) {
+    const Item item = p.workspace.decode_items[left.begin + threadIdx.x];
+    shared.items[threadIdx.x] = item;
+    shared.table_rows[threadIdx.x] = table_row(p, item);
+  }
+  sync_named(0, C::kThreads);  // Publishes the items, and at first the barriers.
+  return count;
+}
+
+template <class C>
+__global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ RunParams p) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
+  const int team = static_cast<int>(blockIdx.x) / p.workspace.team_size;
+  const int head_in_team = static_cast<int>(blockIdx.x) % p.workspace.team_size;
+  const Header header = *p.workspace.header;
+  const Range items = p.workspace.team_items[team];
+  if (!p.can_follow(header) || team >= header.decode_teams || items.empty()) {
+    // With no decode work at all, the prefill kernel does its own waiting.
+    allow_next_kernel();
+    if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();
+    return;
+  }
+
+  const int warp = warp_id();
+  const int stream = warp % kStreams;
+  if (warp / kStreams == 1 && lane_id() == 0) {
+    shared.streams[stream].ring.init(kLanes + 1, C::kRowTiles);
+    if (stream == 0) shared.query_ring.init(kWarpgroup, kStreams * C::kRowTiles);
+    if (stream == 1) shared.masks = header.masks;
+  }
+
+  if (warp < kStreams) {
+    if constexpr (C::kMovesRegisters) shrink_registers<C::kLoaderRegisters>();
+    Loader<C> loader(p, shared, stream, head_in_team);
+    for (Range left = items; !left.empty(); left.begin += kRoundItems) {
+      const int count = begin_round(p, shared, left, left.begin == items.begin);
+      loader.run(count, header.prefill_items > 0, left.size() == count);
+    }
+  } else {
+    if constexpr (C::kMovesRegisters) grow_registers<C::kComputeRegisters>();
+    Computer<C> computer(p, shared, stream, warp / kStreams - 1, head_in_team);
+    for (Range left = items; !left.empty(); left.begin += kRoundItems) {
+      const int count = begin_round(p, shared, left, left.begin == items.begin);
+      wait_for_prior_kernel();
+      for (int i = 0; i < count; ++i) computer.run(shared.items[i]);
+    }
+  }
+}
+
+template <attn_dtype kKvType, int kDim, int kRowTiles>
+Instance instance() {
+  using C = Config<kKvType, kDim, kRowTiles>;
+  static_assert(sizeof(Shared<C>) <= (C::kSharesSm ? 112 * 1024 + 512 : 227 * 1024));
+  return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
+          [](const RunParams& p, void* stream) {
+            cuda::launch_dependent(kernel<C>, p.workspace.teams * p.workspace.team_size, C::kThreads,
+                                   sizeof(Shared<C>), stream, p);
+          }};
+}
+
+}  // namespace attn::sm90::decode

@@ -1,0 +1,29 @@
+// The compiled instances of the Hopper kernels. Each is defined by explicit instantiation in a small
+// file that CMakeLists.txt writes, so that they compile in parallel.
+#pragma once
+
+#include "kernels/common/params.h"
+
+namespace attn::sm90 {
+
+struct Instance {
+  void (*load)();
+  void (*launch)(const RunParams& params, void* stream);
+};
+
+namespace decode {
+template <attn_dtype kKvType, int kDim, int kRowTiles>
+Instance instance();
+}
+
+namespace prefill {
+template <attn_dtype kQkType, attn_dtype kKvType, int kDim, bool kGeneral>
+Instance instance();
+}
+
+namespace mla {
+template <attn_dtype kType>
+Instance instance();
+}
+
+}  // namespace attn::sm90

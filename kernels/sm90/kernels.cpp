@@ -1,0 +1,177 @@
+// What the Hopper kernels support, how they want their work cut, and which instance serves a plan.
+#include "kernels/sm90/kernels.h"
+
+#include "kernels/sm90/decode/shape.h"
+#include "kernels/sm90/instance.h"
+#include "kernels/sm90/mla/shape.h"
+#include "kernels/sm90/prefill/shape.h"
+#include "src/core/build.h"
+#include "src/core/dtype.h"
+#include "src/core/error.h"
+
+
+namespace attn {
+namespace {
+
+using sm90::Instance;
+
+constexpr int32_t kPriority = 100;
+constexpr int32_t kSharedMemoryBytes = 227 * 1024;
+
+void supports_hopper(const Device& device, Reasons& reasons) {
+  if (device.arch != 90) {
+    reasons.push_back(text("the architecture is ", device.architecture, ", not sm_90"));
+  } else if (device.shared_memory_bytes < kSharedMemoryBytes) {
+    reasons.push_back(text("shared_memory_bytes is ", device.shared_memory_bytes, ", and it needs ",
+                           kSharedMemoryBytes));
+  }
+}
+
+bool is_16_bit(attn_dtype dtype) { return dtype == ATTN_DTYPE_BF16 || dtype == ATTN_DTYPE_F16; }
+
+void supports_types(const Problem& problem, Reasons& reasons) {
+  for (const auto& [field, dtype] : {std::pair{"q_dtype", problem.q_dtype}, {"kv_dtype", problem.kv_dtype}}) {
+    if (is_16_bit(dtype) || dtype == ATTN_DTYPE_E4M3) continue;
+    reasons.push_back(text(field, " is ", dtype_name(dtype), ", not bf16, f16 or e4m3"));
+  }
+  if (is_16_bit(problem.kv_dtype) && problem.q_dtype != problem.kv_dtype) {
+    reasons.push_back(text("q_dtype is ", dtype_name(problem.q_dtype), ", and over a 16-bit cache it must be the cache's ",
+                           dtype_name(problem.kv_dtype)));
+  }
+  if (problem.out_dtype == ATTN_DTYPE_E4M3FNUZ) {
+    reasons.emplace_back("out_dtype is e4m3fnuz, and its FP8 is e4m3");
+  }
+}
+
+void supports_decode(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
+  supports_types(problem, reasons);
+  if (const int32_t dim = greater(problem.dim_qk, problem.dim_v); dim > 256) {
+    reasons.push_back(text("the head size is ", dim, ", more than 256"));
+  }
+}
+
+void supports_prefill(const Device& device, const Problem& problem, Reasons& reasons) {
+  supports_decode(device, problem, reasons);
+  if (problem.sparse()) reasons.emplace_back("top_k is set, and sparse plans have no prefill kernel");
+}
+
+void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
+  supports_types(problem, reasons);
+  if (problem.dim_qk != sm90::mla::kDimQk || problem.dim_v != sm90::mla::kDimV) {
+    reasons.push_back(text("the head size is ", problem.dim_qk, "/", problem.dim_v, ", not 576/512"));
+  }
+  if (problem.kv_dtype == ATTN_DTYPE_E4M3) reasons.emplace_back("kv_dtype is e4m3, not bf16 or f16");
+  if (problem.general_scores()) reasons.emplace_back("it has no soft cap, ALiBi, trees or spans");
+  if (problem.sparse()) reasons.emplace_back("top_k is set, and it reads whole runs of keys");
+}
+
+Tiling decode_tiling(const Device& device, const Problem& problem) {
+  constexpr float kBytesPerNanosecond = 40;  // That one SM sustains.
+  const int32_t key_bytes = 2 * sm90::decode::padded_dim(problem) * dtype_bytes(problem.kv_dtype);
+  return {.rows = sm90::decode::row_tiles(problem) * sm90::decode::kTileRows,
+          .keys = 32,
+          .workers = device.multiprocessors,
+          .max_query_len = sm90::decode::max_query_len(problem.group.value),
+          .key_nanoseconds = static_cast<float>(key_bytes) / kBytesPerNanosecond};
+}
+
+Tiling prefill_tiling(const Device& device, const Problem& problem) {
+  const int32_t dim = sm90::prefill::padded_dim(problem);
+  return {.rows = sm90::prefill::kRows,
+          .keys = sm90::prefill::tile_keys(dim, is_fp8(problem.kv_dtype)),
+          .workers = device.multiprocessors,
+          .key_nanoseconds = 3 + static_cast<float>(dim) / 14};
+}
+
+Tiling mla_tiling(const Device& device, const Problem& problem) {
+  const int32_t blocks = sm90::mla::blocks_per_worker(problem);
+  return {.rows = blocks * sm90::mla::kBlockRows,
+          .keys = sm90::mla::kKeys,
+          .workers = greater(device.multiprocessors / blocks, 1),
+          .max_query_len = INT32_MAX};
+}
+
+#if ATTN_WITH_SM90
+
+template <attn_dtype kKvType>
+Instance decode_instance(const Problem& problem) {
+  using sm90::decode::instance;
+  const bool two_tiles = sm90::decode::row_tiles(problem) == 2;
+  switch (sm90::decode::padded_dim(problem)) {
+    case 64:
+      return two_tiles ? instance<kKvType, 64, 2>() : instance<kKvType, 64, 1>();
+    case 128:
+      return two_tiles ? instance<kKvType, 128, 2>() : instance<kKvType, 128, 1>();
+    default:
+      return instance<kKvType, 256, 1>();
+  }
+}
+
+Instance choose_decode(const Problem& problem) {
+  if (problem.kv_dtype == ATTN_DTYPE_BF16) return decode_instance<ATTN_DTYPE_BF16>(problem);
+  if (problem.kv_dtype == ATTN_DTYPE_F16) return decode_instance<ATTN_DTYPE_F16>(problem);
+  return decode_instance<ATTN_DTYPE_E4M3>(problem);
+}
+
+template <attn_dtype kQkType, attn_dtype kKvType, bool kGeneral>
+Instance prefill_instance(int32_t dim) {
+  using sm90::prefill::instance;
+  if (dim == 64) return instance<kQkType, kKvType, 64, kGeneral>();
+  if (dim == 128) return instance<kQkType, kKvType, 128, kGeneral>();
+  if constexpr (!kGeneral) {
+    if (dim == 192) return instance<kQkType, kKvType, 192, kGeneral>();
+  }
+  return instance<kQkType, kKvType, 256, kGeneral>();
+}
+
+template <attn_dtype kType>
+Instance prefill_16_bit(int32_t dim, bool general) {
+  return general ? prefill_instance<kType, kType, true>(dim) : prefill_instance<kType, kType, false>(dim);
+}
+
+Instance choose_prefill(const Problem& problem) {
+  const int32_t dim = sm90::prefill::padded_dim(problem);
+  const bool general = problem.general_scores();
+  if (problem.kv_dtype == ATTN_DTYPE_BF16) return prefill_16_bit<ATTN_DTYPE_BF16>(dim, general);
+  if (problem.kv_dtype == ATTN_DTYPE_F16) return prefill_16_bit<ATTN_DTYPE_F16>(dim, general);
+  if (problem.q_dtype == ATTN_DTYPE_E4M3 && dim == 128 && !general) {
+    return sm90::prefill::instance<ATTN_DTYPE_E4M3, ATTN_DTYPE_E4M3, 128, false>();
+  }
+  return prefill_instance<ATTN_DTYPE_F16, ATTN_DTYPE_E4M3, true>(dim);
+}
+
+Instance choose_mla(const Problem& problem) {
+  return problem.kv_dtype == ATTN_DTYPE_BF16 ? sm90::mla::instance<ATTN_DTYPE_BF16>() : sm90::mla::instance<ATTN_DTYPE_F16>();
+}
+
+template <Instance (*kChoose)(const Problem&)>
+const KernelCode* code_of(const Device& /*device*/) {
+  static constexpr KernelCode kCode{
+      [](const Device&, const Problem& problem) { kChoose(problem).load(); },
+      [](const Device&, const RunParams& p, void* stream) { kChoose(p.problem).launch(p, stream); }};
+  return &kCode;
+}
+
+constexpr auto kDecodeCode = code_of<choose_decode>;
+constexpr auto kPrefillCode = code_of<choose_prefill>;
+constexpr auto kMlaCode = code_of<choose_mla>;
+
+#else
+
+const KernelCode* no_code(const Device& /*device*/) { return nullptr; }
+
+constexpr auto kDecodeCode = no_code;
+constexpr auto kPrefillCode = no_code;
+constexpr auto kMlaCode = no_code;
+
+#endif
+
+}  // namespace
+
+const Kernel kSm90Decode{"sm90_decode",   ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority,
+                         supports_hopper, supports_decode,   decode_tiling,    kDecodeCode};
+const Kernel kSm90Prefill{"sm90_prefill",  ATTN_PHASE_PREFILL, ATTN_DEVICE_CUDA, kPriority,
+                          supports_hopper, supports_prefill,   prefill_tiling,   kPrefillCode};
+const Kernel kSm90MlaDecode{"sm90_mla_decode", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority, supports_hopper, supports_mla, mla_tiling, kMlaCode};
+
+}  // namespace attn

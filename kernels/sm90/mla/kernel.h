@@ -1,0 +1,79 @@
+// Absorbed MLA decode on Hopper: 64 packed query rows against 576-wide latent rows, which are K and,
+// in their first 512 values, V.
+//
+// With 16 heads it is bound by memory, and with 128 by the tensor cores and L2. The output fills the
+// registers of two warpgroups, which take 256 columns each. They score alternate tiles of 64 keys
+// and pass the weights to each other, so one's softmax overlaps the other's products. Q and two
+// tiles fill shared memory, so each half tile is reloaded, by a warp of its own, as soon as it is free.
+#pragma once
+
+#include "kernels/sm90/instance.h"
+#include "kernels/sm90/mla/compute.h"
+#include "src/backends/cuda/runtime.h"
+
+namespace attn::sm90::mla {
+
+constexpr int kThreads = 3 * kWarpgroup;
+
+ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& shared, const Assignment& mine, int stage, int part) {
+  uint32_t parity = 1;
+  for (int index = mine.next(p, mine.items.begin); index < mine.items.end; index = mine.next(p, index + 1)) {
+    const Item item = p.workspace.decode_items[index];
+    const KeyRun run(p, maps, item, item.head_begin + mine.head_in_team, kKeys);
+    TileLoader<LatentTile, 2, false> loader(p, maps, item, run, {stage, 2, panels_of(stage, part)});
+    for (int tile = stage; tile < run.tiles; tile += 2, parity ^= 1) {
+      // The wait for a part to come free is too short to cover a trip to memory.
+      if (mine.first_row == 0) loader.prefetch_next();
+      wait_for_prior_kernel();
+      shared.empty[stage][part].wait(parity);
+      loader.load_next(shared.stages[stage], shared.full[stage][part]);
+    }
+  }
+}
+
+template <attn_dtype kType>
+__global__ void __launch_bounds__(kThreads, 1)
+    kernel(const __grid_constant__ RunParams p, const __grid_constant__ KvMaps maps) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  const int blocks = p.workspace.decode.rows / kBlockRows;
+  const int worker = static_cast<int>(blockIdx.x) / blocks;
+  const int team = worker / p.workspace.team_size;
+  const Header header = *p.workspace.header;
+  const Assignment mine{p.workspace.team_items[team], worker % p.workspace.team_size,
+                        static_cast<int>(blockIdx.x) % blocks * kBlockRows};
+  // A prefill kernel that follows would take this to mean that the prior kernel is done.
+  if (p.workspace.prefill.rows == 0) allow_next_kernel();
+  if (!p.can_follow(header) || team >= header.decode_teams) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();
+    return;
+  }
+  const int warp = warp_id();
+  if (warp < 4 && lane_id() == 0) {
+    shared.full[warp / 2][warp % 2].init(1);
+    shared.empty[warp / 2][warp % 2].init(4);
+    fence_async_proxy();  // Before TMA counts bytes on them.
+  }
+  __syncthreads();  // Publishes the barriers.
+
+  if (warp < 4) {
+    shrink_registers<40>();
+    load_part(p, maps, shared, mine, warp / 2, warp % 2);
+  } else {
+    grow_registers<232>();
+    Computer<kType>(p, maps, shared, mine, warp - 4).run();
+  }
+}
+
+template <attn_dtype kType>
+Instance instance() {
+  static_assert(sizeof(Shared) <= 227 * 1024);
+  return {[] { cuda::load(kernel<kType>, sizeof(Shared)); },
+          [](const RunParams& p, void* stream) {
+            const Workspace& ws = p.workspace;
+            cuda::launch_dependent(kernel<kType>, ws.teams * ws.team_size * ws.decode.rows / kBlockRows, kThreads,
+                                   sizeof(Shared), stream, p, make_kv_maps(p, kKeys));
+          }};
+}
+
+}  // namespace attn::sm90::mla

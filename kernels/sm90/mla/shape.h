@@ -1,0 +1,20 @@
+// Sizes of the MLA decode kernel. Plain C++, since the schedule needs them too.
+#pragma once
+
+#include "kernels/common/problem.h"
+
+namespace attn::sm90::mla {
+
+constexpr int kDimQk = 576;
+constexpr int kDimV = 512;
+constexpr int kBlockRows = 64;
+constexpr int kKeys = 64;
+
+// Blocks that share an item's rows. They read the same keys at the same time, so L2 serves all but
+// one. Queries of a few tokens are taken to be drafts, which every request has.
+ATTN_HD int blocks_per_worker(const Problem& problem) {
+  const int tokens = problem.max_query_len <= 4 ? problem.max_query_len : 1;
+  return lesser(ceil_div(tokens * problem.group.value, kBlockRows), 4);
+}
+
+}  // namespace attn::sm90::mla

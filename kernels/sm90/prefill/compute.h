@@ -1,0 +1,202 @@
+// A computing warpgroup: 64 rows of each of the block's works.
+//
+// Each turn it issues the scores of one tile together with the values of the tile before, and then
+// does the softmax while the other warpgroup has the tensor cores. The two tiles may belong to
+// different works, so the pipeline never drains between them.
+#pragma once
+
+#include "kernels/sm90/common/scores.h"
+#include "kernels/sm90/common/store.h"
+#include "kernels/sm90/prefill/config.h"
+
+namespace attn::sm90::prefill {
+
+template <class C>
+class Computer {
+ public:
+  ATTN_DEVICE Computer(const RunParams& p, Shared<C>& shared, int warp)
+      : p_(p), shared_(shared), group_(warp / 4), first_row_(warp * 16) {}
+
+  ATTN_DEVICE void run() {
+    Queries q;
+    Scores s;
+    Weights w;
+    Outputs o = {};
+    if (group_ == 1) pass_turn();
+    if (!next_work()) return;
+    start_work(q);
+    begin_turn();
+    issue_scores(s, q);
+    pass_turn();
+    weigh_scores</*kPending=*/0>(s);
+    pack_operands<C::kPvType>(w, s);
+    for (;;) {
+      while (tiles_left_ > 0) {
+        if (step(q, s, w, o)) scale_rows(o, rescale_);
+      }
+      Place<kWorkStages> done = work_place_;
+      const RowTotal totals[2] = {softmax_.total(0), softmax_.total(1)};
+      work_place_.advance();
+      const bool more = next_work();
+      if (more) {
+        start_work(q);
+        step(q, s, w, o);
+      } else {
+        await_turn();
+        issue_values(o, w);
+        pass_turn();
+        await_values(o, w);
+      }
+      const Work& work = shared_.works[done.stage];
+      store_rows(p_, work.item, work.run.head, first_row_, 0, o, totals);
+      if (!more) return;
+      shared_.work_ring.release(done);
+      has_output_ = false;
+    }
+  }
+
+ private:
+  static constexpr int kQkSteps = C::kQkBytes / 32;
+  using Queries = uint32_t[kQkSteps][4];
+  using Scores = float[C::kKeys / 2];
+  using Weights = uint32_t[C::kKeys / 16][4];
+  using Outputs = float[C::kDimV / 2];
+
+  // Adds the weights `w` to `o`, and replaces them with the next tile's. Returns whether `o` needs
+  // rescale_ to match.
+  ATTN_DEVICE bool step(const Queries& q, Scores& s, Weights& w, Outputs& o) {
+    begin_turn();
+    issue_scores(s, q);
+    issue_values(o, w);
+    pass_turn();
+    const bool raised = weigh_scores<1>(s);
+    await_values(o, w);
+    pack_operands<C::kPvType>(w, s);
+    return raised;
+  }
+
+  ATTN_DEVICE const Work& work() const { return shared_.works[work_place_.stage]; }
+
+  ATTN_DEVICE bool next_work() {
+    shared_.work_ring.wait_full(work_place_);
+    tiles_left_ = uniform(work().run.tiles);
+    key_ = uniform(work().run.origin);
+    return tiles_left_ > 0;
+  }
+
+  ATTN_DEVICE void start_work(Queries& q) {
+    const Item& item = work().item;
+    visible_.find<C::kGeneral>(p_.problem, shared_.masks, item, first_row_, item.keys);
+    shared_.q_ring[group_].wait_full(q_place_);
+    float scale[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int kv_head = work().run.head;
+      const int q_head = query_row(p_.problem, 0, kv_head, packed_row(item, first_row_, h)).head;
+      score_scale_[h] = score_scale(p_, kv_head, q_head);
+      if constexpr (C::kWidensK) {
+        score_scale_[h] *= shared_.query_units[group_][q_place_.stage][first_row_ % kGroupRows + lane_id() / 4 + 8 * h];
+      }
+      scale[h] = C::kGeneral && changes_scores(p_.problem) ? kLog2e : score_scale_[h] * kLog2e;
+    }
+    softmax_.start(scale);
+
+    if constexpr (C::kQueryInRegisters) {
+      const uint32_t tile = shared_address(&shared_.q[group_][q_place_.stage]);
+      const int row = first_row_ % kGroupRows + lane_id() % 16;
+#pragma unroll
+      for (int i = 0; i < kQkSteps; ++i) {
+        load_tiles(q[i], tile + C::QueryTile::offset(row, 2 * i + lane_id() / 16));
+      }
+      shared_.q_ring[group_].release(q_place_);
+    } else {
+      fence_async_proxy();  // Q came by cp.async, and wgmma will read it.
+    }
+  }
+
+  // The warpgroups take the tensor cores in turn, through named barriers 1 and 2.
+  ATTN_DEVICE void pass_turn() { arrive_named(2 - group_, kGroups * kWarpgroup); }
+
+  ATTN_DEVICE void await_turn() { sync_named(1 + group_, kGroups * kWarpgroup); }
+
+  ATTN_DEVICE void begin_turn() {
+    shared_.k_ring.wait_full(k_place_);
+    await_turn();
+  }
+
+  ATTN_DEVICE void issue_scores(Scores& s, const Queries& q) {
+    const Operand q_tile(shared_.q[group_][q_place_.stage]);
+    const Operand k(shared_.k[k_place_.stage]);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < kQkSteps; ++i) {
+      const Operand k_part = k + (i / 4 * C::KTile::kPanelBytes + i % 4 * 32);
+      if constexpr (C::kQueryInRegisters) {
+        wgmma<C::kQkType, false>(s, q[i], k_part, i > 0);
+      } else {
+        wgmma<C::kQkType, false>(s, q_tile + (i / 4 * C::QueryTile::kPanelBytes + i % 4 * 32), k_part, i > 0);
+      }
+    }
+    wgmma_commit();
+  }
+
+  ATTN_DEVICE void issue_values(Outputs& o, Weights& w) {
+    const Operand v(shared_.v[v_place_.stage]);
+    shared_.v_ring.wait_full(v_place_);
+    pin(o);
+    pin(w);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < C::kKeys / 16; ++i) {
+      wgmma<C::kPvType, true>(o, w[i], v + i * 16 * kPanelRow, i > 0 || has_output_);
+    }
+    wgmma_commit();
+    has_output_ = true;
+  }
+
+  // Waits for the scores, and turns them into weights. Returns whether the output needs rescale_.
+  template <int kPending>
+  ATTN_DEVICE bool weigh_scores(Scores& s) {
+    wgmma_wait<kPending>();
+    pin(s);
+    shared_.k_ring.release(k_place_);
+    --tiles_left_;
+    if (!C::kQueryInRegisters && tiles_left_ == 0) shared_.q_ring[group_].release(q_place_);
+    if constexpr (C::kGeneral) {
+      const ScoreOptions options{p_, shared_.masks, work().item, work().run.head, first_row_};
+      options.apply_to_run(s, score_scale_, visible_, key_);
+    } else {
+      visible_.mask_run(s, key_);
+    }
+    key_ += C::kKeys;
+    const bool raised = softmax_.weigh(s, rescale_);
+    pin(s);
+    return raised;
+  }
+
+  ATTN_DEVICE void await_values(Outputs& o, Weights& w) {
+    wgmma_wait<0>();
+    pin(o);
+    pin(w);
+    shared_.v_ring.release(v_place_);
+  }
+
+  const RunParams& p_;
+  Shared<C>& shared_;
+  int group_;
+  int first_row_;  // Of this warp, in the item.
+  Place<kWorkStages> work_place_;
+  Place<C::kQueryStages> q_place_;
+  Place<C::kStages> k_place_;
+  Place<C::kStages> v_place_;
+
+  int tiles_left_ = 0;
+  int key_ = 0;  // The first key of the next tile of scores.
+  bool has_output_ = false;
+  VisibleKeys visible_;
+  Softmax softmax_;
+  float score_scale_[2];
+  float rescale_[2];
+};
+
+}  // namespace attn::sm90::prefill

@@ -1,0 +1,86 @@
+// The variants of the prefill kernel, and their shared memory.
+#pragma once
+
+#include "kernels/sm90/common/ring.h"
+#include "kernels/sm90/common/tile_loader.h"
+#include "kernels/sm90/prefill/shape.h"
+
+namespace attn::sm90::prefill {
+
+// kQkType is the type in which Q K^T is computed. An FP8 cache is widened to fp16 in shared memory:
+// V always, and K unless that product is FP8 too. A kDim of 192 has values of size 128.
+template <attn_dtype kQk, attn_dtype kKv, int kDim, bool kGeneralScores>
+struct Config {
+  static constexpr attn_dtype kQkType = kQk;
+  static constexpr attn_dtype kPvType = is_fp8(kKv) ? ATTN_DTYPE_F16 : kKv;
+  static constexpr int kStoredBytes = dtype_bytes(kKv);
+  static constexpr bool kWidensV = is_fp8(kKv);
+  static constexpr bool kWidensK = kWidensV && !is_fp8(kQk);
+  static constexpr bool kGeneral = kGeneralScores;
+
+  static constexpr int kDimV = kDim == 192 ? 128 : kDim;
+  static constexpr int kQkBytes = kDim * dtype_bytes(kQk);
+  static constexpr int kKeys = tile_keys(kDim, kWidensV);
+
+  // Q in registers spares shared memory a third of the first product's reads, and frees its buffer.
+  static constexpr bool kQueryInRegisters = kQkBytes <= (kGeneral || kWidensV ? 128 : 256);
+  static constexpr int kQueryStages = kQkBytes == 128 ? 2 : 1;
+  static constexpr int kStages = kDim == 64 || (kDim == 128 && !kWidensK) ? 3 : 2;
+  static constexpr int kStoredStages = kDim == 256 ? 1 : 2;
+
+  static constexpr int kLoaderGroups = kWidensV ? 2 : 1;
+  static constexpr int kThreads = (kLoaderGroups + kGroups) * kWarpgroup;
+  static constexpr int kLoaderRegisters = 40;
+  static constexpr int kComputeRegisters = kWidensV ? 216 : 232;
+
+  using QueryTile = Tile<kGroupRows, kQkBytes>;
+  using KTile = Tile<kKeys, kQkBytes>;
+  using VTile = Tile<kKeys, 2 * kDimV>;
+  using StoredTile = Tile<kKeys, kDim>;  // FP8, before it is widened.
+};
+
+// An item for one KV head. No tiles: there is no more work.
+struct Work {
+  Item item;
+  KeyRun run;
+};
+
+constexpr int kWorkStages = 4;
+
+template <class C>
+struct Shared {
+  typename C::KTile k[C::kStages];
+  typename C::VTile v[C::kStages];
+  typename C::QueryTile q[kGroups][C::kQueryStages];
+  // Stored tiles of V, and then of K.
+  alignas(1024) char stored[(C::kWidensV + C::kWidensK) * C::kStoredStages * sizeof(typename C::StoredTile) + 16];
+  float query_units[kGroups][C::kQueryStages][C::kWidensK ? kGroupRows : 1];
+
+  Work works[kWorkStages];
+  MaskArrays masks;
+
+  Ring<kWorkStages> work_ring;
+  Barrier work_wanted;  // The K loader is near the end of the latest work.
+  Ring<C::kQueryStages> q_ring[kGroups];
+  Ring<C::kStages> k_ring;
+  Ring<C::kStages> v_ring;
+  Ring<C::kStoredStages> stored_rings[2];
+
+  ATTN_DEVICE typename C::StoredTile* stored_tiles(bool is_v) {
+    return reinterpret_cast<typename C::StoredTile*>(stored) + (is_v ? 0 : C::kStoredStages);
+  }
+};
+
+// Calls `serve` with each of the block's works. A work stays in place until its rows are stored,
+// which is after every loader is done with it, so loaders need not release it.
+template <class C, class Serve>
+ATTN_DEVICE void for_each_work(Shared<C>& shared, Serve serve) {
+  for (Place<kWorkStages> at;; at.advance()) {
+    shared.work_ring.wait_full(at);
+    const Work& work = shared.works[at.stage];
+    if (work.run.tiles == 0) return;
+    serve(work);
+  }
+}
+
+}  // namespace attn::sm90::prefill

@@ -1,0 +1,98 @@
+// Prefill on Hopper: 128 packed query rows against a run of keys.
+//
+// It is bound by the tensor cores, and at head size 64 by the exponentials. One block stays on each
+// SM. Its first warpgroup finds work and loads tiles by TMA, and its last two compute with wgmma.
+// Over an FP8 cache, one more warpgroup between them widens the tiles.
+#pragma once
+
+#include "kernels/sm90/instance.h"
+#include "kernels/sm90/prefill/compute.h"
+#include "kernels/sm90/prefill/loaders.h"
+#include "kernels/sm90/prefill/widen.h"
+#include "src/backends/cuda/runtime.h"
+
+namespace attn::sm90::prefill {
+
+template <class C>
+ATTN_DEVICE void init_barriers(Shared<C>& shared) {
+  constexpr int kComputeWarps = 4 * kGroups;
+  shared.work_ring.init(1, kComputeWarps);
+  shared.work_wanted.init(1);
+  for (auto& ring : shared.q_ring) ring.init(kLanes, 4);
+  shared.k_ring.init(C::kWidensK ? kWideningWarps<C> : 1, kComputeWarps);
+  shared.v_ring.init(C::kWidensV ? kWideningWarps<C> : 1, kComputeWarps);
+  for (auto& ring : shared.stored_rings) ring.init(1, kWideningWarps<C>);
+  fence_async_proxy();  // Before TMA counts bytes on them.
+}
+
+template <class C>
+ATTN_DEVICE void feed(const RunParams& p, const KvMaps& maps, const Header& header, Shared<C>& shared, int warp) {
+  // A decode kernel with work has already waited for all earlier ones, and may go on beside this.
+  const bool beside_decode = header.decode_teams > 0;
+  const auto wait = [beside_decode] {
+    if (!beside_decode) wait_for_prior_kernel();
+  };
+  if (warp == 0) {
+    if (lane_id() > 0) return;
+    find_work(p, maps, header, shared);
+    allow_next_kernel();
+    if (blockIdx.x == 0) wait_for_prior_kernel();
+  } else if (warp == 1) {
+    load_queries(p, shared, wait);
+  } else if (warp == 2) {
+    if (maps.box.value > 1) prefetch_map(maps.k);
+    if constexpr (C::kWidensK) {
+      load_keys<C, false>(p, maps, shared, shared.stored_tiles(false), shared.stored_rings[1], wait);
+    } else {
+      load_keys<C, false>(p, maps, shared, shared.k, shared.k_ring, wait);
+    }
+  } else if (warp == 3) {
+    if (maps.box.value > 1) prefetch_map(maps.v);
+    if constexpr (C::kWidensV) {
+      load_keys<C, true>(p, maps, shared, shared.stored_tiles(true), shared.stored_rings[0], wait);
+    } else {
+      load_keys<C, true>(p, maps, shared, shared.v, shared.v_ring, wait);
+    }
+  } else if constexpr (C::kWidensV) {
+    widen_tiles(shared, warp - 4 < kWideningWarps<C>, warp % kWideningWarps<C>);
+  }
+}
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1)
+    kernel(const __grid_constant__ RunParams p, const __grid_constant__ KvMaps maps) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
+  const Header header = *p.workspace.header;
+  if (threadIdx.x == kLanes) init_barriers(shared);
+  if (!p.can_follow(header) || header.prefill_items == 0) {
+    allow_next_kernel();
+    if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();
+    return;
+  }
+  if (threadIdx.x == 0) shared.masks = header.masks;
+  __syncthreads();  // Publishes the barriers and the masks.
+
+  // The computing warps touch the caller's memory only after Q has come, so after the wait.
+  const int warp = warp_id();
+  if (warp < 4 * C::kLoaderGroups) {
+    shrink_registers<C::kLoaderRegisters>();
+    feed(p, maps, header, shared, warp);
+  } else {
+    grow_registers<C::kComputeRegisters>();
+    Computer<C>(p, shared, warp - 4 * C::kLoaderGroups).run();
+  }
+}
+
+template <attn_dtype kQkType, attn_dtype kKvType, int kDim, bool kGeneral>
+Instance instance() {
+  using C = Config<kQkType, kKvType, kDim, kGeneral>;
+  static_assert(sizeof(Shared<C>) <= 227 * 1024);
+  return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
+          [](const RunParams& p, void* stream) {
+            cuda::launch_dependent(kernel<C>, p.workspace.prefill.workers, C::kThreads, sizeof(Shared<C>),
+                                   stream, p, make_kv_maps(p, C::kKeys));
+          }};
+}
+
+}  // namespace attn::sm90::prefill

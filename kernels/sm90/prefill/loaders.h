@@ -1,0 +1,133 @@
+// The four warps that feed the prefill kernel: one finds work, and the others load Q, K and V.
+#pragma once
+
+#include "kernels/common/dependent_launch.h"
+#include "kernels/sm90/common/rows.h"
+#include "kernels/sm90/prefill/config.h"
+#include "kernels/sm90/ptx/mma.h"
+
+namespace attn::sm90::prefill {
+
+// Work is taken by ticket, late enough that a block with long work leaves the rest to others. Blocks
+// that start together skip the first ticket. Beside a decode kernel they do not start together.
+template <class C>
+ATTN_DEVICE void find_work(const RunParams& p, const KvMaps& maps, const Header& header, Shared<C>& shared) {
+  const bool beside_decode = header.decode_teams > 0;
+  int32_t* ticket = &p.workspace.header->prefill_ticket;
+  const int32_t works = header.prefill_items * p.problem.kv_heads;
+  const int32_t skipped = beside_decode ? 0 : static_cast<int32_t>(gridDim.x);
+  int32_t index = beside_decode ? atomicAdd(ticket, 1) : static_cast<int32_t>(blockIdx.x);
+  Place<kWorkStages> at;
+  for (uint32_t parity = 0;; parity ^= 1, at.advance()) {
+    Work work{};
+    if (index < works) {
+      const PrefillWork next = prefill_work(header.prefill_items, header.section_heads, index);
+      work.item = p.workspace.prefill_items[next.item];
+      work.run = KeyRun(p, maps, work.item, next.head, C::kKeys);
+    }
+    shared.work_ring.wait_empty(at);
+    shared.works[at.stage] = work;
+    shared.work_ring.full[at.stage].arrive();
+    if (index >= works) return;
+    shared.work_wanted.wait(parity);  // The K loader has also waited for the prior kernel.
+    index = works <= skipped ? works : skipped + atomicAdd(ticket, 1);
+  }
+}
+
+// `wait` returns when the kernel may read Q, K and V.
+template <class C, bool kIsV, class TileType, int kStages, class Wait>
+ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& shared, TileType* tiles,
+                           Ring<kStages>& ring, Wait wait) {
+  constexpr int kLookahead = 2;
+  Place<kStages> at;
+  for_each_work(shared, [&](const Work& work) {
+    TileLoader<TileType, C::kStoredBytes, kIsV> loader(p, maps, work.item, work.run);
+    wait();
+    const int count = work.run.tiles;
+    for (int left = count; left > 0; --left, at.advance()) {
+      if (!kIsV && left == lesser(count, kLookahead)) shared.work_wanted.arrive_as_warp();
+      ring.wait_empty(at);
+      loader.load_next(tiles[at.stage], ring.full[at.stage]);
+    }
+  });
+}
+
+// Eight lanes copy each panel of a row. Rows past the item's end repeat its last.
+template <class C>
+ATTN_DEVICE void copy_queries(const RunParams& p, const Work& work, int first, typename C::QueryTile& tile) {
+  const Item& item = work.item;
+  const int bytes = p.problem.dim_qk * dtype_bytes(p.problem.q_dtype);
+#pragma unroll 2
+  for (int row = lane_id() / 8; row < kGroupRows; row += 4) {
+    const QueryRow query = query_row(p.problem, item.q_begin, work.run.head,
+                                     item.row_begin + lesser(first + row, item.row_count - 1));
+#pragma unroll
+    for (int panel = 0; panel < C::QueryTile::kPanels; ++panel) {
+      const int chunk = panel * 8 + lane_id() % 8;
+      copy_chunk(shared_address(&tile) + tile.offset(row, chunk), query_bytes(p, query, chunk * kChunk),
+                 chunk * kChunk < bytes);
+    }
+  }
+}
+
+// Rewrites a tile of bf16 or FP8 queries as fp16, in place, a lane for each row.
+template <class C>
+ATTN_DEVICE void convert_queries(attn_dtype dtype, typename C::QueryTile& tile, float* units) {
+  constexpr int kChunks = C::kQkBytes / kChunk;
+  for (int row = lane_id(); row < kGroupRows; row += kLanes) {
+    const auto chunk_at = [&](int chunk) { return tile.bytes + tile.offset(row, chunk); };
+    float gain = 1;
+    if (dtype == ATTN_DTYPE_BF16) {
+      uint32_t top = 0;
+#pragma unroll 2
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const auto words = load_as<Packed<uint32_t, 4>>(chunk_at(chunk));
+        for (const uint32_t word : words.part) top = __vmaxu2(top, word & 0x7FFF7FFFU);
+      }
+      gain = fp16_gain(float_from_bits(greater(top, top << 16)));
+    }
+    units[row] = __fdividef(1, gain);
+    // From the end, since FP8 values grow.
+#pragma unroll 2
+    for (int chunk = kChunks - 1; dtype != ATTN_DTYPE_F16 && chunk >= 0; --chunk) {
+      float q[8];
+      if (dtype == ATTN_DTYPE_BF16) {
+        load_values(chunk_at(chunk), ATTN_DTYPE_BF16, 0, q);
+      } else {
+        load_values(chunk_at(chunk / 2), ATTN_DTYPE_E4M3, chunk % 2 * 8, q);
+      }
+      Packed<uint32_t, 4> words;
+      for (int i = 0; i < 4; ++i) words.part[i] = pack<ATTN_DTYPE_F16>(q[2 * i] * gain, q[2 * i + 1] * gain);
+      store_as(chunk_at(chunk), words);
+    }
+  }
+}
+
+template <class C, class Wait>
+ATTN_DEVICE void load_queries(const RunParams& p, Shared<C>& shared, Wait wait) {
+  Place<C::kQueryStages> at;
+  for_each_work(shared, [&](const Work& work) {
+    // The buffer may be busy for a while yet.
+    for (int row = lane_id(); row < work.item.row_count; row += kLanes) {
+      const QueryRow query = query_row(p.problem, work.item.q_begin, work.run.head, work.item.row_begin + row);
+      prefetch_row(p.q.at(query.token, query.head), p.q_dim * dtype_bytes(p.problem.q_dtype));
+    }
+    wait();
+#pragma unroll 1
+    for (int group = 0; group < kGroups; ++group) {
+      shared.q_ring[group].wait_empty(at);
+      copy_queries<C>(p, work, group * kGroupRows, shared.q[group][at.stage]);
+      if constexpr (C::kWidensK) {
+        wait_for_copies();
+        __syncwarp();  // Lanes convert rows that other lanes copied.
+        convert_queries<C>(p.problem.q_dtype, shared.q[group][at.stage], shared.query_units[group][at.stage]);
+        shared.q_ring[group].full[at.stage].arrive();
+      } else {
+        shared.q_ring[group].full[at.stage].arrive_after_copies();
+      }
+    }
+    at.advance();
+  });
+}
+
+}  // namespace attn::sm90::prefill

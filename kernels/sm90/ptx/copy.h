@@ -1,0 +1,70 @@
+// Asynchronous copies from global to shared memory, and prefetches.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/sm90/ptx/sync.h"
+
+namespace attn::sm90 {
+
+constexpr int kChunk = 16;  // Bytes in one cp.async, and in one row of an ldmatrix tile.
+
+// Copies a chunk, or writes zeros without touching `source`.
+ATTN_DEVICE void copy_chunk(uint32_t target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(real ? kChunk : 0)
+               : "memory");
+}
+
+// An L2 policy for data that is read once, so that it does not push out what is read again.
+ATTN_DEVICE uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+ATTN_DEVICE void copy_chunk(uint32_t target, const void* source, bool real, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
+               "l"(source), "r"(real ? kChunk : 0), "l"(policy)
+               : "memory");
+}
+
+template <int kBytes>
+ATTN_DEVICE void copy_word(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)),
+               "l"(source), "n"(kBytes)
+               : "memory");
+}
+
+// Waits for all of this thread's cp.async copies.
+ATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// L2 is where writes meet, so this is safe even while another kernel may still write the row.
+ATTN_DEVICE void prefetch_row(const char* row, int bytes) {
+#pragma unroll 1
+  for (int offset = 0; offset < bytes; offset += 64) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + offset));
+  }
+}
+
+// Copies the box at these coordinates by TMA, and counts its bytes on `barrier`. What lies outside
+// the tensor arrives as zeros.
+ATTN_DEVICE void copy_box(uint32_t target, const CUtensorMap& map, Barrier& barrier, int x, int y,
+                          int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
+      "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+ATTN_DEVICE void prefetch_box(const CUtensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(x), "r"(y), "r"(z), "r"(w));
+}
+
+ATTN_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+}  // namespace attn::sm90

@@ -1,0 +1,103 @@
+// Barriers, fences and register budgets.
+#pragma once
+
+#include "kernels/common/lanes.h"
+
+namespace attn::sm90 {
+
+constexpr int kWarpgroup = 4 * kLanes;
+constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+ATTN_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+ATTN_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kLanes); }
+
+// Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
+ATTN_DEVICE int uniform(int value) { return from_lane(value, 0); }
+
+ATTN_DEVICE int warp_id() { return uniform(static_cast<int>(threadIdx.x / kLanes)); }
+
+// An mbarrier in shared memory. A phase ends when its arrivals and its expected bytes have come.
+class Barrier {
+ public:
+  ATTN_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  ATTN_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // One arrival for the whole warp, after all that its lanes have done.
+  ATTN_DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (lane_id() == 0) arrive();
+  }
+
+  // Arrives when this thread's earlier cp.async copies have landed.
+  ATTN_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
+  ATTN_DEVICE void expect_bytes(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns when the phase of this parity has ended.
+  ATTN_DEVICE void wait(uint32_t parity) {
+#ifndef NDEBUG
+    const long long start = clock64();
+    while (!try_wait(parity)) {
+      if (clock64() - start > 4'000'000'000) __trap();
+    }
+#else
+    while (!try_wait(parity)) {
+    }
+#endif
+  }
+
+  ATTN_DEVICE uint32_t address() const { return shared_address(&word_); }
+
+ private:
+  ATTN_DEVICE bool try_wait(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.b32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done != 0;
+  }
+
+  uint64_t word_;
+};
+
+// One of the block's numbered barriers. Number 0 is __syncthreads.
+ATTN_DEVICE void sync_named(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+ATTN_DEVICE void arrive_named(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// Orders ordinary accesses to shared memory before later ones by wgmma or TMA.
+ATTN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A whole warpgroup gives registers back to its block, or takes those that others gave.
+template <int kRegisters>
+ATTN_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+ATTN_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace attn::sm90
