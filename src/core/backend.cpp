@@ -21,9 +21,8 @@ void require_device_type(attn_device_type type) {
           ", but must be ATTN_DEVICE_AUTO, _CPU, _CUDA or _HIP");
 }
 
-const Platform* find_platform(attn_device_type type) {
-  const auto* found = std::ranges::find(kPlatforms, type, &Platform::type);
-  return found != kPlatforms.end() ? *found : nullptr;
+const Platform& platform_of(attn_device_type type) {
+  return **std::ranges::find(kPlatforms, type, &Platform::type);
 }
 
 }  // namespace
@@ -37,9 +36,8 @@ int32_t device_count(attn_device_type type) {
   require_device_type(type);
   require(type != ATTN_DEVICE_AUTO,
           "device_type is ATTN_DEVICE_AUTO, but a count needs ATTN_DEVICE_CPU, _CUDA or _HIP");
-  const Platform* platform = find_platform(type);
   std::string why;
-  return platform != nullptr ? platform->count(why) : 0;
+  return platform_of(type).count(why);
 }
 
 Backend::Backend(const attn_backend_desc& desc) {
@@ -56,11 +54,8 @@ Backend::Backend(const attn_backend_desc& desc) {
             device_type_name(desc.device_type), ": leave device_type 0");
   } else if (desc.device_type == ATTN_DEVICE_AUTO) {
     open_first(desc);
-  } else if (const Platform* platform = find_platform(desc.device_type)) {
-    open(*platform, desc);
   } else {
-    fail(ATTN_ERROR_UNSUPPORTED, "this build of libattn has no ",
-         device_type_name(desc.device_type), " backend");
+    open(platform_of(desc.device_type), desc);
   }
   if (device_.type != ATTN_DEVICE_CPU) threads_ = 0;
 }
@@ -81,7 +76,7 @@ void Backend::open(const Platform& platform, const attn_backend_desc& desc) {
   executor_ = platform.open(device_, threads_);
 }
 
-// A GPU that is there and fails is an error, not a reason to fall back on the CPU.
+// Passes over a type of device that is absent or has no code here. Any other failure is an error.
 void Backend::open_first(const attn_backend_desc& desc) {
   for (const Platform* platform : kPlatforms) {
     try {
