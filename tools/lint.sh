@@ -21,22 +21,24 @@ lint_shell() {
     for_each_file shellcheck --external-sources
 }
 
-# lint_host BUILD: every C and C++ file that the build folder compiles.
+# compiled BUILD: every file that a build folder compiles.
+compiled() {
+  sed -nE 's/^ *"file": "(.*)",?$/\1/p' "$1/compile_commands.json" | sort -u
+}
+
+# lint_host BUILD
 lint_host() {
-  local file
-  sources '*.c' '*.cpp' |
-    while IFS= read -r file; do
-      if grep -qF "\"file\": \"$PWD/$file\"" "$1/compile_commands.json"; then echo "$file"; fi
-    done |
+  compiled "$1" | grep -E '\.(c|cpp)$' |
     for_each_file --max-args=1 --max-procs="$(jobs_count)" clang-tidy --quiet -p "$1"
 }
 
-# lint_cuda BUILD TOOLCHAIN: clang cannot read nvcc's flags, so it gets its own. The files of an
-# instances folder differ only in template arguments, and the first stands for them all.
+# lint_cuda BUILD TOOLCHAIN: clang cannot read nvcc's flags, so it gets its own. The generated files
+# KERNEL_ARGUMENTS.cu differ only in template arguments, and each kernel's first stands for them all.
 lint_cuda() {
   local cuda
   cuda=$(echo "$2"/targets/*-linux)
-  sources '*.cu' | awk '{ key = $0; sub(/instances\/[^\/]*$/, "", key) } !seen[key]++' |
+  compiled "$1" | grep '\.cu$' |
+    awk -v build="$1/" '{ key = $0; if (index(key, build) == 1) sub(/_[^\/]*$/, "", key) } !seen[key]++' |
     for_each_file --max-procs="$(jobs_count)" -I{} clang-tidy --quiet {} -- -x cuda -std=c++20 \
       --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_90a -nocudalib \
       -Wno-unknown-cuda-version -I. -Iinclude -I"$1/generated" -isystem "$cuda/include/cccl"
