@@ -53,10 +53,12 @@ struct GpuBlock {
 
 __global__ void __launch_bounds__(kThreads)
     schedule_kernel(const ATTN_GRID_CONSTANT ScheduleParams p) {
-  __shared__ Entry ledger[kSharedEntries];
+  // Bytes, since clang refuses shared memory of a type that has initialisers.
+  alignas(Entry) __shared__ char ledger_bytes[kSharedEntries * sizeof(Entry)];
   __shared__ Tally tally;
   __shared__ int64_t warp_sums[kWarps][kMaxSums];
   wait_for_prior_kernel();
+  auto* const ledger = reinterpret_cast<Entry*>(ledger_bytes);
   const bool fits = p.num_requests + p.num_prefixes <= kSharedEntries;
   partition(GpuBlock{warp_sums}, p, fits ? ledger : p.workspace.ledger, tally);
   __threadfence();  // The next kernel reads the schedule before it waits for this one.
