@@ -1,6 +1,7 @@
 #include "src/core/registry.h"
 
 #include "kernels/cpu/kernels.h"
+#include "kernels/portable/kernels.h"
 #include "kernels/sm90/kernels.h"
 
 #include <array>
@@ -9,11 +10,8 @@ namespace attn {
 
 std::span<const Kernel* const> all_kernels() {
   static constexpr std::array kKernels = {
-      &kSm90Decode,
-      &kSm90Prefill,
-      &kSm90MlaDecode,
-      &kCpuDecode,
-      &kCpuPrefill,
+      &kSm90Decode, &kSm90Prefill, &kSm90MlaDecode, &kPortableDecode, &kPortablePrefill,
+      &kMfmaDecode, &kMfmaPrefill, &kCpuDecode,     &kCpuPrefill,
   };
   return kKernels;
 }
