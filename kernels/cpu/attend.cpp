@@ -21,40 +21,9 @@ constexpr int32_t kMaxDirectRows = 8;
 static_assert(kMaxPanelRows * 2 * kMaxHeadSize * sizeof(float) <= kPanelBytes);
 static_assert(2 * kPanelBytes + (1 << 20) <= ThreadPool::kScratchBytes);
 
-int32_t padded(int32_t dim) { return round_up(dim, kMaxLanes); }
-
 int32_t panel_bytes_per_row(const Problem& problem) {
   return (padded(problem.dim_qk) + padded(problem.dim_v)) * static_cast<int32_t>(sizeof(float));
 }
-
-// A tile of K or V as floats, each row padded with zeros.
-class ConvertedTile {
- public:
-  ConvertedTile(int32_t dim, Scratch& scratch)
-      : dim_(dim), stride_(padded(dim) + kMaxLanes), data_(scratch.take<float>(kRows * stride_)) {}
-
-  // Fills the columns from `first` on.
-  void convert(const TileMath& math, const TileRows& from, int32_t first) {
-    math.widen(from, data_ + first, stride_);
-  }
-
-  TileRows rows(int32_t count) {
-    for (int32_t n = 0; n < std::ssize(rows_); ++n) {
-      float* row = data_ + int64_t{lesser(n, count - 1)} * stride_;
-      std::fill(row + dim_, row + padded(dim_), 0.0F);
-      rows_[n] = reinterpret_cast<const char*>(row);
-    }
-    return {rows_.data(), nullptr, count, padded(dim_), ATTN_DTYPE_F32};
-  }
-
- private:
-  static constexpr int64_t kRows = kTileKeys;
-
-  int32_t dim_;
-  int32_t stride_;  // Never a large power of two, which would crowd a column into few cache sets.
-  float* data_;
-  KeyTile::RowList rows_;
-};
 
 class ItemAttention {
  public:
@@ -67,10 +36,9 @@ class ItemAttention {
         form_(form),
         panels_per_head_(ceil_div(item.row_count, form.panel_rows)),
         mask_(p, item, scratch),
-        k_(p.problem.dim_qk, scratch),
-        v_(p.problem.dim_v, scratch),
+        keys_(math, p.problem.dim_qk, scratch),
+        values_(math, p.problem.dim_v, scratch),
         scores_(scratch.take<float>(int64_t{kTileKeys} * form.panel_rows)),
-        line_(scratch.take<float>(greater(p.problem.dim_qk, p.problem.dim_v) + kMaxLanes)),
         reaches_(scratch.take<ItemMask::Reach>(panels_per_head_)),
         panels_(scratch.take<Panel>(int64_t{heads.size()} * panels_per_head_)) {
     for (int32_t n = 0; n < panels_per_head_; ++n) reaches_[n] = mask_.reach(rows_of(n));
@@ -89,15 +57,8 @@ class ItemAttention {
   }
 
  private:
-  // A packed row's place in Q and the output.
-  struct Query {
-    int32_t token;
-    int32_t head;
-  };
-
-  Query query_of(int32_t kv_head, int32_t row) const {
-    const Divisor& group = p_.problem.group;
-    return {item_.q_begin + group.quotient(row), kv_head * group.value + group.remainder(row)};
+  QueryRow query_at(int32_t head, int32_t row) const {
+    return query_row(p_.problem, item_.q_begin, head, row);
   }
 
   // The packed rows in each head's panel `n`.
@@ -117,12 +78,7 @@ class ItemAttention {
     }
   }
 
-  RowMatrix matrix(float* data, int32_t columns) const {
-    if (form_.rows_in_lanes) return {data, 1, form_.panel_rows};
-    return {data, padded(columns), 1};
-  }
-
-  void start_panel(int32_t head, int32_t n, Scratch& scratch) const {
+  void start_panel(int32_t head, int32_t n, Scratch& scratch) {
     const Problem& problem = p_.problem;
     const Range rows = rows_of(n);
     const auto take = [&](int64_t columns, float value) {
@@ -136,40 +92,53 @@ class ItemAttention {
                                               .out = take(padded(problem.dim_v), 0),
                                               .max = take(1, -INFINITY),
                                               .sum = take(1, 0)};
-    const RowMatrix q = matrix(panel.q, problem.dim_qk);
+    read_q(p_.q, head, rows, {0, p_.q_rope ? p_.q_dim : problem.dim_qk});
+    if (p_.q_rope) read_q(p_.q_rope, head, rows, {p_.q_dim, problem.dim_qk});
+    const float scale = kLog2e * problem.scale * p_.kv.k_scale[head];
     for (int32_t r = 0; r < panel.rows; ++r) {
-      const Query query = query_of(head, rows.begin + r);
-      read_q(p_.q, query, {0, p_.q_rope ? p_.q_dim : problem.dim_qk});
-      if (p_.q_rope) read_q(p_.q_rope, query, {p_.q_dim, problem.dim_qk});
-      const float scale = kLog2e * problem.scale * p_.q_scale[query.head] * p_.kv.k_scale[head];
-      for (int32_t i = 0; i < problem.dim_qk; ++i) q(r, i) = line_[i] * scale;
+      keys_.scale(r, scale * p_.q_scale[query_at(head, rows.begin + r).head]);
     }
+    keys_.to_panel(form_, panel.rows, panel.q);
   }
 
-  void read_q(const Rows& part, Query query, Range values) const {
-    const char* row = part.at(query.token, query.head);
-    math_.widen({&row, nullptr, 1, values.size(), p_.problem.q_dtype}, line_ + values.begin, 0);
+  void read_q(const Rows& part, int32_t head, Range rows, Range values) {
+    constexpr int32_t kRowsAhead = 4;
+    RowList list;
+    for (int32_t r = 0; r < rows.size() + kRowsAhead; ++r) {
+      const QueryRow query = query_at(head, lesser(rows.begin + r, rows.end - 1));
+      list[r] = part.at(query.token, query.head);
+    }
+    const attn_dtype dtype = p_.problem.q_dtype;
+    const Ahead ahead{list.data() + kRowsAhead, values.size() * dtype_bytes(dtype)};
+    keys_.read({list.data(), rows.size(), values.size(), dtype, ahead}, values.begin);
   }
 
-  void attend_tile(const KeyTile& tile, const KeyTile* ahead) {
+  void attend_tile(const KeyTile& tile, const KeyTile* next) {
     const Problem& problem = p_.problem;
-    const auto stored = [&](KeyTile::RowList KeyTile::* part, int32_t dim) {
-      return TileRows{(tile.*part).data(), ahead != nullptr ? (ahead->*part).data() : nullptr,
-                      tile.count, dim, problem.kv_dtype};
+    const auto stored = [&](const RowList& rows, int32_t dim) {
+      return TileRows{rows.data(), tile.count, dim, problem.kv_dtype};
     };
     const bool direct = item_.row_count <= kMaxDirectRows && !form_.rows_in_lanes;
-    TileRows k = stored(&KeyTile::k, p_.kv.k_rope ? p_.kv.k_dim : problem.dim_qk);
-    if (!direct || k.dim != padded(problem.dim_qk)) {
-      k_.convert(math_, k, 0);
-      if (p_.kv.k_rope) k_.convert(math_, stored(&KeyTile::k_rope, problem.dim_qk - k.dim), k.dim);
-      k = k_.rows(tile.count);
+    const int32_t k_dim = p_.kv.k_rope ? p_.kv.k_dim : problem.dim_qk;
+    TileRows k = stored(tile.k, k_dim);
+    if (!direct || k_dim != padded(problem.dim_qk)) {
+      keys_.read(k, 0);
+      if (p_.kv.k_rope) keys_.read(stored(tile.k_rope, problem.dim_qk - k_dim), k_dim);
+      k = keys_.tile(tile.count);
     }
-    TileRows v = stored(&KeyTile::v, problem.dim_v);
+    TileRows v = stored(tile.v, problem.dim_v);
     if (!direct || v.dim != padded(problem.dim_v)) {
-      v_.convert(math_, v, 0);
-      v = v_.rows(tile.count);
+      values_.read(v, 0);
+      v = values_.tile(tile.count);
     }
-    for (int32_t n = 0; n < panels_per_head_; ++n) attend_panel(tile, n, k, v);
+
+    const int32_t last = panels_per_head_ - 1;
+    for (int32_t n = 0; n < last; ++n) attend_panel(tile, n, k, v);
+    if (next != nullptr) {
+      k.ahead = {next->k.data(), k_dim * dtype_bytes(problem.kv_dtype)};
+      v.ahead = {next->v.data(), problem.dim_v * dtype_bytes(problem.kv_dtype)};
+    }
+    attend_panel(tile, last, k, v);
   }
 
   void attend_panel(const KeyTile& tile, int32_t n, TileRows k, TileRows v) const {
@@ -186,7 +155,8 @@ class ItemAttention {
     k.count = v.count = static_cast<int32_t>(keys.size());
 
     const Panel& panel = panel_at(tile.head, n);
-    const RowMatrix scores = matrix(scores_, kTileKeys);
+    const RowMatrix scores = form_.rows_in_lanes ? RowMatrix{scores_, 1, form_.panel_rows}
+                                                 : RowMatrix{scores_, kTileKeys, 1};
     form_.score(panel, k, scores_);
     if (p_.problem.softcap > 0) cap_scores(scores, panel.rows, k.count);
     if (p_.problem.alibi) mask_.add_alibi(rows_of(n), tile.head, keys, scores);
@@ -206,36 +176,27 @@ class ItemAttention {
     }
   }
 
-  void finish_panel(int32_t head, int32_t n) const {
-    const int32_t dim = p_.problem.dim_v;
+  void finish_panel(int32_t head, int32_t n) {
     const Panel& panel = panel_at(head, n);
-    const RowMatrix out = matrix(panel.out, dim);
+    values_.from_panel(form_, panel.rows, panel.out);
     const bool split = item_.partial >= 0;
     for (int32_t r = 0; r < panel.rows; ++r) {
       const int32_t row = rows_of(n).begin + r;
-      const Query query = query_of(head, row);
+      const QueryRow query = query_at(head, row);
       const RowEnd end = end_row(panel.max[r], panel.sum[r],
                                  split ? -INFINITY : sink_log2(p_.out.sinks, query.head));
-      const float factor =
-          end.factor * p_.kv.v_scale[head] / (split ? 1 : p_.out.scale[query.head]);
-      for (int32_t i = 0; i < dim; ++i) line_[i] = factor == 0 ? 0 : out(r, i) * factor;
-
+      const float out_scale = split ? 1 : p_.out.scale[query.head];
+      values_.scale(r, end.factor * p_.kv.v_scale[head] / out_scale);
       if (split) {
         const int64_t partial = item_.partial + (row - item_.row_begin) +
                                 int64_t{head - item_.head_begin} * item_.partial_head_stride;
-        std::copy_n(line_, dim, p_.workspace.partial_out + partial * dim);
+        values_.write(r, p_.workspace.partial_out + partial * p_.problem.dim_v, ATTN_DTYPE_F32);
         p_.workspace.partial_lse[partial] = end.lse2;
       } else {
-        store_line(p_.out.values.at(query.token, query.head), p_.out.dtype, dim);
+        values_.write(r, p_.out.values.at(query.token, query.head), p_.out.dtype);
         if (p_.out.lse) *p_.out.lse.at<float>(query.token, query.head) = end.lse2 * kLn2;
       }
     }
-  }
-
-  void store_line(char* row, attn_dtype dtype, int32_t dim) const {
-    int32_t i = 0;
-    for (; i + 4 <= dim; i += 4) store4(row, dtype, i, load_as<Float4>(line_ + i));
-    for (; i < dim; ++i) store_value(row, dtype, i, line_[i]);
   }
 
   const RunParams& p_;
@@ -245,10 +206,9 @@ class ItemAttention {
   const Form& form_;
   int32_t panels_per_head_;
   ItemMask mask_;
-  ConvertedTile k_;
-  ConvertedTile v_;
-  float* scores_;  // Of one panel against one tile.
-  float* line_;    // One row of Q or of the output.
+  FloatRows keys_;    // A tile of K, or at the start a panel's Q.
+  FloatRows values_;  // A tile of V, or at the end a panel's output.
+  float* scores_;     // Of one panel against one tile.
   ItemMask::Reach* reaches_;
   Panel* panels_;
 };

@@ -4,13 +4,10 @@
 
 #include <cstdlib>
 #include <string_view>
-#include <vector>
 
 namespace attn::cpu {
-namespace {
 
-// Best first.
-std::vector<InstructionSet> available_sets() {
+std::vector<InstructionSet> available_instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef ATTN_WITH_AVX
   // Every CPU with these three also has F16C and the older sets.
@@ -29,11 +26,13 @@ std::vector<InstructionSet> available_sets() {
   return sets;
 }
 
+namespace {
+
 InstructionSet choose_set() {
   const char* variable = std::getenv("ATTN_CPU_SIMD");  // NOLINT(concurrency-mt-unsafe)
   const std::string_view wanted = variable != nullptr ? variable : "";
   std::string names;
-  for (const InstructionSet& set : available_sets()) {
+  for (const InstructionSet& set : available_instruction_sets()) {
     if (wanted.empty() || wanted == set.name) return set;
     names += text(names.empty() ? "" : ", ", set.name);
   }

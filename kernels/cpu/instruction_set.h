@@ -3,6 +3,8 @@
 
 #include "kernels/cpu/simd/tile_math.h"
 
+#include <vector>
+
 namespace attn::cpu {
 
 struct InstructionSet {
@@ -10,8 +12,11 @@ struct InstructionSet {
   const TileMath* math;
 };
 
-// The one that $ATTN_CPU_SIMD names, or else the best that this build and this CPU have. The first
-// call that succeeds decides for the process. Throws if the named one is not available.
+// Those that this build and this CPU have, best first.
+std::vector<InstructionSet> available_instruction_sets();
+
+// The one that $ATTN_CPU_SIMD names, or else the best. The first call that succeeds decides for the
+// process. Throws if the named one is not available.
 const InstructionSet& instruction_set();
 
 }  // namespace attn::cpu

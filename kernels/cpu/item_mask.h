@@ -51,10 +51,10 @@ class ItemMask {
 
   void add_alibi(Range rows, int32_t kv_head, std::span<const int32_t> keys,
                  RowMatrix scores) const {
-    const Divisor& group = p_.problem.group;
     for (int32_t row = rows.begin; row < rows.end; ++row) {
-      const TokenMask& mask = at(group.quotient(row)).mask;
-      const float slope = kLog2e * p_.alibi_slopes[kv_head * group.value + group.remainder(row)];
+      const QueryRow query = query_row(p_.problem, 0, kv_head, row);
+      const TokenMask& mask = at(query.token).mask;
+      const float slope = kLog2e * p_.alibi_slopes[query.head];
       for (int32_t n = 0; n < std::ssize(keys); ++n) {
         scores(row - rows.begin, n) -= slope * mask.distance(p_.problem, keys[n]);
       }

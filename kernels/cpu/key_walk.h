@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/paging.h"
-#include "kernels/cpu/simd/tile_math.h"
+#include "kernels/cpu/float_rows.h"
 
 #include <algorithm>
 #include <array>
@@ -12,8 +12,6 @@ namespace attn::cpu {
 // Up to kTileKeys keys, and their rows for one head. Keys that hold no data are left out: a bad
 // page, or padding among selected blocks. Past `count` the lists repeat their last row.
 struct KeyTile {
-  using RowList = std::array<const char*, kTileKeys + kMaxLanes>;
-
   int32_t head = 0;
   int32_t count = 0;
   std::array<int32_t, kTileKeys> keys;  // Rising, unless the plan is sparse.
@@ -69,7 +67,7 @@ class KeyWalk {
     }
   }
 
-  void list_rows(const Pages pages, int32_t head, KeyTile::RowList& rows) const {
+  void list_rows(const Pages pages, int32_t head, RowList& rows) const {
     for (int32_t n = 0; n < count_; ++n) rows[n] = pages.at(slots_[n], head);
     std::fill(rows.begin() + count_, rows.end(), rows[count_ - 1]);
   }

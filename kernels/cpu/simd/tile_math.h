@@ -12,14 +12,20 @@ constexpr int kTileKeys = 64;
 constexpr int kMaxLanes = 16;      // Floats in the widest vector.
 constexpr int kMaxPanelRows = 64;  // A multiple of every form's panel_rows.
 
+// Rows that will be needed next. They are fetched a few at a time, in the shadow of arithmetic.
+struct Ahead {
+  const char* const* rows;
+  int bytes;  // Of each. 0: there are none.
+};
+
 // The K or V rows of a tile, for one head. Both lists go on for kMaxLanes readable rows past
 // `count`.
 struct TileRows {
   const char* const* rows;
-  const char* const* ahead;  // Rows that will be needed next, to fetch meanwhile. May be NULL.
   int count;
   int dim;
   attn_dtype dtype;
+  Ahead ahead;
 };
 
 // The running softmax of a few query rows, in base 2. Its dims are multiples of kMaxLanes, and the
@@ -48,6 +54,9 @@ struct TileMath {
   Form wide;
   // Converts rows to floats, `stride` apart, and zeroes up to kMaxLanes - 1 floats after each.
   void (*widen)(const TileRows& rows, float* out, int stride);
+  // Both sizes are rounded up to whole vectors.
+  void (*transpose)(const float* in, int in_stride, int rows, int columns, float* out,
+                    int out_stride);
   // x becomes cap * tanh(x / cap). Rounds `count` up to whole vectors.
   void (*soft_cap)(float* scores, int count, float cap);
 };

@@ -21,18 +21,19 @@ namespace attn::cpu::ATTN_SIMD {
 
 static_assert(kLanes >= 4 && kMaxLanes % kLanes == 0);
 
+// Starts to move rows `begin` to `end` into the level 2 cache.
+[[gnu::always_inline]] inline void fetch(Ahead ahead, int begin, int end) {
+  for (int n = begin; n < end; ++n) {
+    for (int i = 0; i < ahead.bytes; i += 64) __builtin_prefetch(ahead.rows[n] + i, 0, 2);
+  }
+}
+
 // A stored type, known at compile time.
 template <attn_dtype kDtype, ptrdiff_t kValueBytes>
 struct Stored {
   static constexpr ptrdiff_t kBytes = kValueBytes;
 
   static Vec load(const char* row, int i) { return load_stored<kDtype>(row + i * kBytes); }
-
-  // Starts to move `count` values, from value `i` on, into the level 2 cache.
-  static void fetch(const char* row, int i, int count) {
-    constexpr int kLine = 64 / kBytes;
-    for (int n = 0; n < count; n += kLine) __builtin_prefetch(row + (i + n) * kBytes, 0, 2);
-  }
 };
 
 template <class Visitor>

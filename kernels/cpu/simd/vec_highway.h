@@ -30,10 +30,9 @@ inline float sum_of_lanes(Vec x) { return first_lane(hn::SumOfLanes(Floats(), x)
 
 inline Vec if_less(Vec a, Vec b, Vec yes, Vec no) { return hn::IfThenElse(hn::Lt(a, b), yes, no); }
 
-// The sums of neighbouring lanes: those of `low`, then those of `high`.
-inline Vec pair_sums(Vec low, Vec high) {
-  return hn::ConcatEven(Floats(), high, low) + hn::ConcatOdd(Floats(), high, low);
-}
+// Every other lane of `low`, then of `high`.
+inline Vec even_lanes(Vec low, Vec high) { return hn::ConcatEven(Floats(), high, low); }
+inline Vec odd_lanes(Vec low, Vec high) { return hn::ConcatOdd(Floats(), high, low); }
 
 // Moves the low bits of each float into its exponent.
 inline Vec low_bits_as_exponent(Vec x) {

@@ -22,9 +22,8 @@ inline float sum_of_lanes(Vec x) { return (x[0] + x[1]) + (x[2] + x[3]); }
 
 inline Vec if_less(Vec a, Vec b, Vec yes, Vec no) { return a < b ? yes : no; }
 
-inline Vec pair_sums(Vec low, Vec high) {
-  return Vec{low[0], low[2], high[0], high[2]} + Vec{low[1], low[3], high[1], high[3]};
-}
+inline Vec even_lanes(Vec low, Vec high) { return Vec{low[0], low[2], high[0], high[2]}; }
+inline Vec odd_lanes(Vec low, Vec high) { return Vec{low[1], low[3], high[1], high[3]}; }
 
 inline Vec low_bits_as_exponent(Vec x) {
   return __builtin_bit_cast(Vec, __builtin_bit_cast(Words, x) << 23);

@@ -45,6 +45,7 @@ void visit_width(const Panel& panel, const Visitor& visit) {
 inline void score(const Panel& panel, const TileRows& k, float* scores) {
   visit_width(panel, [&]<int kUsed>(Count<kUsed>) {
     in_blocks<kBlockLines, 4, 2>(0, k.count, [&]<int kLines>(int key, Count<kLines>) {
+      fetch(k.ahead, key, key + kLines);
       multiply<kLines, kUsed>(
           [&](ptrdiff_t line, ptrdiff_t i) { return value_at(k, key + line, i); }, panel.q, k.dim,
           [=](ptrdiff_t line, ptrdiff_t n, Vec dot) {
@@ -83,7 +84,8 @@ inline void accumulate(const Panel& panel, float* scores, const TileRows& v) {
   visit_width(panel, [&]<int kUsed>(Count<kUsed>) {
     Vec decays[kUsed];
     weigh(panel, scores, v.count, decays);
-    in_blocks<kBlockLines, 4, 2>(0, v.dim, [&]<int kLines>(ptrdiff_t i, Count<kLines>) {
+    in_blocks<kBlockLines, 4, 2>(0, v.dim, [&]<int kLines>(int i, Count<kLines>) {
+      fetch(v.ahead, i * v.count / v.dim, (i + kLines) * v.count / v.dim);
       float* out = panel.out + i * kPanelRows;
       multiply<kLines, kUsed>(
           [&](ptrdiff_t line, ptrdiff_t key) { return value_at(v, key, i + line); }, scores,
