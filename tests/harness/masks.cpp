@@ -83,14 +83,17 @@ void Masks::draw_blocks(const Request& request, int32_t q_begin, double padding,
   const int32_t blocks = divide_up(request.kv_len, plan_.block_size);
   for (int32_t token = q_begin; token < q_begin + request.q_len; ++token) {
     for (int32_t head = 0; head < plan_.kv_heads; ++head) {
-      int32_t* row = &packed_blocks_[(int64_t{token} * plan_.kv_heads + head) * plan_.top_k];
       const std::vector<int32_t> order = random.permutation(std::max(blocks, plan_.top_k));
       for (int32_t i = 0; i < plan_.top_k; ++i) {
-        row[i] = order[i] >= blocks || random.chance(padding) ? -1 : order[i];
-        block_indices.set(token, head, i, row[i]);
+        select(token, head, i, order[i] >= blocks || random.chance(padding) ? -1 : order[i]);
       }
     }
   }
+}
+
+void Masks::select(int32_t token, int32_t kv_head, int32_t i, int32_t block) {
+  packed_blocks_[(int64_t{token} * plan_.kv_heads + kv_head) * plan_.top_k + i] = block;
+  block_indices.set(token, kv_head, i, block);
 }
 
 void Masks::upload() const {

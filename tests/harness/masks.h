@@ -24,6 +24,7 @@ struct Masks {
 
   // Draws those of request `r`, in the host's copies. Requests must be drawn in order.
   void draw(const Case& c, int32_t r, int32_t q_begin);
+  void select(int32_t token, int32_t kv_head, int32_t i, int32_t block);
   void upload() const;
   void bind(attn_batch& batch, attn_run_args& args) const;
 

@@ -101,7 +101,7 @@ PageTable::PageTable(Target& target, const Layout& layout, int32_t requests, int
     rows->bind(table.rows, table.rows_bytes);
   } else {
     table.columns = columns;
-    pages = indices("pages", int64_t{requests} * columns);
+    pages = indices("pages", int64_t{std::max(requests, 1)} * columns);
   }
   pages->bind(table.pages, table.pages_bytes);
 }

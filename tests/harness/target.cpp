@@ -1,5 +1,6 @@
 #include "tests/harness/target.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,6 +22,9 @@ struct Watchdog {
 
 Target::Target(const TargetOptions& options)
     : options_(options), guard_bytes_(options.sanitized ? 0 : 1024) {
+  // Cases come and go quickly: memory that went back to the system would fault in again each time.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
   require(attn_backend_info(backend(), &info_));
   device_ = device_open(info_.device_type, info_.device_index);
   throw_if_lost();

@@ -170,7 +170,7 @@ bool Tensor::gaps_poisoned() const {
   if (packed) return true;
   const std::vector<uint8_t> saved = array->bytes();
   for (int32_t token = 0; token < shape.tokens; ++token) {
-    for (int32_t head = 0; head < shape.heads; ++head) array->poison(index(token, head), shape.dim);
+    for (int32_t head = 0; head < shape.heads; ++head) poison(token, head);
   }
   const bool clean = array->poisoned(0, array->size());
   std::copy(saved.begin(), saved.end(), array->host());

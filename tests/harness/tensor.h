@@ -117,6 +117,7 @@ struct Tensor {
   void randomize(uint64_t seed) const;
 
   void poison() const;
+  void poison(int32_t token, int32_t head) const { array->poison(index(token, head), shape.dim); }
   bool poisoned(int32_t token, int32_t head) const;
   // Whether all of the array that is outside this view is still poisoned.
   bool gaps_poisoned() const;

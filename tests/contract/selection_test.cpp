@@ -1,0 +1,128 @@
+// Which kernels a plan gets. Named architectures make this a table that any machine can test.
+#include <cstdlib>
+
+#include "tests/contract/test.h"
+#include "tests/harness/kernels.h"
+
+namespace attn::test {
+namespace {
+
+std::shared_ptr<attn_backend> named_backend(const char* architecture) {
+  auto desc = sized<attn_backend_desc>();
+  desc.architecture = architecture;
+  attn_backend* backend = nullptr;
+  require(attn_backend_create(&desc, &backend));
+  return {backend, attn_backend_destroy};
+}
+
+// Sets a variable until the end of the scope.
+class Variable {
+ public:
+  Variable(const char* name, const char* value) : name_(name) {
+    if (const char* old = std::getenv(name)) old_ = old;
+    setenv(name, value, 1);
+  }
+  ~Variable() { setenv(name_, old_.c_str(), 1); }
+
+ private:
+  const char* name_;
+  std::string old_;
+};
+
+// The decode kernel's name, and then the prefill kernel's if the plan has one.
+std::string chosen(const char* architecture, const Case& c) {
+  const attn_plan_desc desc = plan_desc_of(c);
+  std::string decode;
+  std::string prefill;
+  for (const attn_kernel_info& kernel : explain_all(named_backend(architecture).get(), &desc)) {
+    expect(kernel.reasons[0] != '\0', text("%s has a verdict but no reason", kernel.name));
+    if (kernel.verdict != ATTN_VERDICT_CHOSEN) continue;
+    if (kernel.phase == ATTN_PHASE_DECODE) decode += kernel.name;
+    if (kernel.phase == ATTN_PHASE_PREFILL) prefill += text(" %s", kernel.name);
+  }
+  return decode + prefill;
+}
+
+Case plan_for(int32_t max_query_len, const std::function<void(Case&)>& change = nullptr) {
+  Case c{.requests = {{max_query_len, 4096}}};
+  c.plan.q_heads = 32;
+  c.plan.kv_heads = 8;
+  if (change) change(c);
+  return c;
+}
+
+ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
+  const Variable no_decode("ATTN_DECODE_KERNEL", "");
+  const Variable no_prefill("ATTN_PREFILL_KERNEL", "");
+  const Case decode = plan_for(1);
+  const Case mixed = plan_for(2048);
+  const Case f32 = plan_for(2048, [](Case& c) { c.plan.q_dtype = ATTN_DTYPE_F32; });
+  const Case mla = plan_for(1, [](Case& c) { use_mla(c, 128); });
+  const Case sparse = plan_for(2048, [](Case& c) { c.plan.top_k = 16; });
+  struct Row {
+    const char* architecture;
+    const Case& plan;
+    const char* kernels;
+  };
+  for (const Row& row : std::initializer_list<Row>{
+           {"cpu", decode, "cpu_decode"},
+           {"cpu", mixed, "cpu_decode cpu_prefill"},
+           {"cpu", f32, "cpu_decode cpu_prefill"},
+           {"cpu", mla, "cpu_decode"},
+           {"cpu", sparse, "cpu_decode"},
+           {"sm_75", decode, ""},
+           {"sm_90", f32, ""},
+       }) {
+    const std::string got = chosen(row.architecture, row.plan);
+    expect(got == row.kernels,
+           text("%s chose \"%s\", not \"%s\", for\n", row.architecture, got.c_str(), row.kernels) +
+               describe(row.plan));
+  }
+}
+
+ATTN_TEST_THAT_RUNS(kOnce, named_architecture_only_explains) {
+  const attn_plan_desc desc = plan_desc_of(plan_for(1));
+  attn_plan* plan = nullptr;
+  expect_error(attn_plan_create(named_backend("cpu").get(), &desc, &plan), ATTN_ERROR_UNSUPPORTED,
+               {"architecture"});
+}
+
+attn_status try_plan(Target& target, const Case& c) {
+  const attn_plan_desc desc = plan_desc_of(c);
+  attn_plan* plan = nullptr;
+  const attn_status status = attn_plan_create(target.backend(), &desc, &plan);
+  attn_plan_destroy(plan);
+  return status;
+}
+
+ATTN_TEST(unknown_name_lists_the_known_ones) {
+  expect_error(try_plan(target, plan_for(1, [](Case& c) { c.plan.decode_kernel = "fastest"; })),
+               ATTN_ERROR_INVALID, {"decode_kernel", "fastest", "cpu_decode"});
+  const Variable variable("ATTN_PREFILL_KERNEL", "cpu_decode");
+  expect_error(try_plan(target, plan_for(2048)), ATTN_ERROR_INVALID,
+               {"ATTN_PREFILL_KERNEL", "cpu_prefill"});
+}
+
+ATTN_TEST(named_kernel_never_falls_back) {
+  for (const attn_kernel_info& kernel : explain_all(target.backend(), nullptr)) {
+    if (kernel.verdict != ATTN_VERDICT_REJECTED) continue;
+    Case c = plan_for(2048);
+    expect(!assign_kernel(target, kernel, c).empty(), text("%s was chosen", kernel.name));
+    expect_error(try_plan(target, c), ATTN_ERROR_UNSUPPORTED, {kernel.name, kernel.reasons});
+  }
+  const Case wide = plan_for(1, [](Case& c) {
+    c.plan.dim_qk = 2048;
+    c.plan.decode_kernel = "cpu_decode";
+  });
+  expect_error(try_plan(target, wide), ATTN_ERROR_UNSUPPORTED, {"cpu_decode"});
+}
+
+ATTN_TEST_THAT_RUNS(kOnce, descriptor_overrides_the_environment) {
+  const Variable variable("ATTN_DECODE_KERNEL", "fastest");
+  expect_error(try_plan(target, plan_for(1)), ATTN_ERROR_INVALID, {"ATTN_DECODE_KERNEL"});
+  assert_int_equal(
+      try_plan(target, plan_for(1, [](Case& c) { c.plan.decode_kernel = "cpu_decode"; })), ATTN_OK);
+}
+
+}  // namespace
+}  // namespace attn::test
