@@ -71,7 +71,11 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
            {"cpu", mla, "cpu_decode"},
            {"cpu", sparse, "cpu_decode"},
            {"sm_75", decode, ""},
+           {"sm_90", decode, "sm90_decode"},
+           {"sm_90", mixed, "sm90_decode sm90_prefill"},
            {"sm_90", f32, ""},
+           {"sm_90", mla, "sm90_mla_decode"},
+           {"sm_90", sparse, "sm90_decode"},
        }) {
     const std::string got = chosen(row.architecture, row.plan);
     expect(got == row.kernels,
@@ -110,11 +114,16 @@ ATTN_TEST(named_kernel_never_falls_back) {
     expect(!assign_kernel(target, kernel, c).empty(), text("%s was chosen", kernel.name));
     expect_error(try_plan(target, c), ATTN_ERROR_UNSUPPORTED, {kernel.name, kernel.reasons});
   }
-  const Case wide = plan_for(1, [](Case& c) {
-    c.plan.dim_qk = 2048;
-    c.plan.decode_kernel = "cpu_decode";
-  });
-  expect_error(try_plan(target, wide), ATTN_ERROR_UNSUPPORTED, {"cpu_decode"});
+}
+
+ATTN_TEST_THAT_RUNS(kOnce, refusal_gives_every_reason) {
+  Case c = plan_for(1);
+  c.plan.q_dtype = ATTN_DTYPE_F32;
+  c.plan.decode_kernel = "sm90_mla_decode";
+  const attn_plan_desc desc = plan_desc_of(c);
+  attn_plan* plan = nullptr;
+  expect_error(attn_plan_create(named_backend("sm_80").get(), &desc, &plan), ATTN_ERROR_UNSUPPORTED,
+               {"sm90_mla_decode", "sm_80", "q_dtype", "576"});
 }
 
 ATTN_TEST_THAT_RUNS(kOnce, descriptor_overrides_the_environment) {
