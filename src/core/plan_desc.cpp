@@ -3,7 +3,9 @@
 #include "src/core/require.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstdio>
 
 namespace attn {
 namespace {
@@ -40,15 +42,21 @@ void read_capacities(const attn_plan_desc& desc, Problem& p) {
   p.max_kv_len = size_field("max_kv_len", desc.max_kv_len, 1, kMaxKvLen);
 }
 
+// `zero` says what 0 means.
+float factor_field(const char* name, float value, const char* zero) {
+  if (std::isfinite(value) && value >= 0) return value;
+  std::array<char, 32> digits{};
+  std::snprintf(digits.data(), digits.size(), "%g", value);
+  fail(ATTN_ERROR_INVALID, name, " is ", digits.data(),
+       ", but must be finite and positive, or 0 for ", zero);
+}
+
 void read_scores(const attn_plan_desc& desc, Problem& p) {
-  require(std::isfinite(desc.scale) && desc.scale >= 0, "scale is ", desc.scale,
-          ", but must be finite and positive, or 0 for 1 / sqrt(dim_qk)");
-  require(desc.scale > 0 || p.dim_qk == p.dim_v, "scale is 0, but has no default when dim_qk (",
+  p.scale = factor_field("scale", desc.scale, "1 / sqrt(dim_qk)");
+  require(p.scale > 0 || p.dim_qk == p.dim_v, "scale is 0, but has no default when dim_qk (",
           p.dim_qk, ") differs from dim_v (", p.dim_v, "): give the model's softmax scale");
-  p.scale = desc.scale > 0 ? desc.scale : static_cast<float>(1 / std::sqrt(p.dim_qk));
-  require(std::isfinite(desc.softcap) && desc.softcap >= 0, "softcap is ", desc.softcap,
-          ", but must be finite and positive, or 0 for none");
-  p.softcap = desc.softcap;
+  if (p.scale == 0) p.scale = static_cast<float>(1 / std::sqrt(p.dim_qk));
+  p.softcap = factor_field("softcap", desc.softcap, "none");
   p.alibi = switch_field("alibi", desc.alibi);
 }
 
