@@ -26,10 +26,11 @@ compiled() {
   sed -nE 's/^ *"file": "(.*)",?$/\1/p' "$1/compile_commands.json" | sort -u
 }
 
-# lint_host BUILD
+# lint_host BUILD TOOLCHAIN: g++ finds the toolchain's headers unasked, and clang does not.
 lint_host() {
   compiled "$1" | grep -E '\.(c|cpp)$' |
-    for_each_file --max-args=1 --max-procs="$(jobs_count)" clang-tidy --quiet -p "$1"
+    for_each_file --max-args=1 --max-procs="$(jobs_count)" clang-tidy --quiet -p "$1" \
+      --extra-arg="-idirafter$2/include"
 }
 
 # lint_cuda BUILD TOOLCHAIN: clang cannot read nvcc's flags, so it gets its own. The generated files
@@ -41,5 +42,6 @@ lint_cuda() {
     awk -v build="$1/" '{ key = $0; if (index(key, build) == 1) sub(/_[^\/]*$/, "", key) } !seen[key]++' |
     for_each_file --max-procs="$(jobs_count)" -I{} clang-tidy --quiet {} -- -x cuda -std=c++20 \
       --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_90a -nocudalib \
-      -Wno-unknown-cuda-version -I. -Iinclude -I"$1/generated" -isystem "$cuda/include/cccl"
+      -Wno-unknown-cuda-version -I. -Iinclude -I"$1/generated" -isystem "$cuda/include/cccl" \
+      -idirafter "$2/include"
 }
