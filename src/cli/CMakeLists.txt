@@ -12,13 +12,15 @@ add_executable(attn_cli
   check.cpp info.cpp json.cpp library.cpp main.cpp options.cpp text.cpp
   bench/bench.cpp bench/compare.cpp bench/csv.cpp bench/device.cpp bench/first_call.cpp
   bench/inputs.cpp bench/measure.cpp bench/model.cpp bench/normal_tensor.cpp bench/report.cpp
-  bench/samples.cpp bench/targets.cpp bench/worker.cpp bench/workload.cpp bench/workload_file.cpp)
+  bench/samples.cpp bench/targets.cpp bench/worker.cpp bench/workload.cpp bench/workload_file.cpp
+  explain/choice.cpp explain/explain.cpp explain/matrix.cpp explain/model_config.cpp
+  explain/plan_flags.cpp)
 target_link_libraries(attn_cli PRIVATE attn attn_test_harness nlohmann_json::nlohmann_json
                                        Threads::Threads ${CMAKE_DL_LIBS})
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(attn_cli PROPERTIES OUTPUT_NAME attn LINKER_LANGUAGE CXX
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-                      INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+                      BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
 if(ATTN_WITH_CUDA)
   target_sources(attn_cli PRIVATE bench/cuda_tools.cu)
   target_compile_definitions(attn_cli PRIVATE ATTN_CLI_CUDA)

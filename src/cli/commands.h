@@ -4,6 +4,7 @@
 namespace attn::cli {
 
 int run_info(int argc, char** argv);
+int run_explain(int argc, char** argv);
 int run_check(int argc, char** argv);
 int run_bench(int argc, char** argv);
 

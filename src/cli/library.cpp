@@ -46,6 +46,12 @@ Backend create_backend(const attn_backend_desc& desc) {
   return Backend(backend);
 }
 
+Plan create_plan(const attn_backend* backend, const attn_plan_desc& desc) {
+  attn_plan* plan = nullptr;
+  require_ok(attn_plan_create(backend, &desc, &plan));
+  return Plan(plan);
+}
+
 attn_device_info device_info(const attn_backend* backend) {
   auto info = sized<attn_device_info>();
   require_ok(attn_backend_info(backend, &info));

@@ -32,6 +32,7 @@ inline const char* c_str_or_null(const std::string& text) {
 }
 
 Backend create_backend(const attn_backend_desc& desc);
+Plan create_plan(const attn_backend* backend, const attn_plan_desc& desc);
 attn_device_info device_info(const attn_backend* backend);
 
 // What the library makes of each kernel for `desc`, which may be null.

@@ -19,6 +19,7 @@ struct Command {
 
 constexpr std::array kCommands = {
     Command{"info", "list this machine's devices and the kernels that run on them", run_info},
+    Command{"explain", "show the kernels that a plan or a model would get, and why", run_explain},
     Command{"check", "test every kernel of a device against float64", run_check},
     Command{"bench", "time workloads against their floor, target and best peer", run_bench},
 };

@@ -220,10 +220,4 @@ int layers_for(const Shape& shape) {
   return static_cast<int>(std::clamp(std::ceil(400e6 / cost_of(shape).bytes), 2.0, 256.0));
 }
 
-Plan create_plan(const attn_backend* backend, const attn_plan_desc& desc) {
-  attn_plan* plan = nullptr;
-  require_ok(attn_plan_create(backend, &desc, &plan));
-  return Plan(plan);
-}
-
 }  // namespace attn::cli

@@ -42,6 +42,4 @@ class Model {
 // Enough layers that one pass over them touches 400 MB, so that no cache helps.
 int layers_for(const Shape& shape);
 
-Plan create_plan(const attn_backend* backend, const attn_plan_desc& desc);
-
 }  // namespace attn::cli
