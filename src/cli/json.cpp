@@ -8,6 +8,32 @@
 #include "src/cli/text.h"
 
 namespace attn::cli {
+namespace {
+
+// Python writes NaN and Infinity, which JSON lacks. As strings they trouble only a key that is read.
+std::string quote_non_finite(const std::string& text) {
+  std::string result;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); i++) {
+    const std::string_view rest = std::string_view(text).substr(i);
+    size_t length = 0;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!in_string && rest.starts_with(word)) length = word.size();
+    }
+    if (length > 0) {
+      result += '"' + text.substr(i, length) + '"';
+      i += length - 1;
+      continue;
+    }
+    result += text[i];
+    if (text[i] == '"') in_string = !in_string;
+    if (text[i] == '\n') in_string = false;  // A comment may hold a lone quote.
+    if (text[i] == '\\' && in_string && i + 1 < text.size()) result += text[++i];
+  }
+  return result;
+}
+
+}  // namespace
 
 Json Json::parse(const std::string& text) {
   using Event = nlohmann::json::parse_event_t;
@@ -23,7 +49,7 @@ Json Json::parse(const std::string& text) {
     return true;
   };
   try {
-    auto root = nlohmann::json::parse(text, watch, true, /*ignore_comments=*/true);
+    auto root = nlohmann::json::parse(quote_non_finite(text), watch, true, /*ignore_comments=*/true);
     return {std::make_shared<const nlohmann::json>(std::move(root)), "the document"};
   } catch (const nlohmann::json::exception& error) {
     const std::string message = error.what();  // "[json.exception.kind] what happened"

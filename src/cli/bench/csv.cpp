@@ -11,6 +11,7 @@ namespace {
 struct Record {
   int line;
   std::vector<std::string> cells = {""};
+  bool unclosed = false;  // A quote in it runs to the end of the file.
 };
 
 // RFC 4180, with any kind of line ending. Blanks around a cell are dropped.
@@ -36,6 +37,7 @@ std::vector<Record> split(const std::string& text, char separator) {
       cell += c;
     }
   }
+  records.back().unclosed = quoted;
   for (Record& record : records) {
     for (std::string& cell : record.cells) cell = trim(cell);
   }
@@ -78,6 +80,7 @@ std::vector<CsvRow> parse_csv(const std::string& text, const std::string& source
       if (std::ranges::all_of(cells, is_blank) || names_all(*record, columns)) continue;
       CsvRow& row = rows.emplace_back();
       row.where = format("%s: line %d", source.c_str(), record->line);
+      if (record->unclosed) throw InputError(row.where + ": a quote is never closed");
       row.decimal_comma = separator == ';';
       for (size_t i = 0; i < std::max(width, cells.size()); i++) {
         if (i < width) {

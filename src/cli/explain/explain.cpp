@@ -32,7 +32,8 @@ bool explain_plan(const attn_backend* backend, const LayerKind& kind) {
   return choice.refusal.empty();
 }
 
-bool explain_layers(const attn_backend* backend, const std::string& config, const PlanFlags& flags) {
+bool explain_layers(const attn_backend* backend, const std::string& config,
+                    const PlanFlags& flags) {
   std::vector<LayerKind> kinds = {{"plan", usual_plan()}};
   if (!config.empty()) kinds = read_model_config(config);
   bool served = true;
@@ -51,7 +52,8 @@ bool explain_layers(const attn_backend* backend, const std::string& config, cons
   return served;
 }
 
-bool explain_workloads(const attn_backend* backend, const std::string& path, const PlanFlags& flags) {
+bool explain_workloads(const attn_backend* backend, const std::string& path,
+                       const PlanFlags& flags) {
   bool served = true;
   for (const Workload& row : parse_workloads(read_text(path), path)) {
     attn_plan_desc plan = plan_desc(row.shape);
@@ -85,7 +87,8 @@ int run_explain(int argc, char** argv) {
   const PlanFlags flags(options);
   if (!options.parse(argc, argv)) return 0;
   if (matrix && argc > 2) throw InputError("--matrix goes with no other flag");
-  if (!config.empty() && !workloads.empty()) throw InputError("give --config or --workloads, not both");
+  if (!config.empty() && !workloads.empty())
+    throw InputError("give --config or --workloads, not both");
   if (matrix) {
     print_support_matrix();
     return 0;

@@ -54,9 +54,10 @@ Json language_model(Json config, attn_dtype* dtype) {
 void read_heads(const Json& config, attn_plan_desc& plan) {
   const bool multi_query =
       flag_of(config, "multi_query") && !flag_of(config, "new_decoder_architecture");
-  plan.kv_heads = multi_query ? 1
-                              : count_of(config, {"num_key_value_heads", "num_kv_heads",
-                                                  "multi_query_group_num"});
+  plan.kv_heads =
+      multi_query
+          ? 1
+          : count_of(config, {"num_key_value_heads", "num_kv_heads", "multi_query_group_num"});
   const int32_t width = count_of(config, {"hidden_size", "n_embd", "n_embed", "d_model"});
   int32_t dim = plan.q_heads > 0 && width % plan.q_heads == 0 ? width / plan.q_heads : 0;
   // Gemma's files may leave out its head size, which does not follow from its width.

@@ -1,0 +1,45 @@
+/* Preloaded into the attn command, this makes the CPU backend pose as another device, or go wrong.
+ * $DEVICE_NAME renames it. $FAULT says what happens to plans with a window of 13, or with "refuse"
+ * to all plans. */
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
+#include <attn/attn.h>
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define REAL(function) ((__typeof__(&(function)))dlsym(RTLD_NEXT, #function))
+
+static int marked;
+
+static int fault_is(const char* name) {
+  const char* fault = getenv("FAULT");
+  return fault != NULL && strcmp(fault, name) == 0;
+}
+
+attn_status attn_backend_info(const attn_backend* backend, attn_device_info* info) {
+  const attn_status status = REAL(attn_backend_info)(backend, info);
+  const char* name = getenv("DEVICE_NAME");
+  if (name != NULL) snprintf(info->name, sizeof info->name, "%s", name);
+  return status;
+}
+
+attn_status attn_plan_create(const attn_backend* backend, const attn_plan_desc* desc,
+                             attn_plan** plan) {
+  attn_plan_desc changed = *desc;
+  marked = desc->window == 13;
+  if (marked && fault_is("wrong")) changed.window++;
+  return fault_is("refuse") ? ATTN_ERROR_UNSUPPORTED
+                            : REAL(attn_plan_create)(backend, &changed, plan);
+}
+
+attn_status attn_run(const attn_plan* plan, const attn_cache* cache, const attn_run_args* args,
+                     void* stream) {
+  if (marked && fault_is("idle")) return ATTN_OK;
+  if (marked && fault_is("error")) return ATTN_ERROR_DEVICE;
+  if (marked && fault_is("crash")) raise(SIGTERM);
+  if (marked && fault_is("hang")) pause();
+  return REAL(attn_run)(plan, cache, args, stream);
+}

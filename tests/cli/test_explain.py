@@ -1,0 +1,112 @@
+"""attn explain, attn info, and the command itself."""
+
+import re
+
+from command import ROOT, CommandTest, main
+
+EXPLAIN = ("explain", "--architecture", "cpu")
+HEADS = ("--q-heads", "32", "--dim-qk", "128")
+LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
+LLAMA_FLAGS = "--q-heads 32 --kv-heads 8 --dim-qk 128"
+
+
+class Command(CommandTest):
+    def test_help_and_version(self):
+        for command in ["info", "explain", "check", "bench"]:
+            self.assertIn(f"\n  {command} ", self.attn("--help"))
+            self.assertIn(f"usage: attn {command}", self.attn(command, "--help"))
+        self.assertRegex(self.attn("--version"), r"^libattn \d+\.\d+\.\d+\n$")
+        self.refuses("usage: attn")
+        self.refuses('did you mean "bench"', "bnech")
+
+    def test_info_lists_the_cpu(self):
+        self.assertRegex(self.attn("info"), r"cpu:0: .* threads\n  cpu_decode .* runs here\n")
+
+
+class Explain(CommandTest):
+    def plans(self, config, *words):
+        output = self.attn(*EXPLAIN, "--config", self.file("config.json", config), *words)
+        return re.findall(r"^\S.*?: (--.*)$", output, re.MULTILINE)
+
+    def test_the_support_matrix_is_current(self):
+        self.assertTrue(
+            self.attn("explain", "--matrix") == (ROOT / "docs/kernels.md").read_text(),
+            "docs/kernels.md is stale: run attn explain --matrix > docs/kernels.md",
+        )
+
+    def test_verdicts(self):
+        self.assertRegex(self.attn(*EXPLAIN, *HEADS), r"cpu_prefill +chosen")
+        output = self.attn(*EXPLAIN, *HEADS, "--max-query-len", 1)
+        self.assertRegex(output, r"cpu_decode +chosen")
+        self.assertRegex(output, r"cpu_prefill +usable +none is needed")
+
+    def test_a_plan_that_nothing_serves_fails(self):
+        output = self.attn("explain", "--architecture", "sm_90", *HEADS, "--q-dtype", "f32", status=1)
+        self.assertRegex(output, r"cpu_decode +rejected +it needs a CPU")
+        self.assertIn("Not served", output)
+
+    def test_the_cpu_serves_every_benchmark_file(self):
+        for path in (ROOT / "bench").glob("*.json"):
+            output = self.attn(*EXPLAIN, "--workloads", path)
+            self.assertEqual(output.count("cpu_decode"), path.read_text().count('"name"'))
+
+    def test_plain_models(self):
+        self.assertEqual(self.plans(LLAMA), [LLAMA_FLAGS])
+        unused = {"sliding_window": 4096, "use_sliding_window": False, "head_dim": None}
+        self.assertEqual(self.plans({**LLAMA, **unused}), [LLAMA_FLAGS])
+        self.assertEqual(self.plans({"n_head": 12, "n_embd": 768}), ["--q-heads 12 --dim-qk 64"])
+
+    def test_nested_config_and_overrides(self):
+        config = {"torch_dtype": "float16", "text_config": LLAMA, "vision_config": {"n_head": 3}}
+        self.assertEqual(self.plans(config), [LLAMA_FLAGS + " --q-dtype f16"])
+        self.assertEqual(
+            self.plans(config, "--kv-heads", 1, "--q-dtype", "bf16"),
+            ["--q-heads 32 --kv-heads 1 --dim-qk 128 --q-dtype bf16"],
+        )
+
+    def test_each_kind_of_layer_gets_a_plan(self):
+        types = ["sliding_attention", "full_attention", "linear_attention"] * 2
+        self.assertEqual(
+            self.plans({**LLAMA, "sliding_window": 128, "layer_types": types}),
+            [LLAMA_FLAGS, LLAMA_FLAGS + " --window 128"],
+        )
+        gemma = {"model_type": "gemma2", "sliding_window": 4096, "attn_logit_softcapping": 50.0}
+        wide = LLAMA_FLAGS.replace("128", "256")
+        self.assertEqual(
+            self.plans({**LLAMA, **gemma}),
+            [wide + " --softcap 50", wide + " --window 4096 --softcap 50"],
+        )
+
+    def test_mla_has_two_plans(self):
+        config = {"num_attention_heads": 128, "kv_lora_rank": 512, "v_head_dim": 128}
+        config.update(qk_nope_head_dim=128, qk_rope_head_dim=64)
+        self.assertEqual(
+            self.plans(config, "--kv-dtype", "e4m3"),
+            [
+                "--q-heads 128 --dim-qk 192 --dim-v 128 --page-size 0",
+                "--q-heads 128 --kv-heads 1 --dim-qk 576 --dim-v 512 --kv-dtype e4m3 --max-query-len 1",
+            ],
+        )
+
+    def test_configs_as_python_and_editors_save_them(self):
+        text = '\ufeff{"n_head": 2,\r\n"limit": [-Infinity, NaN], "a": "\\"NaN", "n_embd": 128}'
+        self.assertEqual(self.plans(text), ["--q-heads 2 --dim-qk 64"])
+
+    def test_bad_input(self):
+        self.refuses("give --q-heads and --dim-qk", *EXPLAIN)
+        self.refuses("kv_heads", *EXPLAIN, *HEADS, "--kv-heads", 5)
+        self.refuses("cpu_decode", *EXPLAIN, *HEADS, "--decode-kernel", "none")
+        self.refuses("sm_90", "explain", "--architecture", "hopper", *HEADS)
+        for config, message in [
+            ({}, "has no num_attention_heads"),
+            ([], "must be an object"),
+            ({"num_attention_heads": 7, "hidden_size": 100}, "give --dim-qk"),
+            ({**LLAMA, "head_dim": "128"}, 'config.json: head_dim is "128"'),
+            ({**LLAMA, "kv_lora_rank": 512}, "it has kv_lora_rank but no qk_"),
+            ({**LLAMA, "layer_types": ["mamba"]}, "no softmax attention"),
+        ]:
+            self.refuses(message, *EXPLAIN, "--config", self.file("config.json", config))
+
+
+if __name__ == "__main__":
+    main()
