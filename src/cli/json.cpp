@@ -10,7 +10,8 @@
 namespace attn::cli {
 namespace {
 
-// Python writes NaN and Infinity, which JSON lacks. As strings they trouble only a key that is read.
+// Python writes NaN and Infinity, which JSON lacks. As strings they trouble only a key that is
+// read.
 std::string quote_non_finite(const std::string& text) {
   std::string result;
   bool in_string = false;
@@ -49,7 +50,8 @@ Json Json::parse(const std::string& text) {
     return true;
   };
   try {
-    auto root = nlohmann::json::parse(quote_non_finite(text), watch, true, /*ignore_comments=*/true);
+    auto root =
+        nlohmann::json::parse(quote_non_finite(text), watch, true, /*ignore_comments=*/true);
     return {std::make_shared<const nlohmann::json>(std::move(root)), "the document"};
   } catch (const nlohmann::json::exception& error) {
     const std::string message = error.what();  // "[json.exception.kind] what happened"

@@ -84,8 +84,14 @@ class Measuring(BenchTest):
                 self.assertIn(words, self.table)
 
     def test_rows_that_cannot_run_say_why(self):
-        huge = {**ROW, "name": "huge", "q_heads": 64, "requests": [[1000, 1, 2000000]]}
-        rows = self.workloads([{**ROW, "dim_qk": 63}, huge, {**ROW, "name": "b"}])
+        huge = {
+            **ROW,
+            "name": "huge",
+            "q_heads": 64,
+            "page": 4096,
+            "requests": [[1000, 1, 2000000]],
+        }
+        rows = self.workloads([{**ROW, "dim_qk": 100000}, huge, {**ROW, "name": "b"}])
         odd, large, good = self.results(*rows, status=1)
         self.assertIn("dim_qk", odd["message"])
         self.assertRegex(large["message"], "it needs .* GB")
@@ -112,7 +118,10 @@ class Comparing(BenchTest):
         return self.attn(*self.workloads([row]), "--compare", old, *words, **options)
 
     def test_a_slowdown_fails_and_is_named(self):
-        self.assertIn("regression: a took 0.01", self.compare("gpu,workload,us\nX,a,0.01", status=1, DEVICE_NAME="X"))
+        self.assertIn(
+            "regression: a took 0.01",
+            self.compare("gpu,workload,us\nX,a,0.01", status=1, DEVICE_NAME="X"),
+        )
         self.compare("gpu,workload,us\nX,a,1e9", DEVICE_NAME="X")
         self.compare("gpu,workload,us\nX,a,0.01", "--noise", "1e12", DEVICE_NAME="X")
 

@@ -41,7 +41,9 @@ class Explain(CommandTest):
         self.assertRegex(output, r"cpu_prefill +usable +none is needed")
 
     def test_a_plan_that_nothing_serves_fails(self):
-        output = self.attn("explain", "--architecture", "sm_90", *HEADS, "--q-dtype", "f32", status=1)
+        output = self.attn(
+            "explain", "--architecture", "sm_90", *HEADS, "--q-dtype", "f32", status=1
+        )
         self.assertRegex(output, r"cpu_decode +rejected +it needs a CPU")
         self.assertIn("Not served", output)
 
