@@ -1,7 +1,7 @@
 # The attn command, run as a user runs it.
-find_package(Python3 3.9 COMPONENTS Interpreter)
+find_package(Python3 3.10 COMPONENTS Interpreter)
 if(NOT Python3_FOUND)
-  message(STATUS "libattn: no Python 3, so the attn command's tests are left out")
+  message(STATUS "libattn: no Python 3.10, so the attn command's tests are left out")
   return()
 endif()
 

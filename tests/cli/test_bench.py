@@ -43,8 +43,7 @@ class Measuring(BenchTest):
         for card, name in [("h100", H100), ("h200", "NVIDIA H200")]:
             rows = self.results(*BENCH, status=1, DEVICE_NAME=name, FAULT="refuse")
             wanted = [row for row in targets if row["gpu"] == card]
-            self.assertEqual(len(rows), len(wanted))
-            for got, want in zip(rows, wanted):
+            for got, want in zip(rows, wanted, strict=True):
                 for column in ["gpu", "workload", "bytes", "flops", "floor_us", "target_us"]:
                     self.assertEqual(got[column], want[column], want["workload"])
                 if want["workload"].startswith("shared-prefix"):
@@ -56,7 +55,9 @@ class Measuring(BenchTest):
         (row,) = self.results(*BENCH, "--only", "^decode-b1-200$", DEVICE_NAME=H100)
         us = float(row["us"])
         line = next(line for line in self.table.splitlines() if line.startswith("decode-b1-200"))
-        for cell, yardstick in zip(line.split()[4:7], [1.4 + 835584 / 3200e3, 3.9, 6.31]):
+        for cell, yardstick in zip(
+            line.split()[4:7], [1.4 + 835584 / 3200e3, 3.9, 6.31], strict=True
+        ):
             self.assertTrue(math.isclose(float(cell), us / yardstick, rel_tol=0.01), line)
         self.assertEqual("MISS" in line, us > 3.9 * 1.02)
         self.assertIn("geometric mean of time / best peer", self.table.splitlines()[-1])
@@ -152,6 +153,7 @@ class Comparing(BenchTest):
             ('gpu,workload,us\nX,"b,1\nX,a,1', "line 2: a quote is never closed"),
             ("gpu,workload,us\nX,a,1\nX,a,2", "line 3 is a second time for a"),
             ("gpu,workload,us\nh200,a,1", "no times for this device, X; it has h200"),
+            ("gpu,workload,us\nX,,1", "its gpu or workload is empty"),
             ("gpu,workload,us\nX,b,1", "no time for any of the chosen"),
         ]:
             self.assertIn(message, self.compare(old, status=2, DEVICE_NAME="X"))
@@ -180,6 +182,7 @@ class BadInput(BenchTest):
             ({"requests": [[1, 9, 8]]}, "the KV length includes the queries"),
             ({"requests": [[2**30, 1, 8]]}, "more than 1048576 requests"),
             ({"shared_prefix": 8}, "multiple of page"),
+            ({"name": "a\nb"}, "the name has a line break"),
             ({"baseline": "z"}, "not the name of an earlier row"),
         ]:
             self.refuses(message, *self.workloads([{**ROW, **change}]))

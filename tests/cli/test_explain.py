@@ -86,7 +86,8 @@ class Explain(CommandTest):
             self.plans(config, "--kv-dtype", "e4m3"),
             [
                 "--q-heads 128 --dim-qk 192 --dim-v 128 --page-size 0",
-                "--q-heads 128 --kv-heads 1 --dim-qk 576 --dim-v 512 --kv-dtype e4m3 --max-query-len 1",
+                "--q-heads 128 --kv-heads 1 --dim-qk 576 --dim-v 512 --kv-dtype e4m3"
+                " --max-query-len 1",
             ],
         )
 

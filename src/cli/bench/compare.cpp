@@ -16,6 +16,9 @@ Comparison::Comparison(const std::string& path) : path_(path) {
     const std::optional<double> us = row.number("us");
     if (!us) continue;
     const OldTime& old = old_.emplace_back(row.cells.at("gpu"), row.cells.at("workload"), *us);
+    if (old.card.empty() || old.workload.empty()) {
+      throw InputError(row.where + " has a time, but its gpu or workload is empty");
+    }
     if (!seen.emplace(lower(old.card), old.workload).second) {
       throw InputError(row.where + " is a second time for " + old.workload + " on " + old.card);
     }

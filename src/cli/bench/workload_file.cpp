@@ -138,6 +138,8 @@ Workload read_row(const Json& row) {
   reader.finish({"name", "q_heads", "dim_qk", "page", "requests"});
   workload.name = trim(workload.name);
   require(!workload.name.empty(), "the name is empty");
+  require(std::ranges::none_of(workload.name, [](unsigned char c) { return c < ' '; }),
+          "the name has a line break or another control character");
   validate(shape);
   return workload;
 }
