@@ -71,6 +71,14 @@ class VisibleKeys {
   Range all_;
 };
 
+// The nth of the values in half h of an accumulator, and its key.
+ATTN_DEVICE constexpr int in_half(int n, int h) { return n / 2 * 4 + 2 * h + n % 2; }
+
+template <class KeyOf>
+ATTN_DEVICE int key_at(int n, KeyOf key_of) {
+  return key_of(first_column() + column_of(in_half(n, 0)));
+}
+
 // Trees, spans, the soft cap and ALiBi. These are rare, so it keeps no registers between tiles.
 struct ScoreOptions {
   const RunParams& p;
@@ -110,12 +118,22 @@ struct ScoreOptions {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const QueryRow query = query_row(problem, 0, kv_head, packed_row(item, first, h));
-      const TokenMask mask(problem, masks, item, query.token);
       const float slope = p.alibi_slopes[query.head];
+      if (item.tree_len == 0 && problem.shard.size.value == 1) {
+        const int position = item.kv_len - item.q_len + query.token;
 #pragma unroll
+        for (int n = 0; n < kValues / 2; ++n) {
+          s[in_half(n, h)] -= slope * fabsf(static_cast<float>(position - key_at(n, key_of)));
+        }
+        continue;
+      }
+      // Keys are not positions. A rolled loop is slow, but unrolling it would spill registers.
+      const TokenMask mask(problem, masks, item, query.token);
+#pragma unroll 1
       for (int n = 0; n < kValues / 2; ++n) {
-        const int key = greater(key_of(first_column() + n / 2 * 8 + n % 2), 0);
-        s[n / 2 * 4 + 2 * h + n % 2] -= slope * mask.distance(problem, key);
+        const float bias = slope * mask.distance(problem, greater(key_at(n, key_of), 0));
+#pragma unroll
+        for (int m = 0; m < kValues / 2; ++m) s[in_half(m, h)] -= m == n ? bias : 0;
       }
     }
   }
@@ -129,12 +147,12 @@ struct ScoreOptions {
       uint64_t seen = 0;
 #pragma unroll 1
       for (int n = 0; n < kValues / 2; ++n) {
-        const int key = key_of(first_column() + n / 2 * 8 + n % 2);
+        const int key = key_at(n, key_of);
         if (key >= 0 && mask.sees(p.problem, key)) seen |= uint64_t{1} << n;
       }
 #pragma unroll
       for (int n = 0; n < kValues / 2; ++n) {
-        if ((seen >> n & 1) == 0) s[n / 2 * 4 + 2 * h + n % 2] = -INFINITY;
+        if ((seen >> n & 1) == 0) s[in_half(n, h)] = -INFINITY;
       }
     }
   }

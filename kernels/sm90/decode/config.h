@@ -34,7 +34,7 @@ struct Config {
 
   static constexpr int kThreads = (1 + kRowTiles) * kWarpgroup;
   // Two blocks leave room for a block of the finish kernel.
-  static constexpr int kLaunchRegisters = kSharesSm ? 112 : kRowTiles == 1 ? 248 : 168;
+  static constexpr int kLaunchRegisters = kSharesSm ? 112 : kRowTiles == 1 ? 255 : 168;
   static constexpr int kLoaderRegisters = 56;
   static constexpr int kComputeRegisters = kSharesSm ? 168 : 224;
   static constexpr bool kMovesRegisters = kDim <= 128;

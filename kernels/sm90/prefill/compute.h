@@ -148,7 +148,11 @@ class Computer {
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < C::kKeys / 16; ++i) {
-      wgmma<C::kPvType, true>(o, w[i], v + i * 16 * kPanelRow, i > 0 || has_output_);
+#pragma unroll
+      for (int column = 0; column < C::kDimV; column += C::kPvWidth) {
+        wgmma<C::kPvType, true>(reinterpret_cast<float(&)[C::kPvWidth / 2]>(o[column / 2]), w[i],
+                                v + (column / 64 * C::VTile::kPanelBytes + i * 16 * kPanelRow), i > 0 || has_output_);
+      }
     }
     wgmma_commit();
     has_output_ = true;

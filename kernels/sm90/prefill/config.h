@@ -33,6 +33,9 @@ struct Config {
   static constexpr int kLoaderRegisters = 40;
   static constexpr int kComputeRegisters = kWidensV ? 216 : 232;
 
+  // One wgmma must fit in the registers that a thread has at launch.
+  static constexpr int kPvWidth = kWidensV ? lesser(kDimV, 128) : kDimV;
+
   using QueryTile = Tile<kGroupRows, kQkBytes>;
   using KTile = Tile<kKeys, kQkBytes>;
   using VTile = Tile<kKeys, 2 * kDimV>;

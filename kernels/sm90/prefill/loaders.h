@@ -19,14 +19,14 @@ ATTN_DEVICE void find_work(const RunParams& p, const KvMaps& maps, const Header&
   int32_t index = beside_decode ? atomicAdd(ticket, 1) : static_cast<int32_t>(blockIdx.x);
   Place<kWorkStages> at;
   for (uint32_t parity = 0;; parity ^= 1, at.advance()) {
-    Work work{};
+    shared.work_ring.wait_empty(at);
+    Work& work = shared.works[at.stage];
+    work.run.tiles = 0;
     if (index < works) {
       const PrefillWork next = prefill_work(header.prefill_items, header.section_heads, index);
       work.item = p.workspace.prefill_items[next.item];
       work.run = KeyRun(p, maps, work.item, next.head, C::kKeys);
     }
-    shared.work_ring.wait_empty(at);
-    shared.works[at.stage] = work;
     shared.work_ring.full[at.stage].arrive();
     if (index >= works) return;
     shared.work_wanted.wait(parity);  // The K loader has also waited for the prior kernel.
