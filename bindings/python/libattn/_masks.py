@@ -5,7 +5,7 @@ pass, and compared with the masks that libattn has, so that no other mask passes
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers.masking_utils import prepare_padding_mask, sdpa_mask
@@ -16,6 +16,10 @@ from libattn._types import PlanDesc
 
 # The most entries of a mask that exist at one time.
 _ENTRIES_AT_ONCE = 1 << 24
+
+
+class _NotATensorError(UnsupportedError, AttributeError):
+    pass
 
 
 @dataclass
@@ -32,6 +36,12 @@ class Mask:
 
     # generate() hands a prepared mask back to the model, which leaves it alone if it is not 2D.
     ndim = 4
+
+    # A model that does arithmetic on its mask would go wrong in silence if this were a tensor.
+    def _refuse(self, *_: object) -> NoReturn:
+        raise _NotATensorError("libattn cannot serve a model that works on its own attention mask")
+
+    __getattr__ = __getitem__ = __add__ = __radd__ = _refuse
 
 
 def _visible_keys(q_length: int, q_offset: int, **arguments: Any) -> torch.Tensor:

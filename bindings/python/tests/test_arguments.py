@@ -99,6 +99,11 @@ def test_backends(cpu):
             libattn.Backend(device)
 
 
+def test_a_tensor_on_another_device_is_refused(layer):
+    with pytest.raises(InvalidArgumentError, match="k is on cpu, but the backend is cuda:0"):
+        libattn.Cache(libattn.Backend(architecture="sm_90"), layer.k, layer.v)
+
+
 def test_a_build_without_cuda_says_how_to_get_it():
     if any(kernel.built for kernel in libattn.Backend(architecture="sm_90").explain()
            if kernel.device_type == "cuda"):  # fmt: skip

@@ -30,6 +30,7 @@ MODELS = {
         "sliding_window": 8,
         "num_local_experts": 2,
         "num_experts_per_tok": 2,
+        "experts_implementation": "eager",
     },
     "gemma2": {
         "head_dim": 256,
@@ -151,6 +152,13 @@ def test_what_it_cannot_honour_it_refuses():
         model(tokens).logits.sum().backward()
     with pytest.raises(libattn.UnsupportedError, match="dropout"):
         model.train()(tokens)
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    config = transformers.AutoConfig.for_model("bloom", **SMALL)
+    model = transformers.AutoModel.from_config(config, attn_implementation="libattn")
+    with pytest.raises(libattn.UnsupportedError, match="its own attention mask"):
+        model(torch.tensor([[5, 6, 7]]))
 
 
 def test_smollm2_generates_the_same_64_tokens(smollm2):
