@@ -1,8 +1,8 @@
 add_executable(attn_tests
   main.cpp expect.cpp header_in_c99.c new_tokens.cpp
   abi_test.cpp cache_write_test.cpp cache_move_test.cpp determinism_test.cpp errors_test.cpp
-  faults_test.cpp graph_test.cpp layouts_test.cpp long_context_test.cpp masks_test.cpp
-  merge_test.cpp numbers_test.cpp random_test.cpp scores_test.cpp selection_test.cpp)
+  faults_test.cpp graph_test.cpp harness_test.cpp layouts_test.cpp long_context_test.cpp masks_test.cpp
+  merge_test.cpp random_test.cpp scores_test.cpp selection_test.cpp)
 target_link_libraries(attn_tests PRIVATE attn_test_harness cmocka::cmocka)
 add_dependencies(attn_tests attn_cmocka_copy)
 # Their time goes to the library and the reference, so they are built to compile quickly.

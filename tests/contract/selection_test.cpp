@@ -57,6 +57,8 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
   const Case decode = plan_for(1);
   const Case mixed = plan_for(2048);
   const Case f32 = plan_for(2048, [](Case& c) { c.plan.q_dtype = ATTN_DTYPE_F32; });
+  const Case fp8 = plan_for(2048, [](Case& c) { c.plan.q_dtype = ATTN_DTYPE_E4M3; });
+  const Case fnuz = plan_for(2048, [](Case& c) { c.plan.q_dtype = ATTN_DTYPE_E4M3FNUZ; });
   const Case mla = plan_for(1, [](Case& c) { use_mla(c, 128); });
   const Case sparse = plan_for(2048, [](Case& c) { c.plan.top_k = 16; });
   struct Row {
@@ -76,12 +78,33 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
            {"sm_90", f32, ""},
            {"sm_90", mla, "sm90_mla_decode"},
            {"sm_90", sparse, "sm90_decode"},
+           {"sm_90", fp8, "sm90_decode sm90_prefill"},
+           {"sm_90", fnuz, ""},
+           {"sm_80", decode, "portable_decode"},
+           {"sm_80", mixed, "portable_decode portable_prefill"},
+           {"sm_86", mla, "portable_decode"},
+           {"sm_89", fp8, "portable_decode portable_prefill"},
+           {"sm_100", sparse, "portable_decode"},
+           {"sm_120", mixed, "portable_decode portable_prefill"},
+           {"gfx90a", mixed, "mfma_decode mfma_prefill"},
+           {"gfx942", fnuz, "mfma_decode mfma_prefill"},
+           {"gfx942", mla, "mfma_decode"},
        }) {
     const std::string got = chosen(row.architecture, row.plan);
     expect(got == row.kernels,
            text("%s chose \"%s\", not \"%s\", for\n", row.architecture, got.c_str(), row.kernels) +
                describe(row.plan));
   }
+}
+
+ATTN_TEST_THAT_RUNS(kOnce, each_phase_is_named_separately) {
+  const Variable no_decode("ATTN_DECODE_KERNEL", "");
+  const Variable prefill("ATTN_PREFILL_KERNEL", "portable_prefill");
+  Case c = plan_for(2048);
+  assert_string_equal(chosen("sm_90", c).c_str(), "sm90_decode portable_prefill");
+  c.plan.decode_kernel = "portable_decode";
+  c.plan.prefill_kernel = "sm90_prefill";
+  assert_string_equal(chosen("sm_90", c).c_str(), "portable_decode sm90_prefill");
 }
 
 ATTN_TEST_THAT_RUNS(kOnce, named_architecture_only_explains) {

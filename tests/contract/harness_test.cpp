@@ -1,6 +1,11 @@
 // The judges themselves: the reference's conversions, and whether the harness notices wrong
 // results.
+#include <csignal>
+#include <cstdio>
+#include <utility>
+
 #include "tests/contract/test.h"
+#include "tests/harness/supervise.h"
 
 namespace attn::test {
 namespace {
@@ -76,6 +81,30 @@ ATTN_TEST_THAT_RUNS(kOnce, harness_notices_each_kind_of_wrong_result) {
   notices("after out", [&] {
     device_fill(target.device(), static_cast<char*>(layer.args.out) + layer.args.out_bytes, 0, 1);
   });
+}
+
+ATTN_TEST_THAT_RUNS(kOnce, jobs_go_on_after_a_hang_a_crash_and_a_lost_device) {
+  std::FILE* const log = std::tmpfile();
+  std::FILE* const terminal = std::exchange(stdout, log);
+  const Progress result = supervise([](Progress& progress) {
+    while (progress.job < 6) {
+      const int job = progress.job;
+      progress.begin(text("job%d", job));
+      if (job == 1) std::raise(SIGALRM);
+      if (job == 2) std::raise(SIGKILL);
+      if (job == 4) {
+        progress.fail();
+        progress.restart();
+      }
+      progress.pass();
+    }
+  });
+  stdout = terminal;
+  std::fclose(log);
+  assert_int_equal(result.passed, 3);
+  assert_int_equal(result.hangs, 1);
+  assert_int_equal(result.restarts, 3);
+  assert_string_equal(result.failures.data(), " job1 job2 job4");
 }
 
 }  // namespace
