@@ -4,10 +4,8 @@ add_executable(attn_tests
   faults_test.cpp graph_test.cpp harness_test.cpp layouts_test.cpp long_context_test.cpp masks_test.cpp
   merge_test.cpp random_test.cpp scores_test.cpp selection_test.cpp)
 target_link_libraries(attn_tests PRIVATE attn_test_harness cmocka::cmocka)
-add_dependencies(attn_tests attn_cmocka_copy)
 # Their time goes to the library and the reference, so they are built to compile quickly.
 target_compile_options(attn_tests PRIVATE -O0)
-set_target_properties(attn_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 set_source_files_properties(header_in_c99.c PROPERTIES COMPILE_OPTIONS
                             "-std=c99;-pedantic-errors;-Werror=padded")
 
