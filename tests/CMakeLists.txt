@@ -15,5 +15,6 @@ endforeach()
 
 add_subdirectory(contract)
 add_subdirectory(core)
+add_subdirectory(package)
 add_subdirectory(portable)
 add_subdirectory(schedule)
