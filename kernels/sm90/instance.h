@@ -1,5 +1,5 @@
-// The compiled instances of the Hopper kernels. Each is defined by explicit instantiation in a small
-// file that CMakeLists.txt writes, so that they compile in parallel.
+// The compiled instances of the Hopper kernels. Each is defined by explicit instantiation in a
+// small file that CMakeLists.txt writes, so that they compile in parallel.
 #pragma once
 
 #include "kernels/common/params.h"

@@ -9,7 +9,6 @@
 #include "src/core/dtype.h"
 #include "src/core/error.h"
 
-
 namespace attn {
 namespace {
 
@@ -30,12 +29,14 @@ void supports_hopper(const Device& device, Reasons& reasons) {
 bool is_16_bit(attn_dtype dtype) { return dtype == ATTN_DTYPE_BF16 || dtype == ATTN_DTYPE_F16; }
 
 void supports_types(const Problem& problem, Reasons& reasons) {
-  for (const auto& [field, dtype] : {std::pair{"q_dtype", problem.q_dtype}, {"kv_dtype", problem.kv_dtype}}) {
+  for (const auto& [field, dtype] :
+       {std::pair{"q_dtype", problem.q_dtype}, {"kv_dtype", problem.kv_dtype}}) {
     if (is_16_bit(dtype) || dtype == ATTN_DTYPE_E4M3) continue;
     reasons.push_back(text(field, " is ", dtype_name(dtype), ", not bf16, f16 or e4m3"));
   }
   if (is_16_bit(problem.kv_dtype) && problem.q_dtype != problem.kv_dtype) {
-    reasons.push_back(text("q_dtype is ", dtype_name(problem.q_dtype), ", and over a 16-bit cache it must be the cache's ",
+    reasons.push_back(text("q_dtype is ", dtype_name(problem.q_dtype),
+                           ", and over a 16-bit cache it must be the cache's ",
                            dtype_name(problem.kv_dtype)));
   }
   if (problem.out_dtype == ATTN_DTYPE_E4M3FNUZ) {
@@ -52,15 +53,18 @@ void supports_decode(const Device& /*device*/, const Problem& problem, Reasons& 
 
 void supports_prefill(const Device& device, const Problem& problem, Reasons& reasons) {
   supports_decode(device, problem, reasons);
-  if (problem.sparse()) reasons.emplace_back("top_k is set, and sparse plans have no prefill kernel");
+  if (problem.sparse())
+    reasons.emplace_back("top_k is set, and sparse plans have no prefill kernel");
 }
 
 void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
   supports_types(problem, reasons);
   if (problem.dim_qk != sm90::mla::kDimQk || problem.dim_v != sm90::mla::kDimV) {
-    reasons.push_back(text("the head size is ", problem.dim_qk, "/", problem.dim_v, ", not 576/512"));
+    reasons.push_back(
+        text("the head size is ", problem.dim_qk, "/", problem.dim_v, ", not 576/512"));
   }
-  if (problem.kv_dtype == ATTN_DTYPE_E4M3) reasons.emplace_back("kv_dtype is e4m3, not bf16 or f16");
+  if (problem.kv_dtype == ATTN_DTYPE_E4M3)
+    reasons.emplace_back("kv_dtype is e4m3, not bf16 or f16");
   if (problem.general_scores()) reasons.emplace_back("it has no soft cap, ALiBi, trees or spans");
   if (problem.sparse()) reasons.emplace_back("top_k is set, and it reads whole runs of keys");
 }
@@ -126,7 +130,8 @@ Instance prefill_instance(int32_t dim) {
 
 template <attn_dtype kType>
 Instance prefill_16_bit(int32_t dim, bool general) {
-  return general ? prefill_instance<kType, kType, true>(dim) : prefill_instance<kType, kType, false>(dim);
+  return general ? prefill_instance<kType, kType, true>(dim)
+                 : prefill_instance<kType, kType, false>(dim);
 }
 
 Instance choose_prefill(const Problem& problem) {
@@ -141,14 +146,17 @@ Instance choose_prefill(const Problem& problem) {
 }
 
 Instance choose_mla(const Problem& problem) {
-  return problem.kv_dtype == ATTN_DTYPE_BF16 ? sm90::mla::instance<ATTN_DTYPE_BF16>() : sm90::mla::instance<ATTN_DTYPE_F16>();
+  return problem.kv_dtype == ATTN_DTYPE_BF16 ? sm90::mla::instance<ATTN_DTYPE_BF16>()
+                                             : sm90::mla::instance<ATTN_DTYPE_F16>();
 }
 
 template <Instance (*kChoose)(const Problem&)>
 const KernelCode* code_of(const Device& /*device*/) {
   static constexpr KernelCode kCode{
       [](const Device&, const Problem& problem) { kChoose(problem).load(); },
-      [](const Device&, const RunParams& p, void* stream) { kChoose(p.problem).launch(p, stream); }};
+      [](const Device&, const RunParams& p, void* stream) {
+        kChoose(p.problem).launch(p, stream);
+      }};
   return &kCode;
 }
 
@@ -172,6 +180,7 @@ const Kernel kSm90Decode{"sm90_decode",   ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, k
                          supports_hopper, supports_decode,   decode_tiling,    kDecodeCode};
 const Kernel kSm90Prefill{"sm90_prefill",  ATTN_PHASE_PREFILL, ATTN_DEVICE_CUDA, kPriority,
                           supports_hopper, supports_prefill,   prefill_tiling,   kPrefillCode};
-const Kernel kSm90MlaDecode{"sm90_mla_decode", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority, supports_hopper, supports_mla, mla_tiling, kMlaCode};
+const Kernel kSm90MlaDecode{"sm90_mla_decode", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority,
+                            supports_hopper,   supports_mla,      mla_tiling,       kMlaCode};
 
 }  // namespace attn

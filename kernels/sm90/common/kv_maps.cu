@@ -28,18 +28,23 @@ int box_keys(const RunParams& p, int tile_keys) {
 
 void encode(CUtensorMap& map, const RunParams& p, const Pages& pages, int dim, int box) {
   const int bytes = dtype_bytes(p.problem.kv_dtype);
-  const auto length = [](int64_t stride, int count) -> cuuint64_t { return stride == 0 ? 1 : count; };
+  const auto length = [](int64_t stride, int count) -> cuuint64_t {
+    return stride == 0 ? 1 : count;
+  };
   const auto step = [](int64_t stride) -> cuuint64_t { return stride == 0 ? kChunk : stride; };
   const cuuint64_t dims[] = {length(1, dim), length(1, p.kv.page_tokens),
                              length(pages.head_stride, p.problem.kv_heads),
                              length(pages.page_stride, p.kv.num_pages)};
-  const cuuint64_t strides[] = {step(pages.token_stride), step(pages.head_stride), step(pages.page_stride)};
-  const cuuint32_t box_dims[] = {static_cast<cuuint32_t>(kPanelRow / bytes), static_cast<cuuint32_t>(box), 1, 1};
+  const cuuint64_t strides[] = {step(pages.token_stride), step(pages.head_stride),
+                                step(pages.page_stride)};
+  const cuuint32_t box_dims[] = {static_cast<cuuint32_t>(kPanelRow / bytes),
+                                 static_cast<cuuint32_t>(box), 1, 1};
   const cuuint32_t ones[] = {1, 1, 1, 1};
-  cuda::encode_tensor_map(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                          4, pages.data, dims, strides, box_dims, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  cuda::encode_tensor_map(
+      &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+      pages.data, dims, strides, box_dims, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 }  // namespace

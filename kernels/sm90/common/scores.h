@@ -1,5 +1,5 @@
-// Masks and score options, for the two rows that a thread holds of an accumulator. A masked score is
-// replaced, never added to, since it may be NaN.
+// Masks and score options, for the two rows that a thread holds of an accumulator. A masked score
+// is replaced, never added to, since it may be NaN.
 #pragma once
 
 #include "kernels/common/mask.h"
@@ -25,14 +25,15 @@ ATTN_HD bool changes_scores(const Problem& problem) { return problem.softcap > 0
 class VisibleKeys {
  public:
   template <bool kGeneral>
-  ATTN_DEVICE void find(const Problem& problem, const MaskArrays& masks, const Item& item, int first,
-                        Range bounds) {
+  ATTN_DEVICE void find(const Problem& problem, const MaskArrays& masks, const Item& item,
+                        int first, Range bounds) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int token = problem.group.quotient(packed_row(item, first, h));
       const bool has_tree = kGeneral && item.tree_len > 0;
-      rows_[h] = intersection(bounds, has_tree ? TokenMask(problem, masks, item, token).sure_keys(problem)
-                                               : plain_keys(problem, item, token));
+      rows_[h] =
+          intersection(bounds, has_tree ? TokenMask(problem, masks, item, token).sure_keys(problem)
+                                        : plain_keys(problem, item, token));
     }
     all_ = {__reduce_max_sync(kAllLanes, greater(rows_[0].begin, rows_[1].begin)),
             __reduce_min_sync(kAllLanes, lesser(rows_[0].end, rows_[1].end))};
@@ -92,13 +93,15 @@ struct ScoreOptions {
 
   // All that applies to a tile whose column c is key first_key + c.
   template <int kValues>
-  ATTN_DEVICE void apply_to_run(float (&s)[kValues], const float (&scale)[2], const VisibleKeys& visible,
-                                int first_key) const {
+  ATTN_DEVICE void apply_to_run(float (&s)[kValues], const float (&scale)[2],
+                                const VisibleKeys& visible, int first_key) const {
     if (changes_scores(p.problem)) change(s, scale, [&](int column) { return first_key + column; });
     const Range tile{first_key, first_key + 2 * kValues};
     if (intersection(visible.to_all(), tile).size() == tile.size()) return;
     if (needs_full_mask()) {
-      mask(s, [&](int column) { return item.keys.contains(first_key + column) ? first_key + column : -1; });
+      mask(s, [&](int column) {
+        return item.keys.contains(first_key + column) ? first_key + column : -1;
+      });
     } else {
       visible.mask_run(s, first_key);
     }
@@ -142,7 +145,8 @@ struct ScoreOptions {
   ATTN_DEVICE void mask(float (&s)[kValues], KeyOf key_of) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const TokenMask mask(p.problem, masks, item, p.problem.group.quotient(packed_row(item, first, h)));
+      const TokenMask mask(p.problem, masks, item,
+                           p.problem.group.quotient(packed_row(item, first, h)));
       // A rolled loop over bits keeps the code small.
       uint64_t seen = 0;
 #pragma unroll 1

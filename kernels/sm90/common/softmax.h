@@ -1,7 +1,7 @@
 // Online softmax for the two rows that a thread holds of an accumulator.
 //
-// Weights are measured from a `peak` score that is raised only when a score passes it by a factor of
-// 256, so that after a row's first tile its output is almost never rescaled.
+// Weights are measured from a `peak` score that is raised only when a score passes it by a factor
+// of 256, so that after a row's first tile its output is almost never rescaled.
 #pragma once
 
 #include "kernels/common/output.h"
@@ -84,7 +84,9 @@ class Softmax {
     return combine(even, odd);
   }
 
-  ATTN_DEVICE float peak_logit(int h) const { return peak_[h] == -INFINITY ? 0 : peak_[h] * scale2_[h]; }
+  ATTN_DEVICE float peak_logit(int h) const {
+    return peak_[h] == -INFINITY ? 0 : peak_[h] * scale2_[h];
+  }
   ATTN_DEVICE bool is_huge(int h) const { return fabsf(peak_logit(h)) > kHuge; }
 
   ATTN_DEVICE void move_to(const float (&peaks)[2], float (&rescale)[2]) {

@@ -25,7 +25,8 @@ ATTN_DEVICE void transpose_quad(uint32_t (&words)[4]) {
 
 // Each lane ends with eight neighbouring values, so that a row's lanes write whole sectors.
 template <attn_dtype kType, int kValues>
-ATTN_DEVICE void store_narrow(char* row, const float (&o)[kValues], int h, float factor, int width) {
+ATTN_DEVICE void store_narrow(char* row, const float (&o)[kValues], int h, float factor,
+                              int width) {
 #pragma unroll
   for (int first = 0; first < kValues / 4; first += 4) {
     uint32_t words[4];
@@ -49,8 +50,8 @@ ATTN_DEVICE void store_narrow(char* row, const float (&o)[kValues], int h, float
 
 // Stores the first `width` columns of half h, times `factor`. All lanes call it, with one `dtype`.
 template <int kValues>
-ATTN_DEVICE void store_half(char* row, attn_dtype dtype, const float (&o)[kValues], int h, float factor,
-                            int width) {
+ATTN_DEVICE void store_half(char* row, attn_dtype dtype, const float (&o)[kValues], int h,
+                            float factor, int width) {
   if (dtype == ATTN_DTYPE_BF16) {
     detail::store_narrow<ATTN_DTYPE_BF16>(row, o, h, factor, width);
   } else if (dtype == ATTN_DTYPE_F16) {
@@ -66,10 +67,11 @@ ATTN_DEVICE void store_half(char* row, attn_dtype dtype, const float (&o)[kValue
   }
 }
 
-// Ends the 16 rows of a warp from the item's row `first` on, and stores their columns from `column`.
+// Ends the 16 rows of a warp from the item's row `first` on, and stores their columns from
+// `column`.
 template <int kValues>
-ATTN_DEVICE void store_rows(const RunParams& p, const Item& item, int kv_head, int first, int column,
-                            const float (&o)[kValues], const RowTotal (&totals)[2]) {
+ATTN_DEVICE void store_rows(const RunParams& p, const Item& item, int kv_head, int first,
+                            int column, const float (&o)[kValues], const RowTotal (&totals)[2]) {
   const bool partial = item.partial >= 0;
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
@@ -78,7 +80,8 @@ ATTN_DEVICE void store_rows(const RunParams& p, const Item& item, int kv_head, i
     const int q_head = query_row(p.problem, 0, kv_head, item.row_begin + row).head;
     const RowEnd end = end_row(totals[h].base2, totals[h].sum,
                                partial ? -INFINITY : sink_log2(p.out.sinks, q_head));
-    const float factor = __fdividef(end.factor * p.kv.v_scale[kv_head], partial ? 1.0F : p.out.scale[q_head]);
+    const float factor =
+        __fdividef(end.factor * p.kv.v_scale[kv_head], partial ? 1.0F : p.out.scale[q_head]);
     const RowTarget target(p, item, kv_head, row);
     store_half(target.values + column * dtype_bytes(target.dtype), target.dtype, o, h, factor,
                exists ? p.problem.dim_v - column : 0);

@@ -1,8 +1,9 @@
 // Loads runs of K or V into wgmma tiles, one warp for each tile.
 //
 // A tile is cut into boxes that never cross a page, and TMA copies each. A box that holds no needed
-// key is aimed outside the tensor, which gives zeros. One that might hold unused memory, and so NaN,
-// goes row by row through cp.async, as does everything when pages are too small or odd for TMA.
+// key is aimed outside the tensor, which gives zeros. One that might hold unused memory, and so
+// NaN, goes row by row through cp.async, as does everything when pages are too small or odd for
+// TMA.
 #pragma once
 
 #include "kernels/common/paging.h"
@@ -29,7 +30,8 @@ struct KeyRun {
   int32_t tiles;
 
   KeyRun() = default;
-  ATTN_DEVICE KeyRun(const RunParams& p, const KvMaps& maps, const Item& item, int kv_head, int tile_keys)
+  ATTN_DEVICE KeyRun(const RunParams& p, const KvMaps& maps, const Item& item, int kv_head,
+                     int tile_keys)
       : table(table_row(p, item)),
         head(kv_head),
         origin(item.keys.begin - (p.problem.paged ? maps.box.remainder(item.keys.begin) : 0)),
@@ -46,10 +48,16 @@ struct Share {
 template <class TileType, int kValueBytes, bool kIsV>
 class TileLoader {
  public:
-  ATTN_DEVICE TileLoader(const RunParams& p, const KvMaps& maps, const Item& item, const KeyRun& run, Share share = {})
-      : p_(p), maps_(maps), item_(item), run_(run), step_(share.step * TileType::kRows),
+  ATTN_DEVICE TileLoader(const RunParams& p, const KvMaps& maps, const Item& item,
+                         const KeyRun& run, Share share = {})
+      : p_(p),
+        maps_(maps),
+        item_(item),
+        run_(run),
+        step_(share.step * TileType::kRows),
         panels_(share.panels & ((1U << TileType::kPanels) - 1)),
-        key_(run.origin + share.first_tile * TileType::kRows), page_(look_up(key_)) {}
+        key_(run.origin + share.first_tile * TileType::kRows),
+        page_(look_up(key_)) {}
 
   // Starts the next tile on its way to L2.
   ATTN_DEVICE void prefetch_next() const {
@@ -76,10 +84,13 @@ class TileLoader {
       const int boxes = __popc(__ballot_sync(kAllLanes, mine && !by_rows));
       if (lane_id() == 0) full.expect_bytes(boxes * box * __popc(panels_) * kPanelRow);
       if (mine && !by_rows) {
-        const Slot last = needed ? slot_in(p_, item_.request, run_.table, keys.end - 1, page) : Slot{};
-        const Slot slot = last.valid() ? Slot{last.page, last.token + 1 - box} : Slot{0, p_.kv.page_tokens};
+        const Slot last =
+            needed ? slot_in(p_, item_.request, run_.table, keys.end - 1, page) : Slot{};
+        const Slot slot =
+            last.valid() ? Slot{last.page, last.token + 1 - box} : Slot{0, p_.kv.page_tokens};
         for_each_panel(slot, [&](int panel, const CUtensorMap& map, int x, int y, int z, int w) {
-          copy_box(target + panel * TileType::kPanelBytes + lane_id() * box * kPanelRow, map, full, x, y, z, w);
+          copy_box(target + panel * TileType::kPanelBytes + lane_id() * box * kPanelRow, map, full,
+                   x, y, z, w);
         });
       }
       for (unsigned rest = __ballot_sync(kAllLanes, by_rows); rest != 0; rest &= rest - 1) {
@@ -93,7 +104,9 @@ class TileLoader {
 
  private:
   ATTN_DEVICE const Pages& source() const { return kIsV ? p_.kv.v : p_.kv.k; }
-  ATTN_DEVICE int row_bytes() const { return (kIsV ? p_.problem.dim_v : p_.problem.dim_qk) * kValueBytes; }
+  ATTN_DEVICE int row_bytes() const {
+    return (kIsV ? p_.problem.dim_v : p_.problem.dim_qk) * kValueBytes;
+  }
 
   // Whether a panel comes from the second part of K.
   ATTN_DEVICE bool in_rope(int panel) const {
@@ -120,9 +133,12 @@ class TileLoader {
       if ((panels_ >> panel & 1) == 0) continue;
       const bool rope = in_rope(panel);
       const Pages& from = rope ? p_.kv.k_rope : source();
-      use(panel, rope ? maps_.k_rope : kIsV ? maps_.v : maps_.k,
-               panel * kPanelRow / kValueBytes - (rope ? p_.kv.k_dim : 0), slot.token,
-               from.head_stride == 0 ? 0 : run_.head, from.page_stride == 0 ? 0 : slot.page);
+      use(panel,
+          rope   ? maps_.k_rope
+          : kIsV ? maps_.v
+                 : maps_.k,
+          panel * kPanelRow / kValueBytes - (rope ? p_.kv.k_dim : 0), slot.token,
+          from.head_stride == 0 ? 0 : run_.head, from.page_stride == 0 ? 0 : slot.page);
     }
   }
 
@@ -143,7 +159,8 @@ class TileLoader {
         for (int panel = 0; panel < TileType::kPanels; ++panel) {
           if ((panels_ >> panel & 1) == 0) continue;
           const int chunk = panel * 8 + lane_id() % 8;
-          const char* from = in_rope(panel) ? p_.kv.k_rope.at(slot, run_.head) - p_.kv.k_dim * kValueBytes : row;
+          const char* from =
+              in_rope(panel) ? p_.kv.k_rope.at(slot, run_.head) - p_.kv.k_dim * kValueBytes : row;
           copy_chunk(target + TileType::offset(first + i, chunk), from + chunk * kChunk,
                      slot.valid() && chunk * kChunk < row_bytes());
         }

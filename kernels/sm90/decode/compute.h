@@ -11,9 +11,14 @@ namespace attn::sm90::decode {
 template <class C>
 class Computer {
  public:
-  ATTN_DEVICE Computer(const RunParams& p, Shared<C>& shared, int stream, int row_tile, int head_in_team)
-      : p_(p), shared_(shared), mine_(shared.streams[stream]), stream_(stream),
-        row_tile_(C::kRowTiles == 1 ? 0 : row_tile), head_in_team_(head_in_team) {}
+  ATTN_DEVICE Computer(const RunParams& p, Shared<C>& shared, int stream, int row_tile,
+                       int head_in_team)
+      : p_(p),
+        shared_(shared),
+        mine_(shared.streams[stream]),
+        stream_(stream),
+        row_tile_(C::kRowTiles == 1 ? 0 : row_tile),
+        head_in_team_(head_in_team) {}
 
   ATTN_DEVICE void run(const Item& item) {
     const int rows = lesser(item.row_count - first_row(), kTileRows);
@@ -52,7 +57,8 @@ class Computer {
   ATTN_DEVICE void load_constants(const Item& item) {
     const Problem& problem = p_.problem;
     const int kv_head = head_of(item);
-    const int q_head = query_row(problem, 0, kv_head, item.row_begin + first_row() + lane_id()).head;
+    const int q_head =
+        query_row(problem, 0, kv_head, item.row_begin + first_row() + lane_id()).head;
     if (q_head == q_head_) return;
     q_head_ = q_head;
     score_scale_ = score_scale(p_, kv_head, q_head);
@@ -78,7 +84,8 @@ class Computer {
 
   ATTN_DEVICE void row_scales(float (&scale)[2]) const {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) scale[h] = from_lane(score_scale_, lane_id() / 4 + 8 * h) * queries_.unit(h);
+    for (int h = 0; h < 2; ++h)
+      scale[h] = from_lane(score_scale_, lane_id() / 4 + 8 * h) * queries_.unit(h);
   }
 
   ATTN_DEVICE void attend(const Item& item) {
@@ -131,7 +138,8 @@ class Computer {
     constexpr int kRowTasks = C::kDim / 4;
     for (int first = stream_ * kLanes; first < rows * kRowTasks; first += kWarpgroup) {
       const int task = first + lane_id();
-      store_sum(item, lesser(task / kRowTasks, rows - 1), task % kRowTasks * 4, task < rows * kRowTasks);
+      store_sum(item, lesser(task / kRowTasks, rows - 1), task % kRowTasks * 4,
+                task < rows * kRowTasks);
     }
     sync_named(1 + row_tile_, kWarpgroup);  // All have read what the others spilled.
   }

@@ -9,7 +9,7 @@
 
 namespace attn::sm90::decode {
 
-constexpr int kStreams = 4;    // Pairs of a loading warp and a computing warp.
+constexpr int kStreams = 4;  // Pairs of a loading warp and a computing warp.
 constexpr int kRoundItems = 28;
 
 // kDim is the padded head size. With two row tiles, two warps compute on each stream.
@@ -47,11 +47,14 @@ struct Config {
 
     // The address further on by constants that share no bits with the spot's own row and chunk.
     ATTN_DEVICE uint32_t plus(int rows, int chunks) const {
-      return (address_ ^ (chunks % 8 ^ swizzle(rows)) * kChunk) + rows * kRowBytes + chunks / 8 * 8 * kChunk;
+      return (address_ ^ (chunks % 8 ^ swizzle(rows)) * kChunk) + rows * kRowBytes +
+             chunks / 8 * 8 * kChunk;
     }
 
    private:
-    ATTN_DEVICE static uint32_t swizzle(uint32_t row) { return kRowBytes == 64 ? row / 2 % 4 : row % 8; }
+    ATTN_DEVICE static uint32_t swizzle(uint32_t row) {
+      return kRowBytes == 64 ? row / 2 % 4 : row % 8;
+    }
 
     uint32_t address_;
   };

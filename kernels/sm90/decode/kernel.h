@@ -74,8 +74,8 @@ Instance instance() {
   static_assert(sizeof(Shared<C>) <= (C::kSharesSm ? 112 * 1024 + 512 : 227 * 1024));
   return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
-            cuda::launch_dependent(kernel<C>, p.workspace.teams * p.workspace.team_size, C::kThreads,
-                                   sizeof(Shared<C>), stream, p);
+            cuda::launch_dependent(kernel<C>, p.workspace.teams * p.workspace.team_size,
+                                   C::kThreads, sizeof(Shared<C>), stream, p);
           }};
 }
 

@@ -1,7 +1,7 @@
 // The loading warp of a stream.
 //
-// While memory is saturated, any load takes microseconds. So a tile's page table entries are fetched
-// a whole lap ahead, together with the tile that uses the same stage before it.
+// While memory is saturated, any load takes microseconds. So a tile's page table entries are
+// fetched a whole lap ahead, together with the tile that uses the same stage before it.
 #pragma once
 
 #include "kernels/common/dependent_launch.h"
@@ -14,7 +14,11 @@ template <class C>
 class Loader {
  public:
   ATTN_DEVICE Loader(const RunParams& p, Shared<C>& shared, int stream, int head_in_team)
-      : p_(p), shared_(shared), mine_(shared.streams[stream]), stream_(stream), head_in_team_(head_in_team) {}
+      : p_(p),
+        shared_(shared),
+        mine_(shared.streams[stream]),
+        stream_(stream),
+        head_in_team_(head_in_team) {}
 
   // Loads the first `count` of shared.items. `allow_next` lets the next kernel start near the end.
   ATTN_DEVICE void run(int count, bool allow_next_at_once, bool allow_next) {
@@ -67,10 +71,12 @@ class Loader {
     const Item& item = shared_.items[item_index];
     const int entry = lesser(p_.problem.block_size.quotient(index), p_.problem.top_k - 1);
     const int lowest = from_lane(entry, 0);
-    if (item_index != blocks_item_ || from_lane(entry, C::kTileKeys - 1) >= blocks_begin_ + kLanes) {
+    if (item_index != blocks_item_ ||
+        from_lane(entry, C::kTileKeys - 1) >= blocks_begin_ + kLanes) {
       blocks_item_ = item_index;
       blocks_begin_ = lowest;
-      block_ = selected_blocks(p_, item, head_of(item))[lesser(lowest + lane_id(), p_.problem.top_k - 1)];
+      block_ = selected_blocks(p_, item,
+                               head_of(item))[lesser(lowest + lane_id(), p_.problem.top_k - 1)];
     }
     const int block = from_lane(block_, entry - blocks_begin_);
     return selected_key(p_, item, item.stored, block, index);
@@ -113,7 +119,8 @@ class Loader {
   ATTN_DEVICE void prefetch_first_lap() const {
     const Item& first = shared_.items[0];
     if (stream_ == 0 && lane_id() < first.row_count) {
-      const QueryRow query = query_row(p_.problem, first.q_begin, head_of(first), first.row_begin + lane_id());
+      const QueryRow query =
+          query_row(p_.problem, first.q_begin, head_of(first), first.row_begin + lane_id());
       prefetch_row(p_.q.at(query.token, query.head), p_.q_dim * dtype_bytes(p_.problem.q_dtype));
     }
     if (!p_.problem.paged) return;
@@ -138,27 +145,30 @@ class Loader {
     const int bytes = p_.problem.dim_qk * dtype_bytes(p_.problem.q_dtype);
 #pragma unroll 1
     for (int row = 4 * stream_ + lane_id() / 8; row < item.row_count; row += kTileRows) {
-      const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
+      const QueryRow query =
+          query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
       const uint32_t target = shared_address(shared_.queries[query_place_.stage][row]);
 #pragma unroll
       for (int first = 0; first < 2 * C::kDim; first += 8 * kChunk) {
         const int offset = first + lane_id() % 8 * kChunk;
-        copy_chunk(target + offset, query_bytes(p_, query, offset < bytes ? offset : 0), offset < bytes);
+        copy_chunk(target + offset, query_bytes(p_, query, offset < bytes ? offset : 0),
+                   offset < bytes);
       }
     }
     shared_.query_ring.full[query_place_.stage].arrive_after_copies();
     query_place_.advance();
   }
 
-  // Copies bytes [begin, end) of each row of a tile, from the address that the row's lane holds. The
-  // part that ends the rows also zeroes their padding.
-  ATTN_DEVICE void copy_rows(uint32_t tile, const char* source, unsigned real_rows, int begin, int end,
-                             bool ends_rows) const {
+  // Copies bytes [begin, end) of each row of a tile, from the address that the row's lane holds.
+  // The part that ends the rows also zeroes their padding.
+  ATTN_DEVICE void copy_rows(uint32_t tile, const char* source, unsigned real_rows, int begin,
+                             int end, bool ends_rows) const {
     const typename C::Spot spot(tile, lane_id() / kRowLanes, lane_id() % kRowLanes);
 #pragma unroll
     for (int pass = 0; pass < C::kTileKeys / kPassRows; ++pass) {
       const int row = pass * kPassRows + lane_id() / kRowLanes;
-      const auto* from = reinterpret_cast<const char*>(from_lane(reinterpret_cast<uint64_t>(source), row));
+      const auto* from =
+          reinterpret_cast<const char*>(from_lane(reinterpret_cast<uint64_t>(source), row));
       from += lane_id() % kRowLanes * kChunk - begin;
 #pragma unroll
       for (int first = 0; first < C::kRowBytes; first += kRowLanes * kChunk) {
@@ -174,7 +184,8 @@ class Loader {
     const Item& item = shared_.items[item_index];
     const int key = next_keys_[0];
     Slot slot;
-    if (key >= 0) slot = slot_in(p_, item.request, shared_.table_rows[item_index], key, found_page(stage));
+    if (key >= 0)
+      slot = slot_in(p_, item.request, shared_.table_rows[item_index], key, found_page(stage));
     if (lane_id() < C::kTileKeys) mine_.keys[stage][lane_id()] = slot.valid() ? key : -1;
     const unsigned real_rows = __ballot_sync(kAllLanes, slot.valid());
     if (real_rows == 0) return;
@@ -185,9 +196,11 @@ class Loader {
     const int k_bytes = kv.k_dim * C::kValueBytes;
     copy_rows(k, kv.k.at(slot, head), real_rows, 0, k_bytes, !kv.k_rope);
     if (kv.k_rope) {
-      copy_rows(k, kv.k_rope.at(slot, head), real_rows, k_bytes, p_.problem.dim_qk * C::kValueBytes, true);
+      copy_rows(k, kv.k_rope.at(slot, head), real_rows, k_bytes, p_.problem.dim_qk * C::kValueBytes,
+                true);
     }
-    copy_rows(k + C::kTileBytes, kv.v.at(slot, head), real_rows, 0, p_.problem.dim_v * C::kValueBytes, true);
+    copy_rows(k + C::kTileBytes, kv.v.at(slot, head), real_rows, 0,
+              p_.problem.dim_v * C::kValueBytes, true);
   }
 
   const RunParams& p_;

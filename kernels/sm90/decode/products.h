@@ -1,7 +1,8 @@
 // A warp's two products, Q K^T and P V, for 16 rows and one tile.
 //
-// An FP8 tile is read as if it held 16-bit pairs, and widened to fp16 in registers. That permutes the
-// head dimension: in each group of 16, a lane holds four neighbouring values of Q and of the output.
+// An FP8 tile is read as if it held 16-bit pairs, and widened to fp16 in registers. That permutes
+// the head dimension: in each group of 16, a lane holds four neighbouring values of Q and of the
+// output.
 #pragma once
 
 #include "kernels/sm90/common/rows.h"
@@ -70,7 +71,9 @@ class Queries {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const char* row = rows[lesser(lane_id() / 4 + 8 * h, count - 1)];
-      const auto values = [&](int step) { return load4(row, kType, 16 * step + lane_id() % 4 * 4); };
+      const auto values = [&](int step) {
+        return load4(row, kType, 16 * step + lane_id() % 4 * 4);
+      };
       float gain = 1;
       if constexpr (kType == ATTN_DTYPE_BF16) {
         float top = 0;

@@ -11,7 +11,8 @@ namespace attn::sm90::mla {
 template <attn_dtype kType>
 class Computer {
  public:
-  ATTN_DEVICE Computer(const RunParams& p, const KvMaps& maps, Shared& shared, const Assignment& mine, int warp)
+  ATTN_DEVICE Computer(const RunParams& p, const KvMaps& maps, Shared& shared,
+                       const Assignment& mine, int warp)
       : p_(p), maps_(maps), shared_(shared), mine_(mine), group_(warp / 4), warp_(warp % 4) {}
 
   ATTN_DEVICE void run() {
@@ -45,13 +46,16 @@ class Computer {
 
   ATTN_DEVICE void copy_queries(const Item& item) {
 #pragma unroll 1
-    for (int row = (group_ * kWarpgroup + thread()) / 8; row < kBlockRows; row += 2 * kWarpgroup / 8) {
+    for (int row = (group_ * kWarpgroup + thread()) / 8; row < kBlockRows;
+         row += 2 * kWarpgroup / 8) {
       const bool real = mine_.first_row + row < item.row_count;
-      const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + mine_.first_row + row);
+      const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item),
+                                       item.row_begin + mine_.first_row + row);
 #pragma unroll
       for (int panel = 0; panel < LatentTile::kPanels; ++panel) {
         const int chunk = 8 * panel + lane_id() % 8;
-        copy_chunk(shared_address(&shared_.q) + LatentTile::offset(row, chunk), query_bytes(p_, query, chunk * kChunk), real);
+        copy_chunk(shared_address(&shared_.q) + LatentTile::offset(row, chunk),
+                   query_bytes(p_, query, chunk * kChunk), real);
       }
     }
   }
@@ -135,7 +139,8 @@ class Computer {
   }
 
   ATTN_DEVICE void issue_values(Weights& w, Outputs& o, int stage) {
-    const Operand v = Operand(shared_.stages[stage]) + group_ * kHalfPanels * LatentTile::kPanelBytes;
+    const Operand v =
+        Operand(shared_.stages[stage]) + group_ * kHalfPanels * LatentTile::kPanelBytes;
     pin(o);
     pin(w);
     wgmma_begin();
@@ -147,7 +152,8 @@ class Computer {
   // The mailbox is free: this thread has read the last message, and its partner waits for this one.
   ATTN_DEVICE void send(const Weights& w) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i) shared_.weights[i][thread()] = {w[i][0], w[i][1], w[i][2], w[i][3]};
+    for (int i = 0; i < kKeys / 16; ++i)
+      shared_.weights[i][thread()] = {w[i][0], w[i][1], w[i][2], w[i][3]};
     shared_.peaks[thread()] = softmax_.peaks();
     arrive_named(mailbox_of(1 - group_), 2 * kLanes);
   }

@@ -1,10 +1,11 @@
-// Absorbed MLA decode on Hopper: 64 packed query rows against 576-wide latent rows, which are K and,
-// in their first 512 values, V.
+// Absorbed MLA decode on Hopper: 64 packed query rows against 576-wide latent rows, which are K
+// and, in their first 512 values, V.
 //
-// With 16 heads it is bound by memory, and with 128 by the tensor cores and L2. The output fills the
-// registers of two warpgroups, which take 256 columns each. They score alternate tiles of 64 keys
-// and pass the weights to each other, so one's softmax overlaps the other's products. Q and two
-// tiles fill shared memory, so each half tile is reloaded, by a warp of its own, as soon as it is free.
+// With 16 heads it is bound by memory, and with 128 by the tensor cores and L2. The output fills
+// the registers of two warpgroups, which take 256 columns each. They score alternate tiles of 64
+// keys and pass the weights to each other, so one's softmax overlaps the other's products. Q and
+// two tiles fill shared memory, so each half tile is reloaded, by a warp of its own, as soon as it
+// is free.
 #pragma once
 
 #include "kernels/sm90/instance.h"
@@ -15,9 +16,11 @@ namespace attn::sm90::mla {
 
 constexpr int kThreads = 3 * kWarpgroup;
 
-ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& shared, const Assignment& mine, int stage, int part) {
+ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& shared,
+                           const Assignment& mine, int stage, int part) {
   uint32_t parity = 1;
-  for (int index = mine.next(p, mine.items.begin); index < mine.items.end; index = mine.next(p, index + 1)) {
+  for (int index = mine.next(p, mine.items.begin); index < mine.items.end;
+       index = mine.next(p, index + 1)) {
     const Item item = p.workspace.decode_items[index];
     const KeyRun run(p, maps, item, item.head_begin + mine.head_in_team, kKeys);
     TileLoader<LatentTile, 2, false> loader(p, maps, item, run, {stage, 2, panels_of(stage, part)});
@@ -71,7 +74,8 @@ Instance instance() {
   return {[] { cuda::load(kernel<kType>, sizeof(Shared)); },
           [](const RunParams& p, void* stream) {
             const Workspace& ws = p.workspace;
-            cuda::launch_dependent(kernel<kType>, ws.teams * ws.team_size * ws.decode.rows / kBlockRows, kThreads,
+            cuda::launch_dependent(kernel<kType>,
+                                   ws.teams * ws.team_size * ws.decode.rows / kBlockRows, kThreads,
                                    sizeof(Shared), stream, p, make_kv_maps(p, kKeys));
           }};
 }

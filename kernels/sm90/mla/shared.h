@@ -10,8 +10,9 @@ using LatentTile = Tile<kKeys, 2 * kDimQk>;  // Holds 64 queries too.
 constexpr int kHalfPanels = 4;               // Of V.
 constexpr int kRopePanel = 2 * kHalfPanels;
 
-// Stage g holds the tiles that warpgroup g scores. Its two parts are loaded and released separately:
-// the half of V that g itself accumulates, with the RoPE panel, and the half it lends to the other.
+// Stage g holds the tiles that warpgroup g scores. Its two parts are loaded and released
+// separately: the half of V that g itself accumulates, with the RoPE panel, and the half it lends
+// to the other.
 enum Part { kOwn, kLent };
 
 ATTN_DEVICE unsigned panels_of(int stage, int part) {

@@ -95,7 +95,8 @@ class Computer {
       const int q_head = query_row(p_.problem, 0, kv_head, packed_row(item, first_row_, h)).head;
       score_scale_[h] = score_scale(p_, kv_head, q_head);
       if constexpr (C::kWidensK) {
-        score_scale_[h] *= shared_.query_units[group_][q_place_.stage][first_row_ % kGroupRows + lane_id() / 4 + 8 * h];
+        score_scale_[h] *= shared_.query_units[group_][q_place_.stage]
+                                              [first_row_ % kGroupRows + lane_id() / 4 + 8 * h];
       }
       scale[h] = C::kGeneral && changes_scores(p_.problem) ? kLog2e : score_scale_[h] * kLog2e;
     }
@@ -134,7 +135,8 @@ class Computer {
       if constexpr (C::kQueryInRegisters) {
         wgmma<C::kQkType, false>(s, q[i], k_part, i > 0);
       } else {
-        wgmma<C::kQkType, false>(s, q_tile + (i / 4 * C::QueryTile::kPanelBytes + i % 4 * 32), k_part, i > 0);
+        wgmma<C::kQkType, false>(s, q_tile + (i / 4 * C::QueryTile::kPanelBytes + i % 4 * 32),
+                                 k_part, i > 0);
       }
     }
     wgmma_commit();
@@ -150,8 +152,9 @@ class Computer {
     for (int i = 0; i < C::kKeys / 16; ++i) {
 #pragma unroll
       for (int column = 0; column < C::kDimV; column += C::kPvWidth) {
-        wgmma<C::kPvType, true>(reinterpret_cast<float(&)[C::kPvWidth / 2]>(o[column / 2]), w[i],
-                                v + (column / 64 * C::VTile::kPanelBytes + i * 16 * kPanelRow), i > 0 || has_output_);
+        wgmma<C::kPvType, true>(reinterpret_cast<float (&)[C::kPvWidth / 2]>(o[column / 2]), w[i],
+                                v + (column / 64 * C::VTile::kPanelBytes + i * 16 * kPanelRow),
+                                i > 0 || has_output_);
       }
     }
     wgmma_commit();

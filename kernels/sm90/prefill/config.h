@@ -56,7 +56,9 @@ struct Shared {
   typename C::VTile v[C::kStages];
   typename C::QueryTile q[kGroups][C::kQueryStages];
   // Stored tiles of V, and then of K.
-  alignas(1024) char stored[(C::kWidensV + C::kWidensK) * C::kStoredStages * sizeof(typename C::StoredTile) + 16];
+  alignas(1024) char stored[(C::kWidensV + C::kWidensK) * C::kStoredStages *
+                                sizeof(typename C::StoredTile) +
+                            16];
   float query_units[kGroups][C::kQueryStages][C::kWidensK ? kGroupRows : 1];
 
   Work works[kWorkStages];

@@ -26,7 +26,8 @@ ATTN_DEVICE void init_barriers(Shared<C>& shared) {
 }
 
 template <class C>
-ATTN_DEVICE void feed(const RunParams& p, const KvMaps& maps, const Header& header, Shared<C>& shared, int warp) {
+ATTN_DEVICE void feed(const RunParams& p, const KvMaps& maps, const Header& header,
+                      Shared<C>& shared, int warp) {
   // A decode kernel with work has already waited for all earlier ones, and may go on beside this.
   const bool beside_decode = header.decode_teams > 0;
   const auto wait = [beside_decode] {
@@ -42,7 +43,8 @@ ATTN_DEVICE void feed(const RunParams& p, const KvMaps& maps, const Header& head
   } else if (warp == 2) {
     if (maps.box.value > 1) prefetch_map(maps.k);
     if constexpr (C::kWidensK) {
-      load_keys<C, false>(p, maps, shared, shared.stored_tiles(false), shared.stored_rings[1], wait);
+      load_keys<C, false>(p, maps, shared, shared.stored_tiles(false), shared.stored_rings[1],
+                          wait);
     } else {
       load_keys<C, false>(p, maps, shared, shared.k, shared.k_ring, wait);
     }
@@ -90,8 +92,8 @@ Instance instance() {
   static_assert(sizeof(Shared<C>) <= 227 * 1024);
   return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
-            cuda::launch_dependent(kernel<C>, p.workspace.prefill.workers, C::kThreads, sizeof(Shared<C>),
-                                   stream, p, make_kv_maps(p, C::kKeys));
+            cuda::launch_dependent(kernel<C>, p.workspace.prefill.workers, C::kThreads,
+                                   sizeof(Shared<C>), stream, p, make_kv_maps(p, C::kKeys));
           }};
 }
 

@@ -8,10 +8,12 @@
 
 namespace attn::sm90::prefill {
 
-// Work is taken by ticket, late enough that a block with long work leaves the rest to others. Blocks
-// that start together skip the first ticket. Beside a decode kernel they do not start together.
+// Work is taken by ticket, late enough that a block with long work leaves the rest to others.
+// Blocks that start together skip the first ticket. Beside a decode kernel they do not start
+// together.
 template <class C>
-ATTN_DEVICE void find_work(const RunParams& p, const KvMaps& maps, const Header& header, Shared<C>& shared) {
+ATTN_DEVICE void find_work(const RunParams& p, const KvMaps& maps, const Header& header,
+                           Shared<C>& shared) {
   const bool beside_decode = header.decode_teams > 0;
   int32_t* ticket = &p.workspace.header->prefill_ticket;
   const int32_t works = header.prefill_items * p.problem.kv_heads;
@@ -36,8 +38,8 @@ ATTN_DEVICE void find_work(const RunParams& p, const KvMaps& maps, const Header&
 
 // `wait` returns when the kernel may read Q, K and V.
 template <class C, bool kIsV, class TileType, int kStages, class Wait>
-ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& shared, TileType* tiles,
-                           Ring<kStages>& ring, Wait wait) {
+ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& shared,
+                           TileType* tiles, Ring<kStages>& ring, Wait wait) {
   constexpr int kLookahead = 2;
   Place<kStages> at;
   for_each_work(shared, [&](const Work& work) {
@@ -54,7 +56,8 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
 
 // Eight lanes copy each panel of a row. Rows past the item's end repeat its last.
 template <class C>
-ATTN_DEVICE void copy_queries(const RunParams& p, const Work& work, int first, typename C::QueryTile& tile) {
+ATTN_DEVICE void copy_queries(const RunParams& p, const Work& work, int first,
+                              typename C::QueryTile& tile) {
   const Item& item = work.item;
   const int bytes = p.problem.dim_qk * dtype_bytes(p.problem.q_dtype);
 #pragma unroll 2
@@ -64,8 +67,8 @@ ATTN_DEVICE void copy_queries(const RunParams& p, const Work& work, int first, t
 #pragma unroll
     for (int panel = 0; panel < C::QueryTile::kPanels; ++panel) {
       const int chunk = panel * 8 + lane_id() % 8;
-      copy_chunk(shared_address(&tile) + tile.offset(row, chunk), query_bytes(p, query, chunk * kChunk),
-                 chunk * kChunk < bytes);
+      copy_chunk(shared_address(&tile) + tile.offset(row, chunk),
+                 query_bytes(p, query, chunk * kChunk), chunk * kChunk < bytes);
     }
   }
 }
@@ -97,7 +100,8 @@ ATTN_DEVICE void convert_queries(attn_dtype dtype, typename C::QueryTile& tile, 
         load_values(chunk_at(chunk / 2), ATTN_DTYPE_E4M3, chunk % 2 * 8, q);
       }
       Packed<uint32_t, 4> words;
-      for (int i = 0; i < 4; ++i) words.part[i] = pack<ATTN_DTYPE_F16>(q[2 * i] * gain, q[2 * i + 1] * gain);
+      for (int i = 0; i < 4; ++i)
+        words.part[i] = pack<ATTN_DTYPE_F16>(q[2 * i] * gain, q[2 * i + 1] * gain);
       store_as(chunk_at(chunk), words);
     }
   }
@@ -109,7 +113,8 @@ ATTN_DEVICE void load_queries(const RunParams& p, Shared<C>& shared, Wait wait) 
   for_each_work(shared, [&](const Work& work) {
     // The buffer may be busy for a while yet.
     for (int row = lane_id(); row < work.item.row_count; row += kLanes) {
-      const QueryRow query = query_row(p.problem, work.item.q_begin, work.run.head, work.item.row_begin + row);
+      const QueryRow query =
+          query_row(p.problem, work.item.q_begin, work.run.head, work.item.row_begin + row);
       prefetch_row(p.q.at(query.token, query.head), p.q_dim * dtype_bytes(p.problem.q_dtype));
     }
     wait();
@@ -120,7 +125,8 @@ ATTN_DEVICE void load_queries(const RunParams& p, Shared<C>& shared, Wait wait) 
       if constexpr (C::kWidensK) {
         wait_for_copies();
         __syncwarp();  // Lanes convert rows that other lanes copied.
-        convert_queries<C>(p.problem.q_dtype, shared.q[group][at.stage], shared.query_units[group][at.stage]);
+        convert_queries<C>(p.problem.q_dtype, shared.q[group][at.stage],
+                           shared.query_units[group][at.stage]);
         shared.q_ring[group].full[at.stage].arrive();
       } else {
         shared.q_ring[group].full[at.stage].arrive_after_copies();

@@ -11,8 +11,8 @@ namespace attn::sm90::prefill {
 template <class C>
 constexpr int kWideningWarps = C::kWidensK ? 2 : 4;
 
-// `warp` counts among those that serve these tiles. Neighbouring lanes take neighbouring rows, whose
-// chunks the swizzle puts in different banks on both sides.
+// `warp` counts among those that serve these tiles. Neighbouring lanes take neighbouring rows,
+// whose chunks the swizzle puts in different banks on both sides.
 template <class C>
 ATTN_DEVICE void widen_tiles(Shared<C>& shared, bool is_v, int warp) {
   using Stored = typename C::StoredTile;
@@ -35,7 +35,8 @@ ATTN_DEVICE void widen_tiles(Shared<C>& shared, bool is_v, int warp) {
         for (int first = 0; first < C::kDimV / kChunk; first += 4) {
           uint4 codes[4];
 #pragma unroll
-          for (int i = 0; i < 4; ++i) codes[i] = load_as<uint4>(stored + Stored::offset(row, first + i));
+          for (int i = 0; i < 4; ++i)
+            codes[i] = load_as<uint4>(stored + Stored::offset(row, first + i));
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
             const uint2 low = widen(i % 2 == 0 ? codes[i / 2].x : codes[i / 2].z);

@@ -24,9 +24,10 @@ ATTN_DEVICE uint64_t evict_first_policy() {
 }
 
 ATTN_DEVICE void copy_chunk(uint32_t target, const void* source, bool real, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
-               "l"(source), "r"(real ? kChunk : 0), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
+      "l"(source), "r"(real ? kChunk : 0), "l"(policy)
+      : "memory");
 }
 
 template <int kBytes>

@@ -27,10 +27,10 @@ ATTN_DEVICE void load_tiles_transposed(uint32_t (&tiles)[4], uint32_t address) {
 // d[16, 8] += a[16, 16] * b[16, 8]
 template <attn_dtype kType>
 ATTN_DEVICE void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define ATTN_MMA(TYPES)                                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES                              \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                            \
+#define ATTN_MMA(TYPES)                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kType == ATTN_DTYPE_BF16) {
     ATTN_MMA("bf16.bf16");

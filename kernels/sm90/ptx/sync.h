@@ -87,7 +87,9 @@ ATTN_DEVICE void arrive_named(int number, int threads) {
 }
 
 // Orders ordinary accesses to shared memory before later ones by wgmma or TMA.
-ATTN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+ATTN_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // A whole warpgroup gives registers back to its block, or takes those that others gave.
 template <int kRegisters>
