@@ -47,10 +47,11 @@ class Explain(CommandTest):
         self.assertRegex(output, r"cpu_decode +rejected +it needs a CPU")
         self.assertIn("Not served", output)
 
-    def test_the_cpu_serves_every_benchmark_file(self):
-        for path in (ROOT / "bench").glob("*.json"):
-            output = self.attn(*EXPLAIN, "--workloads", path)
-            self.assertEqual(output.count("cpu_decode"), path.read_text().count('"name"'))
+    def test_every_architecture_serves_every_benchmark_row(self):
+        for name in "sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 gfx90a gfx942 cpu".split():
+            for path in (ROOT / "bench").glob("*.json"):
+                output = self.attn("explain", "--architecture", name, "--workloads", path)
+                self.assertEqual(output.count("_decode "), path.read_text().count('"name"'))
 
     def test_plain_models(self):
         self.assertEqual(self.plans(LLAMA), [LLAMA_FLAGS])

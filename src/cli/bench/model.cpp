@@ -16,7 +16,7 @@ struct Buffer {
   // Points an API struct's `x` and `x_bytes` at this buffer.
   template <typename Value>
   void bind(Value*& pointer, uint64_t& extent) const {
-    pointer = static_cast<Value*>(static_cast<void*>(data));
+    pointer = reinterpret_cast<Value*>(data);
     extent = bytes;
   }
 
