@@ -1,4 +1,4 @@
-"""Prefills two prompts and then decodes, over a paged cache. It needs NumPy, and CuPy for a GPU."""
+"""Prefills two prompts and decodes, over a paged cache. It needs NumPy, and PyTorch for a GPU."""
 
 import importlib.util
 from typing import Any
@@ -11,13 +11,21 @@ Q_HEADS, KV_HEADS, DIM, PAGE_SIZE = 8, 2, 128, 16
 PROMPTS, DECODE_STEPS = [70, 23], 8
 PAGE_TABLE = np.array([[9, 2, 7, 0, 4], [5, 1, 8, 3, 6]], np.int32)
 
-on_gpu = libattn.device_count("cuda") > 0 and importlib.util.find_spec("cupy") is not None
-xp: Any = importlib.import_module("cupy") if on_gpu else np
+on_gpu = False
+if libattn.device_count("cuda") and importlib.util.find_spec("torch"):
+    import torch
+
+    on_gpu = torch.cuda.is_available()
+
+
+def place(array: Any) -> Any:
+    return torch.asarray(array, device="cuda") if on_gpu else array
+
 
 backend = libattn.Backend("cuda" if on_gpu else "cpu")
-k_pages, v_pages = xp.empty((2, PAGE_TABLE.size, PAGE_SIZE, KV_HEADS, DIM), xp.float16)
+k_pages, v_pages = place(np.empty((2, PAGE_TABLE.size, PAGE_SIZE, KV_HEADS, DIM), np.float16))
 cache = libattn.Cache(backend, k_pages, v_pages)
-page_table = xp.asarray(PAGE_TABLE)
+page_table = place(PAGE_TABLE)
 plan = libattn.Plan(
     backend,
     q_heads=Q_HEADS,
@@ -51,15 +59,15 @@ for new_tokens in [PROMPTS] + [[1, 1]] * DECODE_STEPS:
     positions = np.concatenate([kv_lens[r] + np.arange(new_tokens[r]) for r in (0, 1)])
     slots = PAGE_TABLE[requests, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     kv_lens += new_tokens
-    new_q, new_k, new_v = (xp.asarray(x[requests, positions]) for x in (q, k, v))
+    new_q, new_k, new_v = (place(x[requests, positions]) for x in (q, k, v))
 
     # An engine schedules once for each step, and then writes and runs once for each layer.
-    step = plan.schedule(xp.asarray(np.cumsum([0, *new_tokens])), xp.asarray(kv_lens))
-    cache.write(xp.asarray(slots), new_k, new_v)
+    step = plan.schedule(place(np.cumsum([0, *new_tokens])), place(kv_lens))
+    cache.write(place(slots), new_k, new_v)
     out = step.run(new_q, cache, page_table)
 
     expected = np.stack([reference(r, p) for r, p in zip(requests, positions, strict=True)])
-    difference = (out.get() if on_gpu else out) - expected
+    difference = (out.cpu().numpy() if on_gpu else out) - expected
     worst = np.maximum(worst, np.linalg.norm(difference) / np.linalg.norm(expected))
 
 print(f"{backend.name}: prefilled {sum(PROMPTS)} tokens and decoded {DECODE_STEPS} steps")
