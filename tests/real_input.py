@@ -5,7 +5,7 @@ prefills most of the text over a paged cache, and decodes the rest one token at 
 is one request of the batch.
 
     python tests/real_input.py                # every layer
-    python tests/real_input.py --save FILE    # six layers, for a machine without the model
+    python tests/real_input.py --save FILE    # four layers, for a machine without the model
     python tests/real_input.py --load FILE
 """
 
@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 
 import libattn
 
-TOKENS, DECODED, PAGE_SIZE, SAVED_LAYERS = 256, 32, 16, 6
+TOKENS, DECODED, PAGE_SIZE, SAVED_LAYERS = 256, 32, 16, 4
 TOLERANCES = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
 
 
