@@ -18,6 +18,7 @@ install(FILES ${PROJECT_BINARY_DIR}/attn.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/
 
 if(TARGET attn_cli)
   get_target_property(rpath attn_cli INSTALL_RPATH)
+  list(JOIN rpath : rpath)
   # Setting the rpath again drops the one that conda's compiler adds to it.
   install(CODE "
     set(folder \"${CMAKE_INSTALL_BINDIR}\")
