@@ -29,7 +29,7 @@ Python_add_library(attn_python MODULE USE_SABI 3.10 WITH_SOABI wrapper.cpp nativ
                    native/backend.cpp native/cache.cpp native/plan.cpp native/tensor.cpp)
 target_include_directories(attn_python SYSTEM PRIVATE ${ATTN_DLPACK_INCLUDE_DIR})
 target_link_libraries(attn_python PRIVATE attn)
-target_link_options(attn_python PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+target_link_options(attn_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(attn_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
                       INSTALL_RPATH $ORIGIN)
 
