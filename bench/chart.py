@@ -52,8 +52,8 @@ def draw(results: list[Row], path: Path) -> None:
 
     matplotlib.rcParams.update({"font.size": 8, "text.color": INK, "svg.hashsalt": "libattn"})
     height = (len(rows) + 1) // 2
-    figure = Figure(figsize=(9.5, 1.1 + 0.19 * height), layout="constrained")
-    figure.get_layout_engine().set(wspace=0.08)
+    figure = Figure(figsize=(9.5, 1.1 + 0.19 * height))
+    figure.set_layout_engine("constrained", wspace=0.08)
     for axes, half in zip(figure.subplots(1, 2), (rows[:height], rows[height:]), strict=True):
         draw_panel(axes, half, height, limits)
     figure.suptitle(
