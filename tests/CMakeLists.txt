@@ -15,6 +15,7 @@ endforeach()
 
 add_subdirectory(contract)
 add_subdirectory(core)
+add_subdirectory(cpu)
 add_subdirectory(package)
 add_subdirectory(portable)
 add_subdirectory(schedule)
