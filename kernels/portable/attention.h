@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
       item = &workspace.prefill_items[next.item];
       head = next.head;
     }
-    attend(Task<C>{p, *item, head, wave}, launch.stages);
+    attend(Task<C>{*Wave::reread(&p), *item, head, wave}, launch.stages);
     work.begin = decode ? work.begin + 1 : next_ticket<Wave>(header, launch.workers);
   }
 }

@@ -18,12 +18,15 @@ struct Config {
   static constexpr int kWaveValues = kShapes[kId].wave_values;
   static constexpr int kDimQk = kShapes[kId].dim_qk;
   static constexpr int kDimV = kShapes[kId].dim_v;
-  static constexpr int kBlocks = kShapes[kId].blocks;
   static constexpr int kStageBytes = kShapes[kId].stage_bytes();
   static constexpr bool kVInK = kShapes[kId].v_in_k();
   static constexpr bool kDecodes = kId >= kDecode64;
 
   static constexpr int kThreads = kWaves * Wave::kLanes;
+  // For the compiler's budget of registers. On AMD shared memory runs out first.
+  static constexpr int kBlocks =
+      Wave::kLanes == 32 ? kShapes[kId].blocks
+                         : greater(kAmdSharedBytes / kShapes[kId].shared_bytes(kRows, 1), 1);
   static constexpr int kValueWaves = kDimV / kWaveValues;
   static constexpr int kRowFragments = kWaveRows / kFragment;
   static constexpr int kKeyFragments = kWaveKeys / kFragment;

@@ -13,22 +13,17 @@ constexpr bool serves(ShapeId id, const Problem& problem, attn_phase phase) {
          (id >= kDecode64 || phase == ATTN_PHASE_PREFILL);
 }
 
-constexpr int32_t shared_bytes(const Shape& shape, int32_t rows, int32_t stages) {
-  return greater(stages * shape.stage_bytes() + 2 * rows * shape.dim_qk,
-                 shape.waves * kStagedBytes);
-}
-
 // Gives up the second stage first, and then rows. Rows that only longer queries would fill go
 // before either.
 inline Launch fit_shape(ShapeId id, const Device& device, const Problem& problem,
                         attn_phase phase) {
   const Shape& shape = kShapes[id];
   const auto fits = [&](int32_t rows, int32_t stages) {
-    return shared_bytes(shape, rows, stages) <= device.shared_memory_bytes;
+    return shape.shared_bytes(rows, stages) <= device.shared_memory_bytes;
   };
 
   // With as little memory as AMD's cards have, a second block is worth more than a second stage.
-  const int32_t stages = device.shared_memory_bytes > 64 * 1024 ? 2 : 1;
+  const int32_t stages = device.shared_memory_bytes > kAmdSharedBytes ? 2 : 1;
   Launch launch{.shape = id, .phase = phase, .rows = shape.rows, .stages = stages};
   const bool spare_rows = phase == ATTN_PHASE_DECODE && problem.group.value <= shape.wave_rows;
   if (spare_rows && !fits(launch.rows, launch.stages)) launch.rows = shape.wave_rows;
@@ -36,7 +31,7 @@ inline Launch fit_shape(ShapeId id, const Device& device, const Problem& problem
   while (!fits(launch.rows, launch.stages) && launch.rows > shape.wave_rows) {
     launch.rows -= shape.wave_rows;
   }
-  launch.shared_bytes = shared_bytes(shape, launch.rows, launch.stages);
+  launch.shared_bytes = shape.shared_bytes(launch.rows, launch.stages);
 
   constexpr int32_t kReserved = 1024;  // By NVIDIA's driver, for each block.
   const int32_t blocks =

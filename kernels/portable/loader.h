@@ -2,7 +2,6 @@
 // the item's, keys outside it or on a bad page, and the padding of a head.
 #pragma once
 
-#include "kernels/common/mask.h"
 #include "kernels/common/paging.h"
 #include "kernels/portable/config.h"
 
@@ -127,8 +126,7 @@ class KeyMap {
  public:
   ATTN_DEVICE explicit KeyMap(const Task<C>& task) : end_(task.item.keys.end) {
     if (!task.sparse()) return;
-    const int32_t token = task.token(0);
-    visible_ = keys_for(task.p.problem, task.masks(), task.item, {token, token + 1});
+    visible_ = task.item.stored;
     blocks_ = selected_blocks(task.p, task.item, task.head);
   }
 

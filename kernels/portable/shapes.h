@@ -14,6 +14,8 @@ constexpr int kStagedValues = 64;
 constexpr int kStagedRowFloats = kStagedValues + 8;  // The padding spreads rows over the banks.
 constexpr int kStagedBytes = kFragment * kStagedRowFloats * 4;
 
+constexpr int kAmdSharedBytes = 64 << 10;  // For all the blocks of a compute unit.
+
 struct Shape {
   int dim_qk;  // Smaller heads are padded with zeros.
   int dim_v;
@@ -29,6 +31,9 @@ struct Shape {
 
   constexpr bool v_in_k() const { return dim_qk == 576; }
   constexpr int stage_bytes() const { return 2 * keys * (v_in_k() ? dim_qk : dim_qk + dim_v); }
+  constexpr int shared_bytes(int q_rows, int stages) const {
+    return greater(stages * stage_bytes() + 2 * q_rows * dim_qk, waves * kStagedBytes);
+  }
 };
 
 // In the order of preference.

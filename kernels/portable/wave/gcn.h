@@ -14,6 +14,15 @@ struct Gcn {
   ATTN_DEVICE static int32_t increment(int32_t* counter) { return atomicAdd(counter, 1); }
   ATTN_DEVICE static float divide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
 
+  // The kernel's first argument, at an address that the compiler knows nothing of. It would
+  // otherwise load every field at the kernel's start, and run out of scalar registers.
+  template <class Params>
+  ATTN_DEVICE static const Params* reread(const Params* /*params*/) {
+    auto* address = __builtin_amdgcn_kernarg_segment_ptr();
+    asm volatile("" : "+s"(address));
+    return static_cast<const Params*>((const void*)address);
+  }
+
   ATTN_DEVICE static char* shared() {
     extern __shared__ __attribute__((aligned(128))) char portable_shared[];
     return portable_shared;

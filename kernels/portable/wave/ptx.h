@@ -14,6 +14,12 @@ struct Ptx {
   ATTN_DEVICE static int32_t increment(int32_t* counter) { return atomicAdd(counter, 1); }
   ATTN_DEVICE static float divide(float a, float b) { return __fdividef(a, b); }
 
+  // Instructions read kernel arguments in place.
+  template <class Params>
+  ATTN_DEVICE static const Params* reread(const Params* params) {
+    return params;
+  }
+
   ATTN_DEVICE static char* shared() {
     extern __shared__ __align__(128) char portable_shared[];
     return portable_shared;
