@@ -12,9 +12,13 @@ target_compile_options(attn_emulated_module PRIVATE -Wno-unknown-pragmas -U_FORT
 set_source_files_properties(instances.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 # libattn.so finds the module already loaded.
-foreach(name emulation)
+foreach(name emulation hip_backend)
   add_executable(test_${name} ${name}_test.cpp)
   target_link_libraries(test_${name} PRIVATE attn_test_harness attn_stand_in_runtime cmocka::cmocka
                         -Wl,--no-as-needed attn_emulated_module -Wl,--as-needed)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+
+add_executable(test_architectures architectures_test.cpp)
+target_link_libraries(test_architectures PRIVATE attn_test_harness cmocka::cmocka)
+add_test(NAME architectures COMMAND test_architectures)
