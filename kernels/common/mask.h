@@ -13,15 +13,17 @@ constexpr float kLn2 = 0.6931471805599453F;
 
 namespace detail {
 
+ATTN_HD Range causal_limits(const Problem& problem, int32_t kv_len, int32_t position) {
+  return {0, problem.causal ? clamped(position + 1, 0, kv_len) : kv_len};
+}
+
 // The positions that the causal and chunk masks allow.
 ATTN_HD Range order_limits(const Problem& problem, int32_t kv_len, int32_t position) {
-  Range limits{0, problem.causal ? position + 1 : kv_len};
-  if (problem.chunked) {
-    if (position < 0) return {};
-    limits.begin = position - problem.chunk_size.remainder(position);
-    limits.end = lesser(limits.end, limits.begin + problem.chunk_size.value);
-  }
-  return intersection(limits, {0, kv_len});
+  const Range limits = causal_limits(problem, kv_len, position);
+  if (!problem.chunked) return limits;
+  if (position < 0) return {};
+  const int32_t chunk = position - problem.chunk_size.remainder(position);
+  return intersection(limits, {chunk, chunk + problem.chunk_size.value});
 }
 
 // The positions that the windows allow.
@@ -49,8 +51,12 @@ ATTN_HD Range spans_over(const MaskArrays& masks, const Item& item, Range positi
 // The keys that query `token` of the item's request sees, where there are no trees or spans.
 ATTN_HD Range plain_keys(const Problem& problem, const Item& item, int32_t token) {
   const int32_t position = item.kv_len - item.q_len + token;
-  return detail::to_keys(problem, intersection(detail::order_limits(problem, item.kv_len, position),
-                                               detail::window_limits(problem, position)));
+  const Range window = detail::window_limits(problem, position);
+  if (problem.chunked || problem.shard.size.value > 1) {
+    return detail::to_keys(
+        problem, intersection(detail::order_limits(problem, item.kv_len, position), window));
+  }
+  return intersection(detail::causal_limits(problem, item.kv_len, position), window);
 }
 
 // Every mask and score option, for one query token.

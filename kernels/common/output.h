@@ -33,7 +33,6 @@ struct RowEnd {
 
 // `sum` is the row's sum of 2^(x - max2), and `max2` is -inf if the row saw nothing.
 ATTN_HD RowEnd end_row(float max2, float sum, float sink2) {
-  if (max2 == -INFINITY || sum == 0) return {0, sink2};
   // Measure from the larger of the maximum and the sink, so that nothing overflows.
   const bool sink_leads = sink2 > max2;
   const float smaller = weight_of(-fabsf(sink2 - max2));
@@ -41,10 +40,12 @@ ATTN_HD RowEnd end_row(float max2, float sum, float sink2) {
   const float total = sum * own + (sink_leads ? 1.0F : smaller);
   const float top = sink_leads ? sink2 : max2;
 #ifdef __CUDA_ARCH__
-  return {__fdividef(own, total), top + __log2f(total)};
+  const RowEnd end{__fdividef(own, total), top + __log2f(total)};
 #else
-  return {own / total, top + log2f(total)};
+  const RowEnd end{own / total, top + log2f(total)};
 #endif
+  const bool blind = max2 == -INFINITY || sum == 0;
+  return {blind ? 0 : end.factor, blind ? sink2 : end.lse2};
 }
 
 }  // namespace attn

@@ -40,14 +40,23 @@ ATTN_HD int64_t page_entry(const RunParams& p, TableRow row, int32_t key) {
   return p.problem.paged ? p.table.pages[row.begin + column] : 0;
 }
 
-// Checks a page_entry. A bad one is reported, and gives an invalid slot.
+// Checks a page_entry. A bad one gives an invalid slot.
+ATTN_HD Slot checked_slot(const RunParams& p, TableRow row, int32_t key, int64_t page) {
+  const bool sound = static_cast<uint64_t>(page) < static_cast<uint32_t>(p.kv.num_pages);
+  return {sound ? static_cast<int32_t>(page) : -1, p.problem.paged
+                                                       ? p.problem.page_size.remainder(key)
+                                                       : static_cast<int32_t>(row.begin) + key};
+}
+
+ATTN_HD void report_bad_slot(const RunParams& p, int32_t request) {
+  report_fault(p.status, p.problem.paged ? ATTN_FAULT_PAGE : ATTN_FAULT_KV_LEN, request);
+}
+
+// The same, and reports a bad one.
 ATTN_HD Slot slot_in(const RunParams& p, int32_t request, TableRow row, int32_t key, int64_t page) {
-  if (page < 0 || page >= p.kv.num_pages) {
-    report_fault(p.status, p.problem.paged ? ATTN_FAULT_PAGE : ATTN_FAULT_KV_LEN, request);
-    return {};
-  }
-  return {static_cast<int32_t>(page), p.problem.paged ? p.problem.page_size.remainder(key)
-                                                      : static_cast<int32_t>(row.begin) + key};
+  const Slot slot = checked_slot(p, row, key, page);
+  if (!slot.valid()) report_bad_slot(p, request);
+  return slot;
 }
 
 ATTN_HD Slot find_slot(const RunParams& p, int32_t request, TableRow row, int32_t key) {

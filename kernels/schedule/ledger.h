@@ -28,7 +28,11 @@ struct Entry {
 
   int32_t first_item;  // Prefill.
   int32_t longest;     // The keys of its longest tile.
+
+  // An odd number of 16-byte words, so that neighbours lie in different banks of shared memory.
+  int32_t unused[4];
 };
+static_assert(sizeof(Entry) % 32 == 16);
 
 struct PrefixGroup {
   int32_t length;  // In positions.

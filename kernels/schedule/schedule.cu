@@ -12,7 +12,7 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kLanes;
 constexpr int kMaxSums = 4;
 // A ledger up to this long stays in shared memory, where searching it is several times faster.
-constexpr int kSharedEntries = 320;
+constexpr int kSharedEntries = 288;
 
 struct GpuBlock {
   int64_t (*warp_sums)[kMaxSums];

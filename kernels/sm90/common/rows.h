@@ -33,27 +33,22 @@ struct RowTarget {
   attn_dtype dtype;
   float lse_unit;
 
-  // Row `row` of the item, for one of its KV heads.
-  ATTN_DEVICE RowTarget(const RunParams& p, const Item& item, int kv_head, int row) {
-    if (item.partial >= 0) {
-      const int64_t partial =
-          item.partial + (kv_head - item.head_begin) * item.partial_head_stride + row;
-      values = reinterpret_cast<char*>(p.workspace.partial_out + partial * p.problem.dim_v);
-      lse = p.workspace.partial_lse + partial;
-      dtype = ATTN_DTYPE_F32;
-      lse_unit = 1;
-    } else {
-      const QueryRow query = query_row(p.problem, item.q_begin, kv_head, item.row_begin + row);
-      values = p.out.values.at(query.token, query.head);
-      lse = p.out.lse ? p.out.lse.at<float>(query.token, query.head) : nullptr;
-      dtype = p.out.dtype;
-      lse_unit = kLn2;
-    }
-  }
-
   ATTN_DEVICE void store_lse(float lse2) const {
     if (lse != nullptr) *lse = lse2 * lse_unit;
   }
 };
+
+// Row `row` of the item, for one of its KV heads.
+ATTN_DEVICE RowTarget partial_target(const RunParams& p, const Item& item, int kv_head, int row) {
+  const int64_t partial =
+      item.partial + (kv_head - item.head_begin) * item.partial_head_stride + row;
+  return {reinterpret_cast<char*>(p.workspace.partial_out + partial * p.problem.dim_v),
+          p.workspace.partial_lse + partial, ATTN_DTYPE_F32, 1};
+}
+
+ATTN_DEVICE RowTarget output_target(const RunParams& p, QueryRow query) {
+  float* lse = p.out.lse.at<float>(query.token, query.head);
+  return {p.out.values.at(query.token, query.head), p.out.lse ? lse : nullptr, p.out.dtype, kLn2};
+}
 
 }  // namespace attn::sm90

@@ -12,6 +12,9 @@ namespace attn::sm90 {
 ATTN_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 ATTN_DEVICE int first_column() { return lane_id() % 4 * 2; }
 
+// The nth of the values in half h of an accumulator.
+ATTN_DEVICE constexpr int in_half(int n, int h) { return n / 2 * 4 + 2 * h + n % 2; }
+
 // The packed row in half h of a warp whose rows start at the item's row `first`. Rows past the
 // item's end repeat its last, so that nothing needs to test for them until the store.
 ATTN_DEVICE int packed_row(const Item& item, int first, int h) {
@@ -45,16 +48,19 @@ class VisibleKeys {
   // Column c is key first_key + c.
   template <int kValues>
   ATTN_DEVICE void mask_run(float (&s)[kValues], int first_key) const {
-    const int key = first_key + first_column();
-    if (first_key + 2 * kValues > all_.end) {
-      const int ends[2] = {rows_[0].end - key, rows_[1].end - key};
+    if (first_key >= all_.begin && first_key + 2 * kValues <= all_.end) return;
+    // Through bits, since one instruction turns seven of them into predicates.
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) s[i] = column_of(i) < ends[i / 2 % 2] ? s[i] : -INFINITY;
-    }
-    if (first_key < all_.begin) {
-      const int begins[2] = {rows_[0].begin - key, rows_[1].begin - key};
+    for (int h = 0; h < 2; ++h) {
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) s[i] = column_of(i) >= begins[i / 2 % 2] ? s[i] : -INFINITY;
+      for (int first = 0; first < kValues / 2; first += 32) {
+        const int key = first_key + first_column() + column_of(in_half(first, 0));
+        const uint32_t seen = bits_before(rows_[h].end - key) & ~bits_before(rows_[h].begin - key);
+#pragma unroll
+        for (int n = first; n < lesser(first + 32, kValues / 2); ++n) {
+          s[in_half(n, h)] = (seen & 1U << (n - first)) != 0 ? s[in_half(n, h)] : -INFINITY;
+        }
+      }
     }
   }
 
@@ -68,13 +74,17 @@ class VisibleKeys {
   }
 
  private:
+  // Bit n is set if the nth value of a half lies fewer than `columns` after the first.
+  ATTN_DEVICE static uint32_t bits_before(int columns) {
+    const uint32_t limit = greater(columns, 0);
+    return __funnelshift_lc(~0U, 0, limit / 8 * 2 + lesser(limit % 8, 2U));
+  }
+
   Range rows_[2];
   Range all_;
 };
 
-// The nth of the values in half h of an accumulator, and its key.
-ATTN_DEVICE constexpr int in_half(int n, int h) { return n / 2 * 4 + 2 * h + n % 2; }
-
+// The key of the nth value in either half.
 template <class KeyOf>
 ATTN_DEVICE int key_at(int n, KeyOf key_of) {
   return key_of(first_column() + column_of(in_half(n, 0)));

@@ -36,7 +36,7 @@ class Softmax {
     bool passed = false;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      top[h] = reduce_row(s, h, [](float a, float b) { return fmaxf(a, b); });
+      top[h] = reduce_row<4>(s, h, [](float a, float b) { return fmaxf(a, b); });
       passed |= (top[h] - peak_[h]) * scale2_[h] > kHeadroom;
     }
     // One branch for both rare cases.
@@ -47,7 +47,8 @@ class Softmax {
       s[i] = weight_of(fmaf(s[i], scale2_[i / 2 % 2], offset_[i / 2 % 2]));
     }
 #pragma unroll
-    for (int h = 0; h < 2; ++h) sum_[h] += reduce_row(s, h, [](float a, float b) { return a + b; });
+    for (int h = 0; h < 2; ++h)
+      sum_[h] += reduce_row<2>(s, h, [](float a, float b) { return a + b; });
     return raised;
   }
 
@@ -71,17 +72,18 @@ class Softmax {
   // Past this logit, rounding peak * scale could push a weight out of range.
   static constexpr float kHuge = 65536;
 
-  // In two chains, which halves the latency.
-  template <int kValues, class Combine>
+  // In several chains, which do not wait for each other.
+  template <int kChains, int kValues, class Combine>
   ATTN_DEVICE static float reduce_row(const float (&s)[kValues], int h, Combine combine) {
-    float even = s[2 * h];
-    float odd = s[2 * h + 1];
+    float chains[kChains];
 #pragma unroll
-    for (int i = 4; i < kValues; i += 4) {
-      even = combine(even, s[i + 2 * h]);
-      odd = combine(odd, s[i + 2 * h + 1]);
+    for (int n = 0; n < kValues / 2; ++n) {
+      const float value = s[n / 2 * 4 + 2 * h + n % 2];
+      chains[n % kChains] = n < kChains ? value : combine(chains[n % kChains], value);
     }
-    return combine(even, odd);
+#pragma unroll
+    for (int n = 1; n < kChains; ++n) chains[0] = combine(chains[0], chains[n]);
+    return chains[0];
   }
 
   ATTN_DEVICE float peak_logit(int h) const {

@@ -46,47 +46,85 @@ ATTN_DEVICE void store_narrow(char* row, const float (&o)[kValues], int h, float
   }
 }
 
+template <int kValues>
+ATTN_DEVICE void store_floats(char* row, const float (&o)[kValues], int h, float factor,
+                              int width) {
+  auto* pairs = reinterpret_cast<float2*>(row) + lane_id() % 4;
+#pragma unroll
+  for (int j = 0; j < kValues / 4; ++j) {
+    if (8 * j < width) pairs[4 * j] = {o[4 * j + 2 * h] * factor, o[4 * j + 2 * h + 1] * factor};
+  }
+}
+
 }  // namespace detail
 
-// Stores the first `width` columns of half h, times `factor`. All lanes call it, with one `dtype`.
-template <int kValues>
-ATTN_DEVICE void store_half(char* row, attn_dtype dtype, const float (&o)[kValues], int h,
-                            float factor, int width) {
-  if (dtype == ATTN_DTYPE_BF16) {
-    detail::store_narrow<ATTN_DTYPE_BF16>(row, o, h, factor, width);
-  } else if (dtype == ATTN_DTYPE_F16) {
-    detail::store_narrow<ATTN_DTYPE_F16>(row, o, h, factor, width);
-  } else if (dtype == ATTN_DTYPE_E4M3) {
-    detail::store_narrow<ATTN_DTYPE_E4M3>(row, o, h, factor, width);
-  } else {
-    auto* pairs = reinterpret_cast<float2*>(row) + lane_id() % 4;
+// The thread's two rows of an accumulator, ended and ready to be stored. Few warps run at once, so
+// there are few branches here: the two rows hide each other's latency.
+class RowPair {
+ public:
+  // The warp has the item's 16 rows from `first` on, and their columns from `column` on.
+  ATTN_DEVICE RowPair(const RunParams& p, const Item& item, int kv_head, int first, int column,
+                      const RowTotal (&totals)[2]) {
+    const int row = first + lane_id() / 4;
+    RowTarget targets[2];
+    float sinks2[2] = {-INFINITY, -INFINITY};
+    float out_scales[2] = {1, 1};
+    const float value_scale = p.kv.v_scale[kv_head];
+    if (item.partial >= 0) {
 #pragma unroll
-    for (int j = 0; j < kValues / 4; ++j) {
-      if (8 * j < width) pairs[4 * j] = {o[4 * j + 2 * h] * factor, o[4 * j + 2 * h + 1] * factor};
+      for (int h = 0; h < 2; ++h) targets[h] = partial_target(p, item, kv_head, row + 8 * h);
+    } else {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const QueryRow query =
+            query_row(p.problem, item.q_begin, kv_head, item.row_begin + row + 8 * h);
+        targets[h] = output_target(p, query);
+        sinks2[h] = sink_log2(p.out.sinks, query.head);
+        out_scales[h] = p.out.scale[query.head];
+      }
+    }
+    dtype_ = targets[0].dtype;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const bool exists = row + 8 * h < item.row_count;
+      const RowEnd end = end_row(totals[h].base2, totals[h].sum, sinks2[h]);
+      values_[h] = targets[h].values + column * dtype_bytes(dtype_);
+      factors_[h] = __fdividef(end.factor * value_scale, out_scales[h]);
+      widths_[h] = exists ? p.problem.dim_v - column : 0;
+      if (exists && column == 0 && lane_id() % 4 == 0) targets[h].store_lse(end.lse2);
     }
   }
-}
 
-// Ends the 16 rows of a warp from the item's row `first` on, and stores their columns from
-// `column`.
-template <int kValues>
-ATTN_DEVICE void store_rows(const RunParams& p, const Item& item, int kv_head, int first,
-                            int column, const float (&o)[kValues], const RowTotal (&totals)[2]) {
-  const bool partial = item.partial >= 0;
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const int row = first + lane_id() / 4 + 8 * h;
-    const bool exists = row < item.row_count;
-    const int q_head = query_row(p.problem, 0, kv_head, item.row_begin + row).head;
-    const RowEnd end = end_row(totals[h].base2, totals[h].sum,
-                               partial ? -INFINITY : sink_log2(p.out.sinks, q_head));
-    const float factor =
-        __fdividef(end.factor * p.kv.v_scale[kv_head], partial ? 1.0F : p.out.scale[q_head]);
-    const RowTarget target(p, item, kv_head, row);
-    store_half(target.values + column * dtype_bytes(target.dtype), target.dtype, o, h, factor,
-               exists ? p.problem.dim_v - column : 0);
-    if (exists && column == 0 && lane_id() % 4 == 0) target.store_lse(end.lse2);
+  template <int kValues>
+  ATTN_DEVICE void store(const float (&o)[kValues]) const {
+    if (dtype_ == ATTN_DTYPE_BF16) {
+      store_in<ATTN_DTYPE_BF16>(o);
+    } else if (dtype_ == ATTN_DTYPE_F16) {
+      store_in<ATTN_DTYPE_F16>(o);
+    } else if (dtype_ == ATTN_DTYPE_E4M3) {
+      store_in<ATTN_DTYPE_E4M3>(o);
+    } else {
+      store_in<ATTN_DTYPE_F32>(o);
+    }
   }
-}
+
+ private:
+  template <attn_dtype kType, int kValues>
+  ATTN_DEVICE void store_in(const float (&o)[kValues]) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if constexpr (kType == ATTN_DTYPE_F32) {
+        detail::store_floats(values_[h], o, h, factors_[h], widths_[h]);
+      } else {
+        detail::store_narrow<kType>(values_[h], o, h, factors_[h], widths_[h]);
+      }
+    }
+  }
+
+  attn_dtype dtype_;
+  char* values_[2];
+  float factors_[2];
+  int widths_[2];
+};
 
 }  // namespace attn::sm90

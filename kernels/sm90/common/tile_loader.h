@@ -42,9 +42,11 @@ struct KeyRun {
 struct Share {
   int first_tile = 0;
   int step = 1;
-  unsigned panels = ~0U;
+  Range panels{0, INT32_MAX};
 };
 
+// One warp is slow at a chain of dependent instructions, so its lanes each prepare a box, before
+// the tile is free.
 template <class TileType, int kValueBytes, bool kIsV>
 class TileLoader {
  public:
@@ -55,63 +57,65 @@ class TileLoader {
         item_(item),
         run_(run),
         step_(share.step * TileType::kRows),
-        panels_(share.panels & ((1U << TileType::kPanels) - 1)),
+        panels_(intersection(share.panels, {0, TileType::kPanels})),
         key_(run.origin + share.first_tile * TileType::kRows),
         page_(look_up(key_)) {}
 
-  // Starts the next tile on its way to L2.
-  ATTN_DEVICE void prefetch_next() const {
-    if (maps_.box.value == 1 || page_ < 0 || page_ >= p_.kv.num_pages) return;
-    const Slot slot = slot_in(p_, item_.request, run_.table, box_keys(key_).begin, page_);
-    for_each_panel(slot, [](int /*panel*/, const CUtensorMap& map, int x, int y, int z, int w) {
+  // Finds the boxes of the next tile. It writes nothing, so it need not wait for the prior kernel.
+  ATTN_DEVICE void prepare() {
+    const Range keys = box_keys(key_);
+    const bool mine = lane_id() * maps_.box.value < TileType::kRows;
+    const bool needed = mine && keys.begin < item_.keys.end && keys.end > item_.keys.begin;
+    const bool by_rows = needed && (keys.begin < item_.stored.begin || keys.end > item_.stored.end);
+    row_boxes_ = __ballot_sync(kAllLanes, by_rows);
+    const Slot last = checked_slot(p_, run_.table, keys.end - 1, page_);
+    bad_slot_ = needed && !by_rows && !last.valid();
+    box_ = needed && last.valid() ? Slot{last.page, last.token + 1 - maps_.box.value}
+                                  : Slot{0, p_.kv.page_tokens};
+    page_ = look_up(key_ + step_);
+  }
+
+  // Starts the prepared tile on its way to L2.
+  ATTN_DEVICE void prefetch() const {
+    if (maps_.box.value == 1) return;
+    for_each_box([](int /*offset*/, const CUtensorMap& map, int x, int y, int z, int w) {
       prefetch_box(map, x, y, z, w);
     });
   }
 
-  // Fills `tile` with the next keys, and arrives once on `full`.
-  ATTN_DEVICE void load_next(TileType& tile, Barrier& full) {
+  // Fills `tile` with the prepared keys, and arrives once on `full`.
+  ATTN_DEVICE void load(TileType& tile, Barrier& full) {
     const int box = maps_.box.value;
     const uint32_t target = shared_address(&tile);
-    const int64_t page = page_;
-    page_ = look_up(key_ + step_);
-    if (box == 1) {
-      copy_rows(target, {0, TileType::kRows});
-    } else {
-      const Range keys = box_keys(key_);
-      const bool mine = lane_id() * box < TileType::kRows;
-      const bool needed = mine && !intersection(keys, item_.keys).empty();
-      const bool by_rows = needed && intersection(keys, item_.stored).size() < box;
-      const int boxes = __popc(__ballot_sync(kAllLanes, mine && !by_rows));
-      if (lane_id() == 0) full.expect_bytes(boxes * box * __popc(panels_) * kPanelRow);
-      if (mine && !by_rows) {
-        const Slot last =
-            needed ? slot_in(p_, item_.request, run_.table, keys.end - 1, page) : Slot{};
-        const Slot slot =
-            last.valid() ? Slot{last.page, last.token + 1 - box} : Slot{0, p_.kv.page_tokens};
-        for_each_panel(slot, [&](int panel, const CUtensorMap& map, int x, int y, int z, int w) {
-          copy_box(target + panel * TileType::kPanelBytes + lane_id() * box * kPanelRow, map, full,
-                   x, y, z, w);
-        });
-      }
-      for (unsigned rest = __ballot_sync(kAllLanes, by_rows); rest != 0; rest &= rest - 1) {
-        const int first = (__ffs(static_cast<int>(rest)) - 1) * box;
-        copy_rows(target, {first, first + box});
-      }
+    if (box > 1) {
+      if (bad_slot_) report_bad_slot(p_, item_.request);
+      const int rows = TileType::kRows - __popc(row_boxes_) * box;
+      if (elect_one()) full.expect_bytes(rows * panels_.size() * kPanelRow);
+      for_each_box([&](int offset, const CUtensorMap& map, int x, int y, int z, int w) {
+        copy_box(target + offset, map, full, x, y, z, w);
+      });
+    }
+    const int height = box > 1 ? box : TileType::kRows;
+    for (unsigned rest = box > 1 ? row_boxes_ : 1; rest != 0; rest &= rest - 1) {
+      const int first = (__ffs(static_cast<int>(rest)) - 1) * height;
+      copy_rows(target, {first, first + height});
     }
     full.arrive_as_warp();
     key_ += step_;
   }
 
  private:
+  // A tile has many pages of this size, so their loop is unrolled.
+  static constexpr int kUsualPage = 16;
+
   ATTN_DEVICE const Pages& source() const { return kIsV ? p_.kv.v : p_.kv.k; }
   ATTN_DEVICE int row_bytes() const {
     return (kIsV ? p_.problem.dim_v : p_.problem.dim_qk) * kValueBytes;
   }
 
-  // Whether a panel comes from the second part of K.
-  ATTN_DEVICE bool in_rope(int panel) const {
-    return !kIsV && p_.kv.k_rope && panel * kPanelRow >= p_.kv.k_dim * kValueBytes;
-  }
+  // The panels from first_rope_panel() on may come from a second part of K.
+  ATTN_DEVICE bool has_rope() const { return !kIsV && p_.kv.k_rope; }
+  ATTN_DEVICE int first_rope_panel() const { return p_.kv.k_dim * kValueBytes / kPanelRow; }
 
   // Lane b takes box b.
   ATTN_DEVICE Range box_keys(int first_key) const {
@@ -125,20 +129,44 @@ class TileLoader {
     return needed ? page_entry(p_, run_.table, keys.end - 1) : -1;
   }
 
-  // A dimension with a stride of 0 has length 1 in the map.
+  // One lane calls `use` with each TMA box's place in the tile, its map and its coordinates.
   template <class Use>
-  ATTN_DEVICE void for_each_panel(Slot slot, Use use) const {
+  ATTN_DEVICE void for_each_box(Use use) const {
+    const int head = uniform(run_.head);
+    const auto slot_of = [&](int b) {
+      return Slot{from_lane(box_.page, b), from_lane(box_.token, b)};
+    };
+    // A dimension with a stride of 0 has length 1 in the map.
+    const auto use_box = [&](int row, Slot slot, int panel, bool in_rope) {
+      const Pages& from = in_rope ? p_.kv.k_rope : source();
+      const CUtensorMap& map = in_rope ? maps_.k_rope : kIsV ? maps_.v : maps_.k;
+      use(panel * TileType::kPanelBytes + row * kPanelRow, map,
+          panel * kPanelRow / kValueBytes - (in_rope ? p_.kv.k_dim : 0), slot.token,
+          from.head_stride == 0 ? 0 : head, from.page_stride == 0 ? 0 : slot.page);
+    };
+    if (maps_.box.value == kUsualPage && row_boxes_ == 0 && !has_rope()) {
+      Slot slots[TileType::kRows / kUsualPage];
 #pragma unroll
-    for (int panel = 0; panel < TileType::kPanels; ++panel) {
-      if ((panels_ >> panel & 1) == 0) continue;
-      const bool rope = in_rope(panel);
-      const Pages& from = rope ? p_.kv.k_rope : source();
-      use(panel,
-          rope   ? maps_.k_rope
-          : kIsV ? maps_.v
-                 : maps_.k,
-          panel * kPanelRow / kValueBytes - (rope ? p_.kv.k_dim : 0), slot.token,
-          from.head_stride == 0 ? 0 : run_.head, from.page_stride == 0 ? 0 : slot.page);
+      for (int b = 0; b < TileType::kRows / kUsualPage; ++b) slots[b] = slot_of(b);
+      if (!elect_one()) return;
+#pragma unroll 1
+      for (int panel = panels_.begin; panel < panels_.end; ++panel) {
+#pragma unroll
+        for (int b = 0; b < TileType::kRows / kUsualPage; ++b)
+          use_box(b * kUsualPage, slots[b], panel, false);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int b = 0, row = 0; row < TileType::kRows; ++b, row += maps_.box.value) {
+      const Slot slot = slot_of(b);
+      if (!elect_one() || (row_boxes_ >> b & 1) != 0) continue;
+      const int split =
+          has_rope() ? clamped(first_rope_panel(), panels_.begin, panels_.end) : panels_.end;
+#pragma unroll 1
+      for (int panel = panels_.begin; panel < split; ++panel) use_box(row, slot, panel, false);
+#pragma unroll 1
+      for (int panel = split; panel < panels_.end; ++panel) use_box(row, slot, panel, true);
     }
   }
 
@@ -157,10 +185,11 @@ class TileLoader {
         const char* row = source().at(slot, run_.head);
 #pragma unroll
         for (int panel = 0; panel < TileType::kPanels; ++panel) {
-          if ((panels_ >> panel & 1) == 0) continue;
+          if (!panels_.contains(panel)) continue;
           const int chunk = panel * 8 + lane_id() % 8;
+          const bool in_rope = has_rope() && panel >= first_rope_panel();
           const char* from =
-              in_rope(panel) ? p_.kv.k_rope.at(slot, run_.head) - p_.kv.k_dim * kValueBytes : row;
+              in_rope ? p_.kv.k_rope.at(slot, run_.head) - p_.kv.k_dim * kValueBytes : row;
           copy_chunk(target + TileType::offset(first + i, chunk), from + chunk * kChunk,
                      slot.valid() && chunk * kChunk < row_bytes());
         }
@@ -175,9 +204,12 @@ class TileLoader {
   const Item& item_;
   const KeyRun& run_;
   int step_;
-  unsigned panels_;
+  Range panels_;
   int key_;
-  int64_t page_;  // Of this lane's box in the next tile, fetched a tile ahead.
+  int64_t page_;            // Of this lane's box in the next tile, fetched a tile ahead.
+  Slot box_;                // Where this lane's box of the prepared tile starts.
+  unsigned row_boxes_ = 0;  // Those that go row by row.
+  bool bad_slot_ = false;
 };
 
 }  // namespace attn::sm90

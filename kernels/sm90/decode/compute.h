@@ -167,7 +167,11 @@ class Computer {
     const bool partial = item.partial >= 0;
     const RowEnd end = end_row(top, blend.sum, partial ? -INFINITY : sink2);
     const float factor = __fdividef(end.factor * value_scale_, partial ? 1.0F : out_scale);
-    const RowTarget target(p_, item, head_of(item), first_row() + row);
+    const int packed = first_row() + row;
+    const RowTarget target =
+        partial ? partial_target(p_, item, head_of(item), packed)
+                : output_target(p_, query_row(p_.problem, item.q_begin, head_of(item),
+                                              item.row_begin + packed));
     store4(target.values, target.dtype, column, blend.scaled(factor));
     if (column == 0) target.store_lse(end.lse2);
   }

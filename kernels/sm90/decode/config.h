@@ -35,8 +35,8 @@ struct Config {
   static constexpr int kThreads = (1 + kRowTiles) * kWarpgroup;
   // Two blocks leave room for a block of the finish kernel.
   static constexpr int kLaunchRegisters = kSharesSm ? 112 : kRowTiles == 1 ? 255 : 168;
-  static constexpr int kLoaderRegisters = 56;
-  static constexpr int kComputeRegisters = kSharesSm ? 168 : 224;
+  static constexpr int kLoaderRegisters = kRowTiles == 1 ? 64 : 56;
+  static constexpr int kComputeRegisters = kSharesSm ? 160 : 224;
   static constexpr bool kMovesRegisters = kDim <= 128;
 
   // A place in a K or V tile. Chunks are swizzled, so that any 8 rows fall in different banks.

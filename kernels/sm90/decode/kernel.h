@@ -52,10 +52,16 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
 
   if (warp < kStreams) {
     if constexpr (C::kMovesRegisters) shrink_registers<C::kLoaderRegisters>();
-    Loader<C> loader(p, shared, stream, head_in_team);
-    for (Range left = items; !left.empty(); left.begin += kRoundItems) {
-      const int count = begin_round(p, shared, left, left.begin == items.begin);
-      loader.run(count, header.prefill_items > 0, left.size() == count);
+    const auto load = [&](auto loader) {
+      for (Range left = items; !left.empty(); left.begin += kRoundItems) {
+        const int count = begin_round(p, shared, left, left.begin == items.begin);
+        loader.run(count, header.prefill_items > 0, left.size() == count);
+      }
+    };
+    if (p.problem.sparse()) {
+      load(Loader<C, true>(p, shared, stream, head_in_team));
+    } else {
+      load(Loader<C, false>(p, shared, stream, head_in_team));
     }
   } else {
     if constexpr (C::kMovesRegisters) grow_registers<C::kComputeRegisters>();

@@ -27,7 +27,7 @@ class Computer {
       add_sums(totals);
       index = mine_.next(p_, index + 1);
       if (index < mine_.items.end) copy_queries(p_.workspace.decode_items[index]);
-      store_rows(p_, item, head_of(item), first_row(), group_ * kDimV / 2, o, totals);
+      RowPair(p_, item, head_of(item), first_row(), group_ * kDimV / 2, totals).store(o);
     }
   }
 
@@ -90,7 +90,8 @@ class Computer {
     }
   }
 
-  // Scores a tile of its own. Meanwhile it adds its half of the values of the tile before.
+  // Scores a tile of its own. In the middle it adds its half of the values of the tile before,
+  // which frees that half early and gives the rest of its own tile longer to arrive.
   template <bool kBorrows>
   ATTN_DEVICE void take_tile(Outputs& o) {
     Scores s;
@@ -98,14 +99,19 @@ class Computer {
     shared_.full[group_][kOwn].wait(own_parity_);
     wgmma_begin();
     issue_scores<kHalfPanels>(s, group_ * kHalfPanels, false);
-    issue_scores<1>(s, kRopePanel, true);
+    wgmma_commit();
+    if constexpr (kBorrows) issue_borrowed(borrowed, o);
     shared_.full[group_][kLent].wait(own_parity_);
+    own_parity_ ^= 1;
     wgmma_begin();
     issue_scores<kHalfPanels>(s, (1 - group_) * kHalfPanels, true);
+    issue_scores<1>(s, kRopePanel, true);
     wgmma_commit();
-    own_parity_ ^= 1;
-    if constexpr (kBorrows) issue_borrowed(borrowed, o);
-    wgmma_wait<kBorrows ? 1 : 0>();
+    if constexpr (kBorrows) {
+      wgmma_wait<1>();
+      release_borrowed(borrowed, o);
+    }
+    wgmma_wait<0>();
     pin(s);
 
     visible_.mask_run(s, key_);
@@ -115,10 +121,6 @@ class Computer {
     Weights w;
     pack_operands<kType>(w, s);
     send(w);
-    if constexpr (kBorrows) {
-      wgmma_wait<0>();
-      release_borrowed(borrowed, o);
-    }
     if (raised) scale_rows(o, rescale);
     issue_values(w, o, group_);
     wgmma_wait<0>();

@@ -25,11 +25,12 @@ ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& share
     const KeyRun run(p, maps, item, item.head_begin + mine.head_in_team, kKeys);
     TileLoader<LatentTile, 2, false> loader(p, maps, item, run, {stage, 2, panels_of(stage, part)});
     for (int tile = stage; tile < run.tiles; tile += 2, parity ^= 1) {
+      loader.prepare();
       // The wait for a part to come free is too short to cover a trip to memory.
-      if (mine.first_row == 0) loader.prefetch_next();
+      if (mine.first_row == 0) loader.prefetch();
       wait_for_prior_kernel();
       shared.empty[stage][part].wait(parity);
-      loader.load_next(shared.stages[stage], shared.full[stage][part]);
+      loader.load(shared.stages[stage], shared.full[stage][part]);
     }
   }
 }

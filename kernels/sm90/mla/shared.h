@@ -11,13 +11,12 @@ constexpr int kHalfPanels = 4;               // Of V.
 constexpr int kRopePanel = 2 * kHalfPanels;
 
 // Stage g holds the tiles that warpgroup g scores. Its two parts are loaded and released
-// separately: the half of V that g itself accumulates, with the RoPE panel, and the half it lends
-// to the other.
+// separately: the half of V that g itself accumulates, and the half it lends to the other. The RoPE
+// panel goes with the upper half.
 enum Part { kOwn, kLent };
 
-ATTN_DEVICE unsigned panels_of(int stage, int part) {
-  const unsigned half = 0xFU << kHalfPanels * (stage ^ part);
-  return part == kOwn ? half | 1U << kRopePanel : half;
+ATTN_DEVICE Range panels_of(int stage, int part) {
+  return stage == part ? Range{0, kHalfPanels} : Range{kHalfPanels, kRopePanel + 1};
 }
 
 struct Shared {

@@ -23,36 +23,42 @@ class Computer {
     Weights w;
     Outputs o = {};
     if (group_ == 1) pass_turn();
-    if (!next_work()) return;
-    start_work(q);
+    if (!next_work(q)) return;
     begin_turn();
     issue_scores(s, q);
     pass_turn();
+    start_rows();
     weigh_scores</*kPending=*/0>(s);
     pack_operands<C::kPvType>(w, s);
     for (;;) {
-      while (tiles_left_ > 0) {
-        if (step(q, s, w, o)) scale_rows(o, rescale_);
+      const bool between_works = tiles_left_ == 0;
+      if (between_works) {
+        work_place_.advance();
+        if (!next_work(q)) break;
       }
-      Place<kWorkStages> done = work_place_;
-      const RowTotal totals[2] = {softmax_.total(0), softmax_.total(1)};
-      work_place_.advance();
-      const bool more = next_work();
-      if (more) {
-        start_work(q);
-        step(q, s, w, o);
-      } else {
-        await_turn();
-        issue_values(o, w);
-        pass_turn();
-        await_values(o, w);
+      begin_turn();
+      issue_scores(s, q);
+      issue_values(o, w);
+      pass_turn();
+      if (between_works) {
+        const RowPair rows = end_rows();
+        start_rows();
+        wgmma_wait<0>();
+        pin(o);
+        rows.store(o);
       }
-      const Work& work = shared_.works[done.stage];
-      store_rows(p_, work.item, work.run.head, first_row_, 0, o, totals);
-      if (!more) return;
-      shared_.work_ring.release(done);
-      has_output_ = false;
+      const bool raised = weigh_scores<1>(s);
+      await_values(o, w);
+      pack_operands<C::kPvType>(w, s);
+      has_output_ = !between_works;
+      if (raised && has_output_) scale_rows(o, rescale_);
     }
+    await_turn();
+    issue_values(o, w);
+    pass_turn();
+    const RowPair rows = end_rows();
+    await_values(o, w);
+    rows.store(o);
   }
 
  private:
@@ -62,32 +68,31 @@ class Computer {
   using Weights = uint32_t[C::kKeys / 16][4];
   using Outputs = float[C::kDimV / 2];
 
-  // Adds the weights `w` to `o`, and replaces them with the next tile's. Returns whether `o` needs
-  // rescale_ to match.
-  ATTN_DEVICE bool step(const Queries& q, Scores& s, Weights& w, Outputs& o) {
-    begin_turn();
-    issue_scores(s, q);
-    issue_values(o, w);
-    pass_turn();
-    const bool raised = weigh_scores<1>(s);
-    await_values(o, w);
-    pack_operands<C::kPvType>(w, s);
-    return raised;
-  }
-
   ATTN_DEVICE const Work& work() const { return shared_.works[work_place_.stage]; }
 
-  ATTN_DEVICE bool next_work() {
+  // Waits for a work and its queries. Returns false if there is none.
+  ATTN_DEVICE bool next_work(Queries& q) {
     shared_.work_ring.wait_full(work_place_);
     tiles_left_ = uniform(work().run.tiles);
     key_ = uniform(work().run.origin);
-    return tiles_left_ > 0;
+    if (tiles_left_ == 0) return false;
+    shared_.q_ring[group_].wait_full(q_place_);
+    if constexpr (C::kQueryInRegisters) {
+      const uint32_t tile = shared_address(&shared_.q[group_][q_place_.stage]);
+      const int row = first_row_ % kGroupRows + lane_id() % 16;
+#pragma unroll
+      for (int i = 0; i < kQkSteps; ++i) {
+        load_tiles(q[i], tile + C::QueryTile::offset(row, 2 * i + lane_id() / 16));
+      }
+    } else {
+      fence_async_proxy();  // Q came by cp.async, and wgmma will read it.
+    }
+    return true;
   }
 
-  ATTN_DEVICE void start_work(Queries& q) {
+  ATTN_DEVICE void start_rows() {
     const Item& item = work().item;
     visible_.find<C::kGeneral>(p_.problem, shared_.masks, item, first_row_, item.keys);
-    shared_.q_ring[group_].wait_full(q_place_);
     float scale[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -101,18 +106,17 @@ class Computer {
       scale[h] = C::kGeneral && changes_scores(p_.problem) ? kLog2e : score_scale_[h] * kLog2e;
     }
     softmax_.start(scale);
+    if constexpr (C::kQueryInRegisters) shared_.q_ring[group_].release(q_place_);
+  }
 
-    if constexpr (C::kQueryInRegisters) {
-      const uint32_t tile = shared_address(&shared_.q[group_][q_place_.stage]);
-      const int row = first_row_ % kGroupRows + lane_id() % 16;
-#pragma unroll
-      for (int i = 0; i < kQkSteps; ++i) {
-        load_tiles(q[i], tile + C::QueryTile::offset(row, 2 * i + lane_id() / 16));
-      }
-      shared_.q_ring[group_].release(q_place_);
-    } else {
-      fence_async_proxy();  // Q came by cp.async, and wgmma will read it.
-    }
+  // Of the work before the present one.
+  ATTN_DEVICE RowPair end_rows() {
+    const int stage = (work_place_.stage + kWorkStages - 1) % kWorkStages;
+    const Work& done = shared_.works[stage];
+    const RowPair rows(p_, done.item, done.run.head, first_row_, 0,
+                       {softmax_.total(0), softmax_.total(1)});
+    shared_.work_ring.empty[stage].arrive_as_warp();
+    return rows;
   }
 
   // The warpgroups take the tensor cores in turn, through named barriers 1 and 2.
@@ -158,7 +162,6 @@ class Computer {
       }
     }
     wgmma_commit();
-    has_output_ = true;
   }
 
   // Waits for the scores, and turns them into weights. Returns whether the output needs rescale_.

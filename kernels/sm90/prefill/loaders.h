@@ -44,31 +44,51 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
   Place<kStages> at;
   for_each_work(shared, [&](const Work& work) {
     TileLoader<TileType, C::kStoredBytes, kIsV> loader(p, maps, work.item, work.run);
-    wait();
-    const int count = work.run.tiles;
+    const int count = uniform(work.run.tiles);
     for (int left = count; left > 0; --left, at.advance()) {
+      if (left == count) wait();
       if (!kIsV && left == lesser(count, kLookahead)) shared.work_wanted.arrive_as_warp();
+      loader.prepare();
       ring.wait_empty(at);
-      loader.load_next(tiles[at.stage], ring.full[at.stage]);
+      loader.load(tiles[at.stage], ring.full[at.stage]);
     }
   });
 }
 
-// Eight lanes copy each panel of a row. Rows past the item's end repeat its last.
-template <class C>
-ATTN_DEVICE void copy_queries(const RunParams& p, const Work& work, int first,
-                              typename C::QueryTile& tile) {
-  const Item& item = work.item;
-  const int bytes = p.problem.dim_qk * dtype_bytes(p.problem.q_dtype);
-#pragma unroll 2
-  for (int row = lane_id() / 8; row < kGroupRows; row += 4) {
-    const QueryRow query = query_row(p.problem, item.q_begin, work.run.head,
-                                     item.row_begin + lesser(first + row, item.row_count - 1));
+// Where a group's rows start in one part of Q. Lane l has rows l and l + 32, and rows past the
+// item's end repeat its last.
+struct QuerySources {
+  const char* rows[kGroupRows / kLanes];
+
+  ATTN_DEVICE QuerySources(const RunParams& p, const Rows& part, const Work& work, int first) {
+    const Item& item = work.item;
 #pragma unroll
-    for (int panel = 0; panel < C::QueryTile::kPanels; ++panel) {
-      const int chunk = panel * 8 + lane_id() % 8;
-      copy_chunk(shared_address(&tile) + tile.offset(row, chunk),
-                 query_bytes(p, query, chunk * kChunk), chunk * kChunk < bytes);
+    for (int i = 0; i < kGroupRows / kLanes; ++i) {
+      const int row = lesser(first + i * kLanes + lane_id(), item.row_count - 1);
+      const QueryRow query =
+          query_row(p.problem, item.q_begin, work.run.head, item.row_begin + row);
+      rows[i] = part.at(query.token, query.head);
+    }
+  }
+};
+
+// Fills bytes `span` of each row: from the sources up to `end`, and then with zeros. Eight lanes
+// copy each panel of a row.
+template <class TileType>
+ATTN_DEVICE void copy_queries(TileType& tile, const QuerySources& sources, Range span, int end) {
+  const int offset = lane_id() % 8 * kChunk;
+#pragma unroll
+  for (int i = 0; i < kGroupRows / kLanes; ++i) {
+#pragma unroll 2
+    for (int row = lane_id() / 8, pass = 0; pass < kLanes / 4; ++pass, row += 4) {
+      const char* from = from_lane(sources.rows[i], row) + (offset - span.begin);
+      const uint32_t target = shared_address(&tile) + tile.offset(i * kLanes + row, lane_id() % 8);
+#pragma unroll
+      for (int panel = 0; panel < TileType::kPanels; ++panel) {
+        if (!span.contains(panel * kPanelRow)) continue;
+        copy_chunk(target + panel * TileType::kPanelBytes, from + panel * kPanelRow,
+                   panel * kPanelRow + offset < end);
+      }
     }
   }
 }
@@ -111,22 +131,28 @@ template <class C, class Wait>
 ATTN_DEVICE void load_queries(const RunParams& p, Shared<C>& shared, Wait wait) {
   Place<C::kQueryStages> at;
   for_each_work(shared, [&](const Work& work) {
-    // The buffer may be busy for a while yet.
-    for (int row = lane_id(); row < work.item.row_count; row += kLanes) {
-      const QueryRow query =
-          query_row(p.problem, work.item.q_begin, work.run.head, work.item.row_begin + row);
-      prefetch_row(p.q.at(query.token, query.head), p.q_dim * dtype_bytes(p.problem.q_dtype));
-    }
-    wait();
+    const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype);
 #pragma unroll 1
     for (int group = 0; group < kGroups; ++group) {
+      auto& tile = shared.q[group][at.stage];
+      const QuerySources sources(p, p.q, work, group * kGroupRows);
+      if constexpr (!C::kQueryInRegisters) {
+        // The buffer is busy until just before these rows are needed.
+        for (const char* row : sources.rows) prefetch_row(row, first_part);
+      }
+      wait();
       shared.q_ring[group].wait_empty(at);
-      copy_queries<C>(p, work, group * kGroupRows, shared.q[group][at.stage]);
+      if (!p.q_rope) {
+        copy_queries(tile, sources, {0, C::kQkBytes}, first_part);
+      } else {
+        copy_queries(tile, sources, {0, first_part}, first_part);
+        copy_queries(tile, QuerySources(p, p.q_rope, work, group * kGroupRows),
+                     {first_part, C::kQkBytes}, p.problem.dim_qk * dtype_bytes(p.problem.q_dtype));
+      }
       if constexpr (C::kWidensK) {
         wait_for_copies();
         __syncwarp();  // Lanes convert rows that other lanes copied.
-        convert_queries<C>(p.problem.q_dtype, shared.q[group][at.stage],
-                           shared.query_units[group][at.stage]);
+        convert_queries<C>(p.problem.q_dtype, tile, shared.query_units[group][at.stage]);
         shared.q_ring[group].full[at.stage].arrive();
       } else {
         shared.q_ring[group].full[at.stage].arrive_after_copies();

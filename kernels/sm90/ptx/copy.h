@@ -9,43 +9,35 @@ namespace attn::sm90 {
 
 constexpr int kChunk = 16;  // Bytes in one cp.async, and in one row of an ldmatrix tile.
 
-// Copies a chunk, or writes zeros without touching `source`.
+// Copies a chunk, or writes zeros without touching `source`. It takes no L2 policy: for that form
+// ptxas 13.0 sometimes emits an illegal instruction.
 ATTN_DEVICE void copy_chunk(uint32_t target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(real ? kChunk : 0)
                : "memory");
 }
 
-// An L2 policy for data that is read once, so that it does not push out what is read again.
-ATTN_DEVICE uint64_t evict_first_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-ATTN_DEVICE void copy_chunk(uint32_t target, const void* source, bool real, uint64_t policy) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
-      "l"(source), "r"(real ? kChunk : 0), "l"(policy)
-      : "memory");
-}
-
+// Does nothing unless `wanted`, without a branch.
 template <int kBytes>
-ATTN_DEVICE void copy_word(void* target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)),
-               "l"(source), "n"(kBytes)
-               : "memory");
+ATTN_DEVICE void copy_word(void* target, const void* source, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], %2; }" ::"r"(
+          shared_address(target)),
+      "l"(source), "n"(kBytes), "r"(wanted ? 1 : 0)
+      : "memory");
 }
 
 // Waits for all of this thread's cp.async copies.
 ATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// L2 is where writes meet, so this is safe even while another kernel may still write the row.
+// L2 is where writes meet, so this is safe even while another kernel may still write there.
+ATTN_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 ATTN_DEVICE void prefetch_row(const char* row, int bytes) {
 #pragma unroll 1
-  for (int offset = 0; offset < bytes; offset += 64) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + offset));
-  }
+  for (int offset = 0; offset < bytes; offset += 64) prefetch_line(row + offset);
 }
 
 // Copies the box at these coordinates by TMA, and counts its bytes on `barrier`. What lies outside

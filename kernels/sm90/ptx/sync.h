@@ -19,6 +19,14 @@ ATTN_DEVICE int uniform(int value) { return from_lane(value, 0); }
 
 ATTN_DEVICE int warp_id() { return uniform(static_cast<int>(threadIdx.x / kLanes)); }
 
+// True in one lane. Unlike a test of the lane's number, it lets ptxas issue TMA without a loop.
+ATTN_DEVICE bool elect_one() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(chosen));
+  return chosen != 0;
+}
+
 // An mbarrier in shared memory. A phase ends when its arrivals and its expected bytes have come.
 class Barrier {
  public:
