@@ -29,7 +29,7 @@ dependencies:
   - libcurand-dev
   - shellcheck=0.11
   # group: python
-  - python=3.12
+  - python=3.10
   # group: cargo
   - rust=1.95
   # group: go

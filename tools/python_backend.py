@@ -7,8 +7,6 @@ compute capabilities such as 80,90. ATTN_SYSTEM_TOOLCHAIN=1 uses the machine's o
 import os
 import shutil
 import subprocess
-import sysconfig
-from pathlib import Path
 from typing import Any
 
 from scikit_build_core import build
@@ -54,12 +52,11 @@ def _prepare() -> dict[str, str]:
     if os.environ.get("ATTN_SYSTEM_TOOLCHAIN") == "1":
         return settings
 
-    groups = ["test"] if cuda == "OFF" else ["test", "cuda"]
-    # Distributions package Python's headers apart. For the stable ABI, any Python's will do.
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        groups.append("python")
-        settings["cmake.python-hints"] = "false"
-    _activate_toolchain(groups)
+    _activate_toolchain(["test", "python"] + ([] if cuda == "OFF" else ["cuda"]))
+    # A distribution's Python headers may be missing, or need its own compiler. The toolchain's
+    # serve every interpreter, since the module keeps to the stable ABI.
+    settings["cmake.python-hints"] = "false"
+    settings["cmake.define.Python_EXECUTABLE"] = f"{os.environ['CMAKE_PREFIX_PATH']}/bin/python3"
     return settings
 
 

@@ -36,7 +36,8 @@ install_with_rattler() {
         die "python3 has neither pip nor venv. Install one of them, or micromamba."
       pip=("$home-pip/bin/pip")
     fi
-    "${pip[@]}" install --quiet --disable-pip-version-check --target "$home" "$RATTLER"
+    PIP_ROOT_USER_ACTION=ignore "${pip[@]}" install --quiet --disable-pip-version-check \
+      --target "$home" "$RATTLER"
   fi
   PYTHONPATH=$home python3 tools/rattler_install.py "$@"
 }
