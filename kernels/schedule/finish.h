@@ -33,19 +33,18 @@ struct MergeRow {
 // Blends splits way, way + ways, ... in that order, with a batch of loads in flight at a time.
 ATTN_HD Blend blend_splits(const RunParams& p, const MergeRow& row, int32_t column, int32_t way,
                            int32_t ways) {
-  constexpr int kBatch = 5;
+  constexpr int kBatch = 6;
   Blend blend;
   for (int32_t first = way; first < row.splits(); first += kBatch * ways) {
     float lse2[kBatch];
     Float4 values[kBatch];
     float top = blend.max2;
     for (int i = 0; i < kBatch; ++i) {
-      lse2[i] = -INFINITY;
-      values[i] = {};
-      if (first + i * ways >= row.splits()) continue;
-      const int64_t partial = row.partial(first + i * ways);
-      lse2[i] = p.workspace.partial_lse[partial];
-      values[i] = load_as<Float4>(p.workspace.partial_out + partial * p.problem.dim_v + column);
+      const bool exists = first + i * ways < row.splits();
+      const int64_t partial = row.partial(exists ? first + i * ways : first);
+      const float* from = p.workspace.partial_out + partial * p.problem.dim_v + column;
+      lse2[i] = exists ? p.workspace.partial_lse[partial] : -INFINITY;
+      values[i] = exists ? load_as<Float4>(from) : Float4{};
     }
     for (const float lse : lse2) top = fmaxf(top, lse);
     blend.rebase(top);

@@ -8,9 +8,9 @@ namespace attn {
 // Starting and ending a decode item costs about as much as this many keys.
 constexpr int32_t kItemCharge = 64;
 // A decode worker is not woken for fewer keys than this.
-constexpr int32_t kMinWorkerKeys = 64;
+constexpr int32_t kMinWorkerKeys = 128;
 // Decode work on at most this many keys is never split.
-constexpr int32_t kWholeKeys = 128;
+constexpr int32_t kWholeKeys = 256;
 
 // Writing and merging a prefill split costs about as much as this many keys.
 constexpr int32_t kPrefillSplitCharge = 384;

@@ -12,7 +12,7 @@ struct Instance {
 };
 
 namespace decode {
-template <attn_dtype kKvType, int kDim, int kRowTiles>
+template <attn_dtype kKvType, int kDim>
 Instance instance();
 }
 

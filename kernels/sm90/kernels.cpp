@@ -72,7 +72,7 @@ void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& rea
 Tiling decode_tiling(const Device& device, const Problem& problem) {
   constexpr float kBytesPerNanosecond = 40;  // That one SM sustains.
   const int32_t key_bytes = 2 * sm90::decode::padded_dim(problem) * dtype_bytes(problem.kv_dtype);
-  return {.rows = sm90::decode::row_tiles(problem) * sm90::decode::kTileRows,
+  return {.rows = sm90::decode::item_rows(sm90::decode::padded_dim(problem)),
           .keys = 32,
           .workers = device.multiprocessors,
           .max_query_len = sm90::decode::max_query_len(problem.group.value),
@@ -81,7 +81,7 @@ Tiling decode_tiling(const Device& device, const Problem& problem) {
 
 Tiling prefill_tiling(const Device& device, const Problem& problem) {
   const int32_t dim = sm90::prefill::padded_dim(problem);
-  return {.rows = sm90::prefill::kRows,
+  return {.rows = sm90::prefill::groups(dim, is_fp8(problem.kv_dtype)) * sm90::prefill::kGroupRows,
           .keys = sm90::prefill::tile_keys(dim, is_fp8(problem.kv_dtype)),
           .workers = device.multiprocessors,
           .key_nanoseconds = 3 + static_cast<float>(dim) / 14};
@@ -100,15 +100,9 @@ Tiling mla_tiling(const Device& device, const Problem& problem) {
 template <attn_dtype kKvType>
 Instance decode_instance(const Problem& problem) {
   using sm90::decode::instance;
-  const bool two_tiles = sm90::decode::row_tiles(problem) == 2;
-  switch (sm90::decode::padded_dim(problem)) {
-    case 64:
-      return two_tiles ? instance<kKvType, 64, 2>() : instance<kKvType, 64, 1>();
-    case 128:
-      return two_tiles ? instance<kKvType, 128, 2>() : instance<kKvType, 128, 1>();
-    default:
-      return instance<kKvType, 256, 1>();
-  }
+  const int32_t dim = sm90::decode::padded_dim(problem);
+  if (dim == 64) return instance<kKvType, 64>();
+  return dim == 128 ? instance<kKvType, 128>() : instance<kKvType, 256>();
 }
 
 Instance choose_decode(const Problem& problem) {

@@ -1,5 +1,8 @@
-// The computing warp of a stream: an online softmax over its share of an item's keys. At the item's
-// end the four streams add up their results.
+// A computing warp: an online softmax for 16 rows over its share of an item's keys. At the item's end
+// the warps add up their results.
+//
+// A warp drains its own stream. Where an item has more than 16 rows, warps pair up: each takes one
+// tile of rows, and both read both streams.
 #pragma once
 
 #include "kernels/common/blend.h"
@@ -8,57 +11,47 @@
 
 namespace attn::sm90::decode {
 
-template <class C>
+// Without kGeneral it leaves out the rare score options, and its loop fits the instruction cache.
+template <class C, bool kGeneral>
 class Computer {
  public:
-  ATTN_DEVICE Computer(const RunParams& p, Shared<C>& shared, int stream, int row_tile,
-                       int head_in_team)
-      : p_(p),
-        shared_(shared),
-        mine_(shared.streams[stream]),
-        stream_(stream),
-        row_tile_(C::kRowTiles == 1 ? 0 : row_tile),
-        head_in_team_(head_in_team) {}
+  ATTN_DEVICE Computer(const RunParams& p, Shared<C>& shared, int warp, int head_in_team)
+      : p_(p), shared_(shared), warp_(warp), head_in_team_(head_in_team) {}
 
   ATTN_DEVICE void run(const Item& item) {
-    const int rows = lesser(item.row_count - first_row(), kTileRows);
-    if (C::kRowTiles > 1 && rows <= 0) {
-      pass_over(item);
-      return;
+    paired_ = C::kRows > kTileRows && item.row_count > kTileRows;
+    start(item);
+    for (int keys_left = item.keys.size();; place_.advance()) {
+#pragma unroll 1
+      for (int stream = paired_ ? warp_ ^ 1 : warp_;; stream = warp_) {
+        shared_.streams[stream].ring.wait_full(place_);
+        attend(item, stream);
+        if (stream == warp_) break;
+        release(stream);
+      }
+      if ((keys_left -= C::kStepKeys) <= 0) break;
+      release(warp_);
     }
-    start(item, rows);
-    for (int index = item.keys.begin;;) {
-      mine_.ring.wait_full(place_);
-      attend(item);
-      index += C::kStepKeys;
-      if (index >= item.keys.end) break;
-      mine_.ring.release(place_);
-    }
-    finish(item, rows);  // In the last stage, which is released only now.
-    mine_.ring.release(place_);
+    finish(item);  // In the last stage, which is released only now.
+    release(warp_);
+    place_.advance();
   }
 
  private:
-  ATTN_DEVICE int first_row() const { return row_tile_ * kTileRows; }
+  ATTN_DEVICE int first_row() const { return paired_ ? warp_ % 2 * kTileRows : 0; }
   ATTN_DEVICE int head_of(const Item& item) const { return item.head_begin + head_in_team_; }
 
-  // Keeps the rings turning while only the other row tile has rows.
-  ATTN_DEVICE void pass_over(const Item& item) {
-    shared_.query_ring.wait_full(query_place_);
-    shared_.query_ring.release(query_place_);
-    int index = item.keys.begin;
-    do {
-      mine_.ring.wait_full(place_);
-      mine_.ring.release(place_);
-    } while ((index += C::kStepKeys) < item.keys.end);
+  ATTN_DEVICE void release(int stream) {
+    shared_.streams[stream].ring.empty[place_.stage].arrive_as_warp(paired_ ? 1 : kStageReaders);
   }
+
+  ATTN_DEVICE static void sync_computers() { sync_named(1, C::kStreamThreads); }
 
   // Lane r keeps the constants of row r. Most items have the same heads as the one before.
   ATTN_DEVICE void load_constants(const Item& item) {
     const Problem& problem = p_.problem;
     const int kv_head = head_of(item);
-    const int q_head =
-        query_row(problem, 0, kv_head, item.row_begin + first_row() + lane_id()).head;
+    const int q_head = query_row(problem, 0, kv_head, item.row_begin + lane_id()).head;
     if (q_head == q_head_) return;
     q_head_ = q_head;
     score_scale_ = score_scale(p_, kv_head, q_head);
@@ -67,44 +60,44 @@ class Computer {
     sink2_ = sink_log2(p_.out.sinks, q_head);
   }
 
-  ATTN_DEVICE void start(const Item& item, int rows) {
+  ATTN_DEVICE void start(const Item& item) {
     load_constants(item);
-    visible_.find<true>(p_.problem, shared_.masks, item, first_row(), {0, INT32_MAX});
+    visible_.find<kGeneral>(p_.problem, shared_.masks, item, first_row(), {0, INT32_MAX});
 #pragma unroll
     for (int i = 0; i < C::kDim / 2; ++i) o_[i] = 0;
     shared_.query_ring.wait_full(query_place_);
-    queries_.load(shared_.queries[query_place_.stage] + first_row(), rows, p_.problem.q_dtype);
+    queries_.load(shared_.queries[query_place_.stage] + first_row(), item.row_count - first_row(), p_.problem.q_dtype);
     shared_.query_ring.release(query_place_);
     float scale[2];
     row_scales(scale);
 #pragma unroll
-    for (float& value : scale) value = changes_scores(p_.problem) ? kLog2e : value * kLog2e;
+    for (float& value : scale) value = kGeneral && changes_scores(p_.problem) ? kLog2e : value * kLog2e;
     softmax_.start(scale);
   }
 
   ATTN_DEVICE void row_scales(float (&scale)[2]) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h)
-      scale[h] = from_lane(score_scale_, lane_id() / 4 + 8 * h) * queries_.unit(h);
+      scale[h] = from_lane(score_scale_, first_row() + lane_id() / 4 + 8 * h) * queries_.unit(h);
   }
 
-  ATTN_DEVICE void attend(const Item& item) {
-    const int32_t* keys = mine_.keys[place_.stage];
+  ATTN_DEVICE void attend(const Item& item, int stream) {
+    const int32_t* keys = shared_.streams[stream].keys[place_.stage];
     const int key = keys[lane_id() % C::kTileKeys];
     if (__all_sync(kAllLanes, key < 0)) return;
-    const uint32_t k_tile = shared_address(shared_.stages[stream_][place_.stage].k);
+    const uint32_t k_tile = shared_address(shared_.stages[stream][place_.stage].k);
     float s[C::kTileKeys / 2];
     queries_.multiply(s, k_tile);
 
     const auto key_of = [keys](int column) { return keys[column]; };
     const ScoreOptions options{p_, shared_.masks, item, head_of(item), first_row()};
-    if (changes_scores(p_.problem)) {
+    if (kGeneral && changes_scores(p_.problem)) {
       float scale[2];
       row_scales(scale);
       options.change(s, scale, key_of);
     }
     if (!__all_sync(kAllLanes, visible_.to_all().contains(key))) {
-      if (options.needs_full_mask()) {
+      if (kGeneral && options.needs_full_mask()) {
         options.mask(s, key_of);
       } else {
         visible_.mask(s, key_of);
@@ -116,49 +109,52 @@ class Computer {
     add_values<C>(o_, s, k_tile + C::kTileBytes);
   }
 
-  ATTN_DEVICE float* scratch(int stream) const {
-    if constexpr (C::kRowTiles == 1) {
-      return reinterpret_cast<float*>(&shared_.stages[stream][place_.stage]);
-    } else {
-      return shared_.scratch + (row_tile_ * kStreams + stream) * kTileRows * C::kDim;
-    }
+  ATTN_DEVICE float* scratch(int warp) const {
+    return reinterpret_cast<float*>(&shared_.stages[warp][place_.stage]);
   }
 
-  ATTN_DEVICE void finish(const Item& item, int rows) {
-    __syncwarp();  // Every lane has read the stage that becomes the scratch.
+  ATTN_DEVICE void finish(const Item& item) {
+    const int rows = item.row_count;
+    // Every reader is done with the stage that becomes the scratch.
+    if (paired_) sync_computers();
+    __syncwarp();
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const RowTotal total = softmax_.total(h);
-      const int row = lane_id() / 4 + 8 * h;
+      const int row = first_row() + lane_id() / 4 + 8 * h;
+      if (paired_ && lane_id() % 4 == 0) shared_.totals[warp_][row ^ kTileRows] = {-INFINITY, 0};
       if (row >= rows) continue;
-      if (lane_id() % 4 == 0) shared_.totals[row_tile_][stream_][row] = total;
-      spill_row<C>(scratch(stream_), o_, h);
+      if (lane_id() % 4 == 0) shared_.totals[warp_][row] = total;
+      if (total.base2 != -INFINITY) spill_row<C>(scratch(warp_), o_, h);
     }
-    sync_named(1 + row_tile_, kWarpgroup);  // All four streams have spilled.
+    sync_computers();  // All have spilled.
     constexpr int kRowTasks = C::kDim / 4;
-    for (int first = stream_ * kLanes; first < rows * kRowTasks; first += kWarpgroup) {
+#pragma unroll 1
+    for (int first = warp_ * kLanes; first < rows * kRowTasks; first += C::kStreamThreads) {
       const int task = first + lane_id();
       store_sum(item, lesser(task / kRowTasks, rows - 1), task % kRowTasks * 4,
                 task < rows * kRowTasks);
     }
-    sync_named(1 + row_tile_, kWarpgroup);  // All have read what the others spilled.
+    sync_computers();  // All have read what the others spilled.
   }
 
-  // Adds up four values of a row over the streams.
+  // Adds up four values of a row over the warps that saw any of its keys.
   ATTN_DEVICE void store_sum(const Item& item, int row, int column, bool exists) const {
-    RowTotal totals[kStreams];
+    RowTotal totals[C::kStreams];
     float top = -INFINITY;
 #pragma unroll
-    for (int stream = 0; stream < kStreams; ++stream) {
-      totals[stream] = shared_.totals[row_tile_][stream][row];
-      top = fmaxf(top, totals[stream].base2);
+    for (int warp = 0; warp < C::kStreams; ++warp) {
+      totals[warp] = shared_.totals[warp][row];
+      top = fmaxf(top, totals[warp].base2);
     }
     Blend blend{top};
+    const int index = scratch_index<C>(row % kTileRows, column);
 #pragma unroll
-    for (int stream = 0; stream < kStreams; ++stream) {
-      const float weight = top == -INFINITY ? 0 : weight_of(totals[stream].base2 - top);
-      blend.sum += weight * totals[stream].sum;
-      blend.add(weight, load_as<Float4>(scratch(stream) + scratch_index<C>(row, column)));
+    for (int warp = 0; warp < C::kStreams; ++warp) {
+      const bool saw = totals[warp].base2 != -INFINITY;
+      const float weight = saw ? weight_of(totals[warp].base2 - top) : 0;
+      blend.sum += weight * totals[warp].sum;
+      blend.add(weight, saw ? load_as<Float4>(scratch(warp) + index) : Float4{});
     }
 
     const float sink2 = from_lane(sink2_, row);
@@ -167,21 +163,19 @@ class Computer {
     const bool partial = item.partial >= 0;
     const RowEnd end = end_row(top, blend.sum, partial ? -INFINITY : sink2);
     const float factor = __fdividef(end.factor * value_scale_, partial ? 1.0F : out_scale);
-    const int packed = first_row() + row;
     const RowTarget target =
-        partial ? partial_target(p_, item, head_of(item), packed)
+        partial ? partial_target(p_, item, head_of(item), row)
                 : output_target(p_, query_row(p_.problem, item.q_begin, head_of(item),
-                                              item.row_begin + packed));
+                                              item.row_begin + row));
     store4(target.values, target.dtype, column, blend.scaled(factor));
     if (column == 0) target.store_lse(end.lse2);
   }
 
   const RunParams& p_;
   Shared<C>& shared_;
-  typename Shared<C>::Stream& mine_;
-  int stream_;
-  int row_tile_;
+  int warp_;
   int head_in_team_;
+  bool paired_ = false;
   Place<C::kStages> place_;
   Place<C::kQueryStages> query_place_;
 

@@ -9,41 +9,43 @@
 
 namespace attn::sm90::decode {
 
-constexpr int kStreams = 4;  // Pairs of a loading warp and a computing warp.
-constexpr int kRoundItems = 28;
+constexpr int kRoundItems = 32;
+constexpr int kStageReaders = 2;  // A warp that reads a stage alone releases it twice.
 
-// kDim is the padded head size. With two row tiles, two warps compute on each stream.
-template <attn_dtype kKvType, int kPaddedDim, int kRowTileCount>
+// kDim is the padded head size.
+template <attn_dtype kKvType, int kPaddedDim>
 struct Config {
   static constexpr int kDim = kPaddedDim;
-  static constexpr int kRowTiles = kRowTileCount;
+  static constexpr int kRows = item_rows(kDim);
   static constexpr bool kFp8 = is_fp8(kKvType);
   static constexpr attn_dtype kMathType = kFp8 ? ATTN_DTYPE_F16 : kKvType;
   static constexpr int kValueBytes = dtype_bytes(kKvType);
   static constexpr int kRowBytes = kDim * kValueBytes;
 
-  static constexpr int kTileKeys = kFp8 || kDim == 64 ? 32 : 16;
+  // Pairs of a loading warp and a computing warp: as many as there are registers for.
+  static constexpr int kStreams = kDim <= 128 ? 8 : 4;
+  static constexpr int kTileKeys = kRowBytes <= 128 || kFp8 ? 32 : 16;
   static constexpr int kStepKeys = kStreams * kTileKeys;
   static constexpr int kTileBytes = kTileKeys * kRowBytes;
 
-  // Where two blocks fit on an SM, the next run's block gets ready while this run's works.
-  static constexpr bool kSharesSm = kRowTiles == 1 && kDim <= 128;
-  static constexpr int kStages = (kRowTiles == 1 ? 3 : 4) * (kRowBytes == 64 ? 3 : 2) / 2;
+  static constexpr int kStages = kRowBytes == 64 ? 4 : 3;
   static constexpr int kQueryStages = kDim == 64 ? 3 : 2;
   static constexpr int kQueryPitch = 2 * kDim + kChunk;  // Padded against bank conflicts.
 
-  static constexpr int kThreads = (1 + kRowTiles) * kWarpgroup;
-  // Two blocks leave room for a block of the finish kernel.
-  static constexpr int kLaunchRegisters = kSharesSm ? 112 : kRowTiles == 1 ? 255 : 168;
-  static constexpr int kLoaderRegisters = kRowTiles == 1 ? 64 : 56;
-  static constexpr int kComputeRegisters = kSharesSm ? 160 : 224;
-  static constexpr bool kMovesRegisters = kDim <= 128;
+  static constexpr int kStreamThreads = kStreams * kLanes;
+  static constexpr int kThreads = 2 * kStreamThreads;
+  // With eight streams, this leaves room for a block of the finish kernel.
+  static constexpr int kLaunchRegisters = kStreams == 8 ? 112 : 255;
+  static constexpr int kLoaderRegisters = 64;
+  static constexpr int kComputeRegisters = 160;
+  static constexpr bool kMovesRegisters = kStreams == 8;
 
   // A place in a K or V tile. Chunks are swizzled, so that any 8 rows fall in different banks.
   class Spot {
    public:
+    // The last operation is no sum, so that ptxas finds no uniform term: see stream_chunk.
     ATTN_DEVICE Spot(uint32_t tile, uint32_t row, uint32_t chunk)
-        : address_(tile + row * kRowBytes + (chunk ^ swizzle(row)) * kChunk) {}
+        : address_((tile + row * kRowBytes) ^ (chunk ^ swizzle(row)) * kChunk) {}
 
     // The address further on by constants that share no bits with the spot's own row and chunk.
     ATTN_DEVICE uint32_t plus(int rows, int chunks) const {
@@ -62,7 +64,8 @@ struct Config {
 
 template <class C>
 struct Shared {
-  // A warp's share of an item's output, on its way to be added to the other streams'.
+  // A warp's share of an item's output, on its way to be added to the others'. It takes the place
+  // of the item's last stage.
   using Scratch = float[kTileRows * C::kDim];
 
   struct alignas(128) Stage {
@@ -77,12 +80,10 @@ struct Shared {
     int64_t next_pages[C::kStages][C::kTileKeys];  // For the tile that will use a stage next.
   };
 
-  Stage stages[kStreams][C::kStages];
-  alignas(16) char queries[C::kQueryStages][C::kRowTiles * kTileRows][C::kQueryPitch];
-  // One row tile uses its last stage instead.
-  alignas(16) float scratch[C::kRowTiles == 1 ? 1 : C::kRowTiles * kStreams * kTileRows * C::kDim];
-  RowTotal totals[C::kRowTiles][kStreams][kTileRows];
-  Stream streams[kStreams];
+  Stage stages[C::kStreams][C::kStages];
+  alignas(16) char queries[C::kQueryStages][C::kRows][C::kQueryPitch];
+  RowTotal totals[C::kStreams][C::kRows];
+  Stream streams[C::kStreams];
   Ring<C::kQueryStages> query_ring;
 
   Item items[kRoundItems];

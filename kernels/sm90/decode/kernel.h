@@ -1,8 +1,8 @@
 // Decode on Hopper: up to 32 packed query rows against a stream of keys.
 //
-// It is bound by memory bandwidth, so its one aim is to keep loads in flight: about 100 KB on each
+// It is bound by memory bandwidth, so its one aim is to keep loads in flight: nearly 200 KB on each
 // SM, without a pause between items. A block takes one KV head of its team's items. Its keys are
-// dealt in tiles of 16 or 32 to four streams, each with a ring that one warp fills by cp.async (any
+// dealt in tiles of 16 or 32 to eight streams, each with a ring that one warp fills by cp.async (any
 // page size, zeros for absent keys) and another drains with mma.sync.
 #pragma once
 
@@ -43,14 +43,14 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
   }
 
   const int warp = warp_id();
-  const int stream = warp % kStreams;
-  if (warp / kStreams == 1 && lane_id() == 0) {
-    shared.streams[stream].ring.init(kLanes + 1, C::kRowTiles);
-    if (stream == 0) shared.query_ring.init(kWarpgroup, kStreams * C::kRowTiles);
+  const int stream = warp % C::kStreams;
+  if (warp / C::kStreams == 1 && lane_id() == 0) {
+    shared.streams[stream].ring.init(kLanes + 1, kStageReaders);
+    if (stream == 0) shared.query_ring.init(C::kStreamThreads, C::kStreams);
     if (stream == 1) shared.masks = header.masks;
   }
 
-  if (warp < kStreams) {
+  if (warp < C::kStreams) {
     if constexpr (C::kMovesRegisters) shrink_registers<C::kLoaderRegisters>();
     const auto load = [&](auto loader) {
       for (Range left = items; !left.empty(); left.begin += kRoundItems) {
@@ -65,19 +65,25 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
     }
   } else {
     if constexpr (C::kMovesRegisters) grow_registers<C::kComputeRegisters>();
-    Computer<C> computer(p, shared, stream, warp / kStreams - 1, head_in_team);
-    for (Range left = items; !left.empty(); left.begin += kRoundItems) {
-      const int count = begin_round(p, shared, left, left.begin == items.begin);
-      wait_for_prior_kernel();
-      for (int i = 0; i < count; ++i) computer.run(shared.items[i]);
+    const auto compute = [&](auto computer) {
+      for (Range left = items; !left.empty(); left.begin += kRoundItems) {
+        const int count = begin_round(p, shared, left, left.begin == items.begin);
+        wait_for_prior_kernel();
+        for (int i = 0; i < count; ++i) computer.run(shared.items[i]);
+      }
+    };
+    if (p.problem.general_scores()) {
+      compute(Computer<C, true>(p, shared, stream, head_in_team));
+    } else {
+      compute(Computer<C, false>(p, shared, stream, head_in_team));
     }
   }
 }
 
-template <attn_dtype kKvType, int kDim, int kRowTiles>
+template <attn_dtype kKvType, int kDim>
 Instance instance() {
-  using C = Config<kKvType, kDim, kRowTiles>;
-  static_assert(sizeof(Shared<C>) <= (C::kSharesSm ? 112 * 1024 + 512 : 227 * 1024));
+  using C = Config<kKvType, kDim>;
+  static_assert(sizeof(Shared<C>) <= 227 * 1024);
   return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
             cuda::launch_dependent(kernel<C>, p.workspace.teams * p.workspace.team_size,

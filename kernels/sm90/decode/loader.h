@@ -36,7 +36,7 @@ class Loader {
 #pragma unroll 1
     for (int n = 0; n < C::kStages; ++n, place.advance()) look_up(place.stage);
     wait_for_copies();
-    if constexpr (!kSparse) prefetch_first_lap();
+    if constexpr (!kSparse) prefetch_first_tile();
     __syncwarp();
     wait_for_prior_kernel();
     if (allow_next_at_once) allow_next_kernel();
@@ -129,7 +129,7 @@ class Loader {
   // Memory is idle while the prior kernel ends, so start on what the first item will read.
   ATTN_DEVICE void prefetch_queries() const {
     const Item& first = shared_.items[0];
-    if (stream_ == 0 && lane_id() < first.row_count) {
+    if (stream_ == C::kStreams - 1 && lane_id() < first.row_count) {
       const QueryRow query =
           query_row(p_.problem, first.q_begin, head_of(first), first.row_begin + lane_id());
       prefetch_row(p_.q.at(query.token, query.head), p_.q_dim * dtype_bytes(p_.problem.q_dtype));
@@ -148,29 +148,24 @@ class Loader {
       prefetch_line(table_entry(table.begin + 8 * thread));
   }
 
-  ATTN_DEVICE void prefetch_first_lap() const {
-    if (!p_.problem.paged) return;
-    Cursor at = first_step();
-    Place<C::kStages> place = place_;
+  ATTN_DEVICE void prefetch_first_tile() const {
+    const int key = next_keys_[0];
+    const Slot slot = checked_slot(p_, shared_.table_rows[0], key, found_page(place_.stage));
+    if (key < 0 || !slot.valid() || !twin_rows_ || !p_.problem.paged) return;
+    const char* k = p_.kv.k.at(slot, head_of(shared_.items[0]));
 #pragma unroll
-    for (int n = 0; n < C::kStages; ++n, place.advance(), advance(at)) {
-      if (at.item >= count_) break;
-      const int key = next_keys_[n];
-      const int64_t page = key < 0 ? -1 : found_page(place.stage);
-      if (page < 0 || page >= p_.kv.num_pages) continue;
-      const Slot slot{static_cast<int32_t>(page), p_.problem.page_size.remainder(key)};
-      const int head = head_of(shared_.items[at.item]);
-      prefetch_row(p_.kv.k.at(slot, head), p_.kv.k_dim * C::kValueBytes);
-      prefetch_row(p_.kv.v.at(slot, head), p_.problem.dim_v * C::kValueBytes);
+    for (int offset = 0; offset < C::kRowBytes; offset += 64) {
+      prefetch_line(k + offset);
+      prefetch_line(k + offset + (p_.kv.v.data - p_.kv.k.data));
     }
   }
 
-  // Each stream copies a quarter of the rows, as they are.
+  // Each stream copies four rows at a time, as they are.
   ATTN_DEVICE void load_queries(const Item& item) {
     shared_.query_ring.wait_empty(query_place_);
     const int bytes = p_.problem.dim_qk * dtype_bytes(p_.problem.q_dtype);
 #pragma unroll 1
-    for (int first_row = 4 * stream_; first_row < item.row_count; first_row += kTileRows) {
+    for (int first_row = 4 * stream_; first_row < item.row_count; first_row += 4 * C::kStreams) {
       const int row = lesser(first_row + lane_id() / 8, item.row_count - 1);
       const QueryRow query =
           query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
@@ -201,7 +196,7 @@ class Loader {
         if (first < begin || (first >= end && !ends_rows)) continue;
         const int chunk = first / kChunk + lane_id() % kRowLanes;
         const bool real = (real_rows >> row & 1) != 0 && chunk * kChunk < end;
-        copy_chunk(spot.plus(pass * kPassRows, first / kChunk), from + first, real);
+        stream_chunk(spot.plus(pass * kPassRows, first / kChunk), from + first, real);
       }
     }
   }
@@ -225,8 +220,8 @@ class Loader {
       const bool real = (real_rows >> row & 1) != 0;
 #pragma unroll
       for (int chunk = 0; chunk < C::kRowBytes / kChunk; chunk += kRowLanes) {
-        copy_chunk(spot.plus(row, chunk), k + chunk * kChunk, real);
-        copy_chunk(spot.plus(row, chunk) + C::kTileBytes, k + to_v + chunk * kChunk, real);
+        stream_chunk(spot.plus(row, chunk), k + chunk * kChunk, real);
+        stream_chunk(spot.plus(row, chunk) + C::kTileBytes, k + to_v + chunk * kChunk, real);
       }
     }
   }

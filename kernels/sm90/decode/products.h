@@ -140,10 +140,12 @@ ATTN_DEVICE void spill_row(float* scratch, const float (&o)[C::kDim / 2], int h)
 #pragma unroll
   for (int j = 0; j < C::kDim / 8; j += C::kFp8 ? 2 : 1) {
     const float* v = o + 4 * j + 2 * h;
+    // The rotation stays within 32 columns, and so needs only four addresses.
+    float* part = scratch + j / 4 * 32;
     if constexpr (C::kFp8) {
-      store_as(scratch + scratch_index<C>(row, 8 * j + 4 * t), Float4{v[0], v[4], v[1], v[5]});
+      store_as(part + scratch_index<C>(row, j % 4 * 8 + 4 * t), Float4{v[0], v[4], v[1], v[5]});
     } else {
-      store_as(scratch + scratch_index<C>(row, 8 * j + 2 * t), float2{v[0], v[1]});
+      store_as(part + scratch_index<C>(row, j % 4 * 8 + 2 * t), float2{v[0], v[1]});
     }
   }
 }

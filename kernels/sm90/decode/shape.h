@@ -15,11 +15,7 @@ constexpr int padded_dim(const Problem& problem) {
   return dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
 }
 
-// Two where one would not hold the plan's longest decode query. At size 256 two do not fit.
-constexpr int row_tiles(const Problem& problem) {
-  const int group = problem.group.value;
-  const int tokens = problem.sparse() ? 1 : lesser(problem.max_query_len, max_query_len(group));
-  return tokens * group > kTileRows && padded_dim(problem) <= 128 ? 2 : 1;
-}
+// The most rows in an item. At size 256 there is no room for the queries of a second row tile.
+constexpr int item_rows(int dim) { return dim <= 128 ? 2 * kTileRows : kTileRows; }
 
 }  // namespace attn::sm90::decode

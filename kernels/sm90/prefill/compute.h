@@ -1,7 +1,7 @@
 // A computing warpgroup: 64 rows of each of the block's works.
 //
 // Each turn it issues the scores of one tile together with the values of the tile before, and then
-// does the softmax while the other warpgroup has the tensor cores. The two tiles may belong to
+// does the softmax while another warpgroup has the tensor cores. The two tiles may belong to
 // different works, so the pipeline never drains between them.
 #pragma once
 
@@ -22,11 +22,8 @@ class Computer {
     Scores s;
     Weights w;
     Outputs o = {};
-    if (group_ == 1) pass_turn();
     if (!next_work(q)) return;
-    begin_turn();
     issue_scores(s, q);
-    pass_turn();
     start_rows();
     weigh_scores</*kPending=*/0>(s);
     pack_operands<C::kPvType>(w, s);
@@ -36,10 +33,8 @@ class Computer {
         work_place_.advance();
         if (!next_work(q)) break;
       }
-      begin_turn();
       issue_scores(s, q);
       issue_values(o, w);
-      pass_turn();
       if (between_works) {
         const RowPair rows = end_rows();
         start_rows();
@@ -53,9 +48,7 @@ class Computer {
       has_output_ = !between_works;
       if (raised && has_output_) scale_rows(o, rescale_);
     }
-    await_turn();
     issue_values(o, w);
-    pass_turn();
     const RowPair rows = end_rows();
     await_values(o, w);
     rows.store(o);
@@ -119,19 +112,10 @@ class Computer {
     return rows;
   }
 
-  // The warpgroups take the tensor cores in turn, through named barriers 1 and 2.
-  ATTN_DEVICE void pass_turn() { arrive_named(2 - group_, kGroups * kWarpgroup); }
-
-  ATTN_DEVICE void await_turn() { sync_named(1 + group_, kGroups * kWarpgroup); }
-
-  ATTN_DEVICE void begin_turn() {
-    shared_.k_ring.wait_full(k_place_);
-    await_turn();
-  }
-
   ATTN_DEVICE void issue_scores(Scores& s, const Queries& q) {
     const Operand q_tile(shared_.q[group_][q_place_.stage]);
     const Operand k(shared_.k[k_place_.stage]);
+    shared_.k_ring.wait_full(k_place_);
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < kQkSteps; ++i) {

@@ -20,18 +20,19 @@ struct Config {
 
   static constexpr int kDimV = kDim == 192 ? 128 : kDim;
   static constexpr int kQkBytes = kDim * dtype_bytes(kQk);
+  static constexpr int kGroups = groups(kDim, kWidensV);
   static constexpr int kKeys = tile_keys(kDim, kWidensV);
 
   // Q in registers spares shared memory a third of the first product's reads, and frees its buffer.
   static constexpr bool kQueryInRegisters = kQkBytes <= (kGeneral || kWidensV ? 128 : 256);
   static constexpr int kQueryStages = kQkBytes == 128 ? 2 : 1;
-  static constexpr int kStages = kDim == 64 || (kDim == 128 && !kWidensK) ? 3 : 2;
+  static constexpr int kStages = kGroups == 3 ? 6 : kDim == 64 || (kDim == 128 && !kWidensK) ? 3 : 2;
   static constexpr int kStoredStages = kDim == 256 ? 1 : 2;
 
   static constexpr int kLoaderGroups = kWidensV ? 2 : 1;
   static constexpr int kThreads = (kLoaderGroups + kGroups) * kWarpgroup;
-  static constexpr int kLoaderRegisters = 40;
-  static constexpr int kComputeRegisters = kWidensV ? 216 : 232;
+  static constexpr int kLoaderRegisters = kGroups == 3 ? 56 : 40;
+  static constexpr int kComputeRegisters = kGroups == 3 ? 152 : kWidensV ? 216 : 232;
 
   // One wgmma must fit in the registers that a thread has at launch.
   static constexpr int kPvWidth = kWidensV ? lesser(kDimV, 128) : kDimV;
@@ -54,19 +55,19 @@ template <class C>
 struct Shared {
   typename C::KTile k[C::kStages];
   typename C::VTile v[C::kStages];
-  typename C::QueryTile q[kGroups][C::kQueryStages];
+  typename C::QueryTile q[C::kGroups][C::kQueryStages];
   // Stored tiles of V, and then of K.
   alignas(1024) char stored[(C::kWidensV + C::kWidensK) * C::kStoredStages *
                                 sizeof(typename C::StoredTile) +
                             16];
-  float query_units[kGroups][C::kQueryStages][C::kWidensK ? kGroupRows : 1];
+  float query_units[C::kGroups][C::kQueryStages][C::kWidensK ? kGroupRows : 1];
 
   Work works[kWorkStages];
   MaskArrays masks;
 
   Ring<kWorkStages> work_ring;
   Barrier work_wanted;  // The K loader is near the end of the latest work.
-  Ring<C::kQueryStages> q_ring[kGroups];
+  Ring<C::kQueryStages> q_ring[C::kGroups];
   Ring<C::kStages> k_ring;
   Ring<C::kStages> v_ring;
   Ring<C::kStoredStages> stored_rings[2];

@@ -15,7 +15,7 @@ namespace attn::sm90::prefill {
 
 template <class C>
 ATTN_DEVICE void init_barriers(Shared<C>& shared) {
-  constexpr int kComputeWarps = 4 * kGroups;
+  constexpr int kComputeWarps = 4 * C::kGroups;
   shared.work_ring.init(1, kComputeWarps);
   shared.work_wanted.init(1);
   for (auto& ring : shared.q_ring) ring.init(kLanes, 4);

@@ -133,7 +133,7 @@ ATTN_DEVICE void load_queries(const RunParams& p, Shared<C>& shared, Wait wait) 
   for_each_work(shared, [&](const Work& work) {
     const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype);
 #pragma unroll 1
-    for (int group = 0; group < kGroups; ++group) {
+    for (int group = 0; group < C::kGroups; ++group) {
       auto& tile = shared.q[group][at.stage];
       const QuerySources sources(p, p.q, work, group * kGroupRows);
       if constexpr (!C::kQueryInRegisters) {

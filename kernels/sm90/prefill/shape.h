@@ -5,9 +5,7 @@
 
 namespace attn::sm90::prefill {
 
-constexpr int kGroups = 2;  // Computing warpgroups.
-constexpr int kGroupRows = 64;
-constexpr int kRows = kGroups * kGroupRows;
+constexpr int kGroupRows = 64;  // Of a computing warpgroup.
 
 // 192 stands for 192/128, which has plain 16-bit instances only.
 ATTN_HD int padded_dim(const Problem& problem) {
@@ -17,10 +15,13 @@ ATTN_HD int padded_dim(const Problem& problem) {
   return dim <= 192 && problem.dim_v <= 128 && plain ? 192 : 256;
 }
 
-// Keys in a tile, for a padded head size. At size 64, 144 keys hold a window of 128 for 16 tokens.
+// Computing warpgroups, for a padded head size. At size 64 the softmax takes longer than the
+// products, and a third warpgroup hides its latency.
+constexpr int groups(int dim, bool fp8_cache) { return dim == 64 && !fp8_cache ? 3 : 2; }
+
 constexpr int tile_keys(int dim, bool fp8_cache) {
   if (dim == 256) return fp8_cache ? 64 : 80;
-  return dim == 64 && !fp8_cache ? 144 : 128;
+  return groups(dim, fp8_cache) == 3 ? 80 : 128;
 }
 
 }  // namespace attn::sm90::prefill

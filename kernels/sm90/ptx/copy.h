@@ -9,11 +9,25 @@ namespace attn::sm90 {
 
 constexpr int kChunk = 16;  // Bytes in one cp.async, and in one row of an ldmatrix tile.
 
-// Copies a chunk, or writes zeros without touching `source`. It takes no L2 policy: for that form
-// ptxas 13.0 sometimes emits an illegal instruction.
+// Copies a chunk, or writes zeros without touching `source`.
 ATTN_DEVICE void copy_chunk(uint32_t target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(real ? kChunk : 0)
+               : "memory");
+}
+
+// An L2 policy for data that is read once, so that it does not push out what is read again.
+ATTN_DEVICE uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// copy_chunk for such data. If `target` is a sum with a warp-uniform term, ptxas 13.0 emits an
+// illegal instruction; tests/package/sass.sh looks for it.
+ATTN_DEVICE void stream_chunk(uint32_t target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
+               "l"(source), "r"(real ? kChunk : 0), "l"(evict_first_policy())
                : "memory");
 }
 

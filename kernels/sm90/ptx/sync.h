@@ -38,10 +38,10 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival for the whole warp, after all that its lanes have done.
-  ATTN_DEVICE void arrive_as_warp() {
+  // Arrivals for the whole warp, after all that its lanes have done.
+  ATTN_DEVICE void arrive_as_warp(int arrivals = 1) {
     __syncwarp();
-    if (lane_id() == 0) arrive();
+    if (lane_id() < arrivals) arrive();
   }
 
   // Arrives when this thread's earlier cp.async copies have landed.
