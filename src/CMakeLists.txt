@@ -1,8 +1,13 @@
+add_subdirectory(formats)
+
 attn_host_sources(attn_core
   api/api.cpp
   api/errors.cpp
   api/structs.cpp
   backends/cpu/backend.cpp
+  capture/capture.cpp
+  capture/metadata.cpp
+  capture/reader.cpp
   core/architectures.cpp
   core/backend.cpp
   core/buffers.cpp
@@ -16,7 +21,9 @@ attn_host_sources(attn_core
   core/require.cpp
   core/run_params.cpp
   core/schedule_params.cpp
-  core/selection.cpp)
+  core/selection.cpp
+  core/tuning.cpp)
+target_link_libraries(attn_core PRIVATE attn_formats)
 
 attn_cuda_sources(attn_backend_cuda
   backends/cuda/backend.cpp

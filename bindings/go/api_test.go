@@ -3,9 +3,12 @@ package attn_test
 // Each call, on the CPU, with results that can be worked out by hand.
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"math"
+	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -235,4 +238,31 @@ func TestCloseMayRaceWithCalls(t *testing.T) {
 	if err := <-closed; err != nil {
 		t.Error(err)
 	}
+}
+
+func TestPlanResolvesItsDefaults(t *testing.T) {
+	desc := must(cpu().NewPlan(planDesc)).Describe()
+	if desc.DimV != dim || desc.OutDType != attn.F32 || desc.DecodeKernel != "cpu_decode" ||
+		desc.PrefillKernel != "" || desc.SplitKeys == 0 {
+		t.Errorf("got %+v", desc)
+	}
+	wantClose(t, nil, []float32{desc.Scale}, []float32{0.353553})
+}
+
+func TestCaptureHoldsTheResultAndIsNoProfile(t *testing.T) {
+	plan, out, path := must(cpu().NewPlan(planDesc)), rows(0), filepath.Join(t.TempDir(), "call")
+	args := runArgs(must(schedule(plan)), out)
+	wantClose(t, plan.Run(nil, args, attn.DefaultStream), out, rows(3))
+	batch := attn.Batch{
+		NumRequests: 1, QOffsets: attn.Host([]int64{0, 1}), KVLens: attn.Host([]int32{2}),
+	}
+	threes := bytes.Repeat([]byte{0, 0, 0x40, 0x40}, dim)
+	for _, tensors := range []bool{true, false} {
+		err := plan.Capture(nil, batch, args, attn.CaptureDesc{Path: path, Tensors: tensors}, 0)
+		if err != nil || bytes.Contains(must(os.ReadFile(path)), threes) != tensors {
+			t.Errorf("with Tensors %v: the wrong contents, or error %v", tensors, err)
+		}
+	}
+	_, err := attn.NewBackend(attn.BackendDesc{Profile: path})
+	wantError(t, err, attn.ErrFile, "not a libattn tuning profile, but a capture")
 }

@@ -26,6 +26,8 @@ type BackendDesc struct {
 	SharedMemoryBytes int
 	// Such as "sm_90" or "gfx942": a backend with no device, which can only list kernels.
 	Architecture string
+	// The path of a tuning profile from attn tune. Default: $ATTN_PROFILE.
+	Profile string
 }
 
 func (d *BackendDesc) lower(c *call) sys.Attn_backend_desc {
@@ -36,6 +38,7 @@ func (d *BackendDesc) lower(c *call) sys.Attn_backend_desc {
 	s.SetMultiprocessors(c.int32("multiprocessors", d.Multiprocessors))
 	s.SetShared_memory_bytes(c.int32("shared_memory_bytes", d.SharedMemoryBytes))
 	s.SetArchitecture(c.text("architecture", d.Architecture))
+	s.SetProfile(c.text("profile", d.Profile))
 	return s
 }
 
@@ -48,6 +51,10 @@ type DeviceInfo struct {
 	Threads           int
 	Name              string
 	Architecture      string
+	// The entries of the tuning profile that are for this device and version.
+	ProfileEntries int
+	// Whether the profile is applied, and if not why. Empty without one.
+	ProfileNote string
 }
 
 // Backend is one device and its kernels.
@@ -79,6 +86,8 @@ func NewBackend(desc BackendDesc) (*Backend, error) {
 		Threads:           info.GetThreads(),
 		Name:              info.GetName(),
 		Architecture:      info.GetArchitecture(),
+		ProfileEntries:    info.GetProfile_entries(),
+		ProfileNote:       info.GetProfile_note(),
 	}
 	return backend, nil
 }

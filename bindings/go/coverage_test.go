@@ -70,7 +70,7 @@ func TestEveryConstantHasItsValue(t *testing.T) {
 		{Status(0), sys.ATTN_OK}, {ErrInvalid, sys.ATTN_ERROR_INVALID},
 		{ErrUnsupported, sys.ATTN_ERROR_UNSUPPORTED}, {ErrDevice, sys.ATTN_ERROR_DEVICE},
 		{ErrMetadata, sys.ATTN_ERROR_METADATA}, {ErrOutOfMemory, sys.ATTN_ERROR_OUT_OF_MEMORY},
-		{ErrInternal, sys.ATTN_ERROR_INTERNAL},
+		{ErrInternal, sys.ATTN_ERROR_INTERNAL}, {ErrFile, sys.ATTN_ERROR_FILE},
 		{FaultKind(0), sys.ATTN_FAULT_NONE}, {FaultOffsets, sys.ATTN_FAULT_OFFSETS},
 		{FaultQueryLen, sys.ATTN_FAULT_QUERY_LEN}, {FaultKVLen, sys.ATTN_FAULT_KV_LEN},
 		{FaultPage, sys.ATTN_FAULT_PAGE}, {FaultSlot, sys.ATTN_FAULT_SLOT},
@@ -200,9 +200,20 @@ func TestEveryArgumentFieldReachesC(t *testing.T) {
 	checkLowering[CopyArgs, sys.Attn_copy_args](t, (*CopyArgs).lower)
 	checkLowering[PlanDesc, sys.Attn_plan_desc](t, (*PlanDesc).lower)
 	checkLowering[Batch, sys.Attn_batch](t, (*Batch).lower)
+	checkLowering[CaptureDesc, sys.Attn_capture_desc](t, (*CaptureDesc).lower)
 	checkLowering[Partial, sys.Attn_partial](t, (*Partial).lower)
 	checkLowering[MergeArgs, sys.Attn_merge_args](t, (*MergeArgs).lower)
 	checkLowering(t, func(a *RunArgs, c *call) sys.Attn_run_args {
 		return a.lower(c, &Plan{}, a.Workspace.memory.device)
 	})
+}
+
+func TestEveryPlanFieldIsReadBack(t *testing.T) {
+	var desc PlanDesc
+	var c call
+	defer c.release()
+	fill(reflect.ValueOf(&desc).Elem(), new(int))
+	if got := readPlanDesc(desc.lower(&c)); got != desc {
+		t.Errorf("got %+v, want %+v", got, desc)
+	}
 }

@@ -18,6 +18,7 @@ const (
 	ErrMetadata                      // Bad metadata in device memory.
 	ErrOutOfMemory                   // Host memory ran out.
 	ErrInternal                      // A bug in libattn.
+	ErrFile                          // A file cannot be read or written, or is damaged.
 )
 
 func (s Status) Error() string { return sys.Attn_status_name(int(s)) }

@@ -1,10 +1,6 @@
 package attn
 
-import (
-	"cmp"
-
-	"libattn.invalid/attn/internal/sys"
-)
+import "libattn.invalid/attn/internal/sys"
 
 // PlanDesc gives the geometry, types, capacities and masks of a [Plan].
 //
@@ -71,6 +67,10 @@ type PlanDesc struct {
 	DecodeKernel string
 	// Default: $ATTN_PREFILL_KERNEL, or else the best that fits.
 	PrefillKernel string
+	// At most this many workers share decode work. 0: the tuning profile's, or else the kernel's.
+	DecodeWorkers int
+	// Decode splits fall on multiples of this. 0: the tuning profile's, or else the kernel's.
+	SplitKeys int
 }
 
 func (d *PlanDesc) lower(c *call) sys.Attn_plan_desc {
@@ -105,15 +105,54 @@ func (d *PlanDesc) lower(c *call) sys.Attn_plan_desc {
 	s.SetCp_interleave(c.int32("cp_interleave", d.CPInterleave))
 	s.SetDecode_kernel(c.text("decode_kernel", d.DecodeKernel))
 	s.SetPrefill_kernel(c.text("prefill_kernel", d.PrefillKernel))
+	s.SetDecode_workers(c.int32("decode_workers", d.DecodeWorkers))
+	s.SetSplit_keys(c.int32("split_keys", d.SplitKeys))
 	return s
+}
+
+func readPlanDesc(s sys.Attn_plan_desc) PlanDesc {
+	return PlanDesc{
+		QHeads:         s.GetQ_heads(),
+		KVHeads:        s.GetKv_heads(),
+		DimQK:          s.GetDim_qk(),
+		DimV:           s.GetDim_v(),
+		QDType:         DType(s.GetQ_dtype()),
+		KVDType:        DType(s.GetKv_dtype()),
+		OutDType:       DType(s.GetOut_dtype()),
+		PageSize:       s.GetPage_size(),
+		MaxRequests:    s.GetMax_requests(),
+		MaxTokens:      s.GetMax_tokens(),
+		MaxQueryLen:    s.GetMax_query_len(),
+		MaxKVLen:       s.GetMax_kv_len(),
+		Scale:          s.GetScale(),
+		Softcap:        s.GetSoftcap(),
+		Alibi:          s.GetAlibi() != 0,
+		Causal:         s.GetCausal() != 0,
+		Window:         s.GetWindow(),
+		WindowRight:    s.GetWindow_right(),
+		ChunkSize:      s.GetChunk_size(),
+		MaxTreeLen:     s.GetMax_tree_len(),
+		Spans:          s.GetSpans() != 0,
+		TopK:           s.GetTop_k(),
+		BlockSize:      s.GetBlock_size(),
+		SharedPrefixes: s.GetShared_prefixes() != 0,
+		BatchInvariant: s.GetBatch_invariant() != 0,
+		CPSize:         s.GetCp_size(),
+		CPRank:         s.GetCp_rank(),
+		CPInterleave:   s.GetCp_interleave(),
+		DecodeKernel:   sys.String_at(s.GetDecode_kernel()),
+		PrefillKernel:  sys.String_at(s.GetPrefill_kernel()),
+		DecodeWorkers:  s.GetDecode_workers(),
+		SplitKeys:      s.GetSplit_keys(),
+	}
 }
 
 // Plan holds the kernels chosen for one kind of layer.
 type Plan struct {
-	handle                    *handle
-	onGPU                     bool
-	qDType, kvDType, outDType DType
-	workspaceSize             uint64
+	handle        *handle
+	onGPU         bool
+	desc          PlanDesc
+	workspaceSize uint64
 }
 
 // NewPlan chooses and loads kernels. Call it outside graph capture.
@@ -127,7 +166,11 @@ func (b *Backend) NewPlan(desc PlanDesc) (*Plan, error) {
 		return nil, err
 	}
 	plan := &Plan{handle: newHandle(address, sys.Attn_plan_destroy), onGPU: b.onGPU()}
-	plan.qDType, plan.kvDType, plan.outDType = desc.dtypes()
+	if err := c.invoke(func() int { return sys.Attn_plan_describe(address, lowered) }); err != nil {
+		_ = plan.Close()
+		return nil, err
+	}
+	plan.desc = readPlanDesc(lowered)
 	var size uint64
 	if err := c.invoke(func() int { return sys.Attn_plan_workspace_size(address, &size) }); err != nil {
 		_ = plan.Close()
@@ -137,15 +180,9 @@ func (b *Backend) NewPlan(desc PlanDesc) (*Plan, error) {
 	return plan, nil
 }
 
-// dtypes applies the defaults.
-func (d *PlanDesc) dtypes() (q, kv, out DType) {
-	q = cmp.Or(d.QDType, BF16)
-	out = q
-	if q == E4M3 || q == E4M3FNUZ {
-		out = BF16
-	}
-	return q, cmp.Or(d.KVDType, q), cmp.Or(d.OutDType, out)
-}
+// Describe returns the plan's descriptor with every default resolved: types, scale, kernels and
+// split settings.
+func (p *Plan) Describe() PlanDesc { return p.desc }
 
 // WorkspaceSize returns the bytes that the plan's [Workspace] needs.
 func (p *Plan) WorkspaceSize() int { return int(p.workspaceSize) }

@@ -54,20 +54,20 @@ func (a *RunArgs) lower(c *call, plan *Plan, workspace uintptr) sys.Attn_run_arg
 	if a.PageTable != (PageTable{}) {
 		s.SetPage_table(a.PageTable.lower(c))
 	}
-	c.tensor("q", a.Q, plan.qDType, s.SetQ, s.SetQ_bytes, s.SetQ_token_stride, s.SetQ_head_stride)
-	c.tensor("out", a.Out, plan.outDType, s.SetOut, s.SetOut_bytes,
+	c.tensor("q", a.Q, plan.desc.QDType, s.SetQ, s.SetQ_bytes, s.SetQ_token_stride, s.SetQ_head_stride)
+	c.tensor("out", a.Out, plan.desc.OutDType, s.SetOut, s.SetOut_bytes,
 		s.SetOut_token_stride, s.SetOut_head_stride)
 	c.tensor("lse", a.LSE, F32, s.SetLse, s.SetLse_bytes,
 		s.SetLse_token_stride, s.SetLse_head_stride)
-	c.tensor("k", a.K, plan.kvDType, s.SetK, s.SetK_bytes, s.SetK_token_stride, s.SetK_head_stride)
-	c.tensor("v", a.V, plan.kvDType, s.SetV, s.SetV_bytes, s.SetV_token_stride, s.SetV_head_stride)
+	c.tensor("k", a.K, plan.desc.KVDType, s.SetK, s.SetK_bytes, s.SetK_token_stride, s.SetK_head_stride)
+	c.tensor("v", a.V, plan.desc.KVDType, s.SetV, s.SetV_bytes, s.SetV_token_stride, s.SetV_head_stride)
 	c.array("k_scale", a.KScale, F32, s.SetK_scale, s.SetK_scale_bytes)
 	c.array("v_scale", a.VScale, F32, s.SetV_scale, s.SetV_scale_bytes)
 	s.SetKv_tokens(c.int32("kv_tokens", a.KVTokens))
 	s.SetRope_dim(c.int32("rope_dim", a.RopeDim))
-	c.tensor("q_rope", a.QRope, plan.qDType, s.SetQ_rope, s.SetQ_rope_bytes,
+	c.tensor("q_rope", a.QRope, plan.desc.QDType, s.SetQ_rope, s.SetQ_rope_bytes,
 		s.SetQ_rope_token_stride, s.SetQ_rope_head_stride)
-	c.tensor("k_rope", a.KRope, plan.kvDType, s.SetK_rope, s.SetK_rope_bytes,
+	c.tensor("k_rope", a.KRope, plan.desc.KVDType, s.SetK_rope, s.SetK_rope_bytes,
 		s.SetK_rope_token_stride, s.SetK_rope_head_stride)
 	c.array("q_scale", a.QScale, F32, s.SetQ_scale, s.SetQ_scale_bytes)
 	c.array("out_scale", a.OutScale, F32, s.SetOut_scale, s.SetOut_scale_bytes)

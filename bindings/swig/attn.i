@@ -12,6 +12,7 @@
 // The library fills these.
 %immutable attn_device_info::name;
 %immutable attn_device_info::architecture;
+%immutable attn_device_info::profile_note;
 %immutable attn_kernel_info::name;
 %immutable attn_kernel_info::reasons;
 

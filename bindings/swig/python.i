@@ -52,6 +52,7 @@ SIZED(attn_fault)
 %extend attn_backend_desc {
   ~attn_backend_desc() {
     delete[] $self->architecture;
+    delete[] $self->profile;
     delete $self;
   }
 }
@@ -65,8 +66,8 @@ SIZED(attn_fault)
 
 // Whatever holds or takes a pointer is reached through handles.h, which checks it.
 %rename("$ignore", regextarget=1, %$isfunction) "^attn_(backend|cache|plan)_[a-z_]+$";
-%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|merge|kernel_explain)$";
-%rename("$ignore", regextarget=1, %$isclass) "^attn_([a-z]+_args|cache_desc|page_table|batch|partial)$";
+%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|capture|merge|kernel_explain)$";
+%rename("$ignore", regextarget=1, %$isclass) "^attn_([a-z]+_args|cache_desc|capture_desc|page_table|batch|partial)$";
 
 %include "attn.i"
 %include "bindings/python/native/handles.h"

@@ -13,7 +13,8 @@
  *  - Scales are positive fp32 values, real = stored * scale: one for the tensor (4 bytes) or one
  *    for each head. NULL means 1.
  *  - A call that takes a `stream` (cudaStream_t or hipStream_t; ignored on the CPU) only enqueues
- *    kernels, and may be captured in a graph. It does not keep the structs it is given.
+ *    kernels, and may be captured in a graph; attn_capture is the exception. No call keeps the
+ *    structs or the strings it is given.
  *  - Handles do not change after creation, and threads may share them.
  */
 #ifndef ATTN_ATTN_H
@@ -47,7 +48,8 @@ enum {
   ATTN_ERROR_DEVICE = 3,        /* The driver or the device failed. */
   ATTN_ERROR_METADATA = 4,      /* Bad metadata in device memory: see attn_fault. */
   ATTN_ERROR_OUT_OF_MEMORY = 5, /* Host memory ran out. */
-  ATTN_ERROR_INTERNAL = 6       /* A bug in libattn. */
+  ATTN_ERROR_INTERNAL = 6,      /* A bug in libattn. */
+  ATTN_ERROR_FILE = 7           /* A file cannot be read or written, or is damaged. */
 };
 
 /* The ATTN_VERSION of the loaded library. */
@@ -123,6 +125,8 @@ typedef struct attn_backend_desc {
   int32_t shared_memory_bytes; /* Use at most this much for each block. 0: the device's limit. */
   /* Such as "sm_90" or "gfx942": a backend with no device, which can only list kernels. */
   const char* architecture;
+  /* The path of a tuning profile from `attn tune`. NULL: $ATTN_PROFILE. Empty: none. */
+  const char* profile;
 } attn_backend_desc;
 
 typedef struct attn_device_info {
@@ -134,6 +138,8 @@ typedef struct attn_device_info {
   int32_t threads;
   char name[128];
   char architecture[32];
+  int32_t profile_entries; /* Those of the tuning profile that are for this device and version. */
+  char profile_note[512];  /* Whether the profile is applied, and if not why. Empty without one. */
 } attn_device_info;
 
 /* Counts the devices of one type. A missing driver, or a build without that type, counts 0. */
@@ -156,7 +162,7 @@ typedef struct attn_cache attn_cache;
  * in any strides. Slot s is token s % page_size of page s / page_size. */
 typedef struct attn_cache_desc {
   uint32_t struct_size;
-  attn_dtype dtype;
+  attn_dtype dtype; /* Default: bf16. */
   int32_t num_pages;
   int32_t page_size;
   int32_t kv_heads;
@@ -291,7 +297,7 @@ typedef struct attn_gather_args {
   int64_t v_token_stride;
   int64_t v_head_stride;
 
-  uint64_t* status;
+  uint64_t* status; /* Optional status record. */
 } attn_gather_args;
 
 /* Copies a run of each request's keys out of their pages, multiplied by the cache's scales. */
@@ -309,7 +315,7 @@ typedef struct attn_copy_args {
   const void* destinations; /* [num_pairs] */
   uint64_t destinations_bytes;
 
-  uint64_t* status;
+  uint64_t* status; /* Optional status record. */
 } attn_copy_args;
 
 /* Copies K and V within a cache. A pair may overwrite the source of an earlier pair, as when an
@@ -363,15 +369,24 @@ typedef struct attn_plan_desc {
   int32_t cp_interleave; /* 0: 1. */
   int32_t reserved;
 
-  /* Kernel names. NULL: $ATTN_DECODE_KERNEL or $ATTN_PREFILL_KERNEL, or else the best that fits. */
+  /* Kernel names. NULL: $ATTN_DECODE_KERNEL or $ATTN_PREFILL_KERNEL, or else the tuning profile's,
+   * or else the best that fits. */
   const char* decode_kernel;
   const char* prefill_kernel;
+
+  /* How decode work is split. 0: the tuning profile's setting, or else the kernel's own. */
+  int32_t decode_workers; /* At most this many blocks, or CPU tasks, share it. */
+  int32_t split_keys;     /* Splits fall on multiples of this, rounded up to suit the kernel. */
 } attn_plan_desc;
 
 /* Chooses and loads kernels. Call it outside graph capture. */
 ATTN_API attn_status attn_plan_create(const attn_backend* backend, const attn_plan_desc* desc,
                                       attn_plan** plan);
 ATTN_API attn_status attn_plan_destroy(attn_plan* plan);
+
+/* Fills `desc` with every default resolved: types, scale, kernels and split settings. The names are
+ * static strings, and prefill_kernel is NULL for a plan that needs none. */
+ATTN_API attn_status attn_plan_describe(const attn_plan* plan, attn_plan_desc* desc);
 
 /* A workspace is this much device memory, aligned to 16 bytes, with any contents. It belongs to its
  * last attn_schedule, and to one stream at a time. */
@@ -408,8 +423,9 @@ ATTN_API attn_status attn_kernel_explain(const attn_backend* backend, const attn
 
 /* ---- A step: schedule once, then run each layer ---------------------------------------------- */
 
-/* The arrays here, and the page tables, must not change from a schedule to its last run. A captured
- * graph fixes num_requests: pad a smaller batch with requests that have no queries. */
+/* Runs read these arrays too: they and the page tables must stay allocated and unchanged from a
+ * schedule until its last run has finished. A captured graph fixes num_requests: pad a smaller
+ * batch with requests that have no queries. */
 typedef struct attn_batch {
   uint32_t struct_size;
   int32_t num_requests;
@@ -451,7 +467,7 @@ typedef struct attn_batch {
   const int32_t* spans; /* Packed [spans, 2]: the first position, and one past the last. */
   uint64_t spans_bytes;
 
-  uint64_t* status;
+  uint64_t* status; /* Optional status record. */
 } attn_batch;
 
 /* Reads the batch's lengths on the device, and divides its work. */
@@ -517,7 +533,7 @@ typedef struct attn_run_args {
   const void* sinks; /* Optional [q_heads]: adds exp(sink) to each softmax's denominator. */
   uint64_t sinks_bytes;
   attn_dtype sinks_dtype; /* Default: fp32. */
-  int32_t keep_padding;
+  int32_t keep_padding;   /* Switch: see num_tokens. */
 
   const float* alibi_slopes; /* [q_heads], for plans with alibi. */
   uint64_t alibi_slopes_bytes;
@@ -529,12 +545,26 @@ typedef struct attn_run_args {
   int64_t block_indices_token_stride;
   int64_t block_indices_head_stride;
 
-  uint64_t* status;
+  uint64_t* status; /* Optional status record. */
 } attn_run_args;
 
 /* Computes one layer's attention for the scheduled batch. `cache` is NULL for a ragged plan. */
 ATTN_API attn_status attn_run(const attn_plan* plan, const attn_cache* cache,
                               const attn_run_args* args, void* stream);
+
+/* ---- Recording a run for `attn replay` ------------------------------------------------------- */
+
+typedef struct attn_capture_desc {
+  uint32_t struct_size;
+  int32_t tensors;  /* Switch: also records Q, the K and V that the run read, and its result. */
+  const char* path; /* The file is replaced whole, or not at all. */
+} attn_capture_desc;
+
+/* Writes a run and its batch to a file. Call it after attn_run, with the same arguments. It waits
+ * for `stream` and copies from the device, so it cannot be part of a graph. */
+ATTN_API attn_status attn_capture(const attn_plan* plan, const attn_cache* cache,
+                                  const attn_batch* batch, const attn_run_args* args,
+                                  const attn_capture_desc* desc, void* stream);
 
 /* ---- Merging partial results ----------------------------------------------------------------- */
 

@@ -3,6 +3,7 @@
 
 #include "src/api/errors.h"
 #include "src/api/structs.h"
+#include "src/capture/capture.h"
 #include "src/core/fault.h"
 #include "src/core/merge.h"
 #include "src/core/plan.h"
@@ -25,6 +26,7 @@ struct attn_plan {
 
 namespace {
 
+using attn::copy_text;
 using attn::deref;
 using attn::fill;
 using attn::guarded;
@@ -35,12 +37,6 @@ template <class Handle, class Make>
 void create(const char* name, Handle** result, const Make& make) {
   deref(name, result) = nullptr;
   *result = new Handle{make()};
-}
-
-// `target` starts out zeroed.
-template <class Chars>
-void copy_text(Chars& target, const std::string& source) {
-  source.copy(target, sizeof target - 1);
 }
 
 // Arguments whose page table has been read too, into `table`.
@@ -84,17 +80,7 @@ attn_status attn_backend_destroy(attn_backend* backend) {
 }
 
 attn_status attn_backend_info(const attn_backend* backend, attn_device_info* info) {
-  return guarded(__func__, [&] {
-    const attn::Device& device = deref("backend", backend).backend->device();
-    attn_device_info ours{.device_type = device.type,
-                          .device_index = device.index,
-                          .multiprocessors = device.multiprocessors,
-                          .shared_memory_bytes = device.shared_memory_bytes,
-                          .threads = backend->backend->threads()};
-    copy_text(ours.name, device.name);
-    copy_text(ours.architecture, device.architecture);
-    fill("info", info, ours);
-  });
+  return guarded(__func__, [&] { fill("info", info, deref("backend", backend).backend->info()); });
 }
 
 attn_status attn_cache_create(const attn_backend* backend, const attn_cache_desc* desc,
@@ -139,6 +125,10 @@ attn_status attn_plan_destroy(attn_plan* plan) {
   return ATTN_OK;
 }
 
+attn_status attn_plan_describe(const attn_plan* plan, attn_plan_desc* desc) {
+  return guarded(__func__, [&] { fill("desc", desc, deref("plan", plan).plan.desc()); });
+}
+
 attn_status attn_plan_workspace_size(const attn_plan* plan, uint64_t* bytes) {
   return guarded(__func__,
                  [&] { deref("bytes", bytes) = deref("plan", plan).plan.workspace_bytes(); });
@@ -180,6 +170,15 @@ attn_status attn_run(const attn_plan* plan, const attn_cache* cache, const attn_
     attn_page_table table;
     deref("plan", plan)
         .plan.run(cache != nullptr ? &cache->cache : nullptr, read_with_table(args, table), stream);
+  });
+}
+
+attn_status attn_capture(const attn_plan* plan, const attn_cache* cache, const attn_batch* batch,
+                         const attn_run_args* args, const attn_capture_desc* desc, void* stream) {
+  return guarded(__func__, [&] {
+    attn_page_table table;
+    attn::capture(deref("plan", plan).plan, cache != nullptr ? &cache->cache : nullptr,
+                  read("batch", batch), read_with_table(args, table), read("desc", desc), stream);
   });
 }
 

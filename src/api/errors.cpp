@@ -56,6 +56,8 @@ const char* attn_status_name(attn_status status) {
       return "out of memory";
     case ATTN_ERROR_INTERNAL:
       return "internal error";
+    case ATTN_ERROR_FILE:
+      return "file error";
     default:
       return "unknown status";
   }

@@ -14,9 +14,11 @@ add_executable(attn_cli
   bench/inputs.cpp bench/measure.cpp bench/model.cpp bench/normal_tensor.cpp bench/report.cpp
   bench/samples.cpp bench/targets.cpp bench/worker.cpp bench/workload.cpp bench/workload_file.cpp
   explain/choice.cpp explain/explain.cpp explain/matrix.cpp explain/model_config.cpp
-  explain/plan_flags.cpp)
-target_link_libraries(attn_cli PRIVATE attn attn_test_harness nlohmann_json::nlohmann_json
-                                       Threads::Threads ${CMAKE_DL_LIBS})
+  explain/plan_flags.cpp
+  replay/replay.cpp replay/show.cpp
+  tune/search.cpp tune/tune.cpp)
+target_link_libraries(attn_cli PRIVATE attn attn_formats attn_replay
+                                       nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(attn_cli PROPERTIES OUTPUT_NAME attn LINKER_LANGUAGE CXX
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}

@@ -7,5 +7,7 @@ int run_info(int argc, char** argv);
 int run_explain(int argc, char** argv);
 int run_check(int argc, char** argv);
 int run_bench(int argc, char** argv);
+int run_tune(int argc, char** argv);
+int run_replay(int argc, char** argv);
 
 }  // namespace attn::cli

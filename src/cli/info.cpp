@@ -17,6 +17,7 @@ void print_device(const attn_backend* backend) {
     std::printf("%d multiprocessors, %d KB of shared memory for a block\n", device.multiprocessors,
                 device.shared_memory_bytes / 1024);
   }
+  print_profile_note(device);
   for (const attn_kernel_info& kernel : explain_kernels(backend, nullptr)) {
     if (kernel.device_type != device.device_type) continue;
     std::printf("  %-24s %-8s priority %-4d %s\n", kernel.name, phase_name(kernel.phase),

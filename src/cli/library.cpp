@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 
 #include "src/cli/error.h"
 #include "src/cli/text.h"
@@ -58,6 +59,12 @@ attn_device_info device_info(const attn_backend* backend) {
   return info;
 }
 
+attn_plan_desc describe_plan(const attn_plan* plan) {
+  auto desc = sized<attn_plan_desc>();
+  require_ok(attn_plan_describe(plan, &desc));
+  return desc;
+}
+
 std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
                                               const attn_plan_desc* desc) {
   int32_t count = 0;
@@ -75,14 +82,42 @@ void add_device_flags(Options& options, attn_backend_desc* desc) {
   options.add("threads", "CPU threads (default: one for each core)", &desc->threads);
 }
 
-void KernelNames::add_flags(Options& options) {
-  options.add("decode-kernel", "NAME", "use this decode kernel (see attn info)", &decode);
-  options.add("prefill-kernel", "NAME", "use this prefill kernel", &prefill);
+void add_profile_flag(Options& options, attn_backend_desc* desc) {
+  options.add("profile", "FILE", "a tuning profile (default: $ATTN_PROFILE)",
+              [desc](const std::string& text) {
+                static std::string path;  // The descriptor outlives the options.
+                path = text;
+                desc->profile = path.c_str();
+              });
 }
 
-void KernelNames::apply(attn_plan_desc* desc) const {
+void print_profile_note(const attn_device_info& device) {
+  if (*device.profile_note != '\0') std::printf("profile   %s\n", device.profile_note);
+}
+
+KernelFlags::KernelFlags(const attn_plan_desc& desc)
+    : decode(desc.decode_kernel != nullptr ? desc.decode_kernel : ""),
+      prefill(desc.prefill_kernel != nullptr ? desc.prefill_kernel : ""),
+      decode_workers(desc.decode_workers),
+      split_keys(desc.split_keys) {}
+
+std::string KernelFlags::text() const {
+  return trim(decode + " " + prefill) +
+         format(", %d workers, splits of %d keys", decode_workers, split_keys);
+}
+
+void KernelFlags::add_flags(Options& options) {
+  options.add("decode-kernel", "NAME", "use this decode kernel (see attn info)", &decode);
+  options.add("prefill-kernel", "NAME", "use this prefill kernel", &prefill);
+  options.add("decode-workers", "share decode work among at most this many", &decode_workers);
+  options.add("split-keys", "split decode work on multiples of this many keys", &split_keys);
+}
+
+void KernelFlags::apply(attn_plan_desc* desc) const {
   desc->decode_kernel = c_str_or_null(decode);
   desc->prefill_kernel = c_str_or_null(prefill);
+  desc->decode_workers = decode_workers;
+  desc->split_keys = split_keys;
 }
 
 const char* device_type_name(attn_device_type type) { return kDeviceTypes.at(type); }

@@ -34,6 +34,7 @@ inline const char* c_str_or_null(const std::string& text) {
 Backend create_backend(const attn_backend_desc& desc);
 Plan create_plan(const attn_backend* backend, const attn_plan_desc& desc);
 attn_device_info device_info(const attn_backend* backend);
+attn_plan_desc describe_plan(const attn_plan* plan);
 
 // What the library makes of each kernel for `desc`, which may be null.
 std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
@@ -42,9 +43,23 @@ std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
 // --device and --threads.
 void add_device_flags(Options& options, attn_backend_desc* desc);
 
-struct KernelNames {
+void add_profile_flag(Options& options, attn_backend_desc* desc);
+// Says whether the backend's tuning profile is applied, if it has one.
+void print_profile_note(const attn_device_info& device);
+
+// A plan's kernels and split settings.
+struct KernelFlags {
   std::string decode;
   std::string prefill;
+  int32_t decode_workers = 0;
+  int32_t split_keys = 0;
+
+  KernelFlags() = default;
+  explicit KernelFlags(const attn_plan_desc& desc);
+  bool operator==(const KernelFlags&) const = default;
+
+  [[nodiscard]] bool empty() const { return *this == KernelFlags(); }
+  [[nodiscard]] std::string text() const;
 
   void add_flags(Options& options);
   // `desc` then points into this object.

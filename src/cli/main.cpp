@@ -1,4 +1,5 @@
-// The attn command. It reaches the library through the public header alone.
+// The attn command. It reaches the library through the public header alone, and shares only the
+// file formats with it.
 #include <array>
 #include <cstdio>
 #include <string>
@@ -7,6 +8,7 @@
 #include "src/cli/commands.h"
 #include "src/cli/error.h"
 #include "src/cli/text.h"
+#include "src/core/error.h"
 
 namespace attn::cli {
 namespace {
@@ -22,6 +24,8 @@ constexpr std::array kCommands = {
     Command{"explain", "show the kernels that a plan or a model would get, and why", run_explain},
     Command{"check", "test every kernel of a device against float64", run_check},
     Command{"bench", "time workloads against their floor, target and best peer", run_bench},
+    Command{"tune", "find the fastest kernels and splits, and write a tuning profile", run_tune},
+    Command{"replay", "run a captured call again, compare it with float64 and time it", run_replay},
 };
 
 void print_usage(FILE* stream) {
@@ -73,7 +77,10 @@ int main(int argc, char** argv) {
   } catch (const InputError& error) {
     return fail(error, kExitBadInput);
   } catch (const LibraryError& error) {
-    return fail(error, error.status == ATTN_ERROR_INVALID ? kExitBadInput : kExitFailure);
+    const bool fixable = error.status == ATTN_ERROR_INVALID || error.status == ATTN_ERROR_FILE;
+    return fail(error, fixable ? kExitBadInput : kExitFailure);
+  } catch (const attn::Error& error) {  // From the file formats.
+    return fail(error, kExitBadInput);
   } catch (const std::exception& error) {
     return fail(error, kExitFailure);
   }

@@ -44,6 +44,11 @@ void Options::add(const char* name, const char* help, bool* given) {
   add(name, nullptr, help, [given](const std::string&) { *given = true; });
 }
 
+void Options::add_operand(const char* placeholder, std::string* value) {
+  operand_name_ = placeholder;
+  operand_ = value;
+}
+
 bool Options::parse(int argc, char** argv) const {
   constexpr int kFirstFlag = 256;  // Above every character that getopt_long returns.
   std::vector<option> table = {{"help", no_argument, nullptr, 'h'}};
@@ -57,7 +62,12 @@ bool Options::parse(int argc, char** argv) const {
   while (true) {
     const int word = optind == 0 ? 1 : optind;
     const int code = getopt_long(argc, argv, "+:h", table.data(), nullptr);
-    if (code == -1) break;
+    if (code == -1) {
+      if (optind == argc || operand_ == nullptr || !operand_->empty()) break;
+      *operand_ = argv[optind++];
+      if (optind == argc) break;
+      continue;
+    }
     if (code == 'h') {
       print_help();
       return false;
@@ -73,6 +83,8 @@ bool Options::parse(int argc, char** argv) const {
     }
   }
   if (optind < argc) refuse(argv[optind]);
+  if (operand_ != nullptr && operand_->empty())
+    throw InputError(format("give a %s", operand_name_));
   return true;
 }
 

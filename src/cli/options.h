@@ -21,6 +21,9 @@ class Options {
   void add(const char* name, const char* help, double* amount);  // A number, at least 0.
   void add(const char* name, const char* help, bool* given);
 
+  // The one word that is not a flag, which must be given.
+  void add_operand(const char* placeholder, std::string* value);
+
   // Calls the handlers in the order of the command line, whose first word is the command's name.
   // Returns false when it printed the help instead.
   [[nodiscard]] bool parse(int argc, char** argv) const;
@@ -38,6 +41,8 @@ class Options {
 
   std::string usage_;
   std::vector<Flag> flags_;
+  const char* operand_name_ = nullptr;
+  std::string* operand_ = nullptr;
 };
 
 int32_t parse_count(const std::string& text);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 namespace attn {
 namespace {
@@ -26,6 +27,11 @@ const Platform& platform_of(attn_device_type type) {
 }
 
 }  // namespace
+
+void Executor::download(void* /*to*/, const void* /*from*/, uint64_t /*bytes*/,
+                        void* /*stream*/) const {
+  fail(ATTN_ERROR_UNSUPPORTED, "this backend cannot copy to the host, which a capture needs");
+}
 
 const char* device_type_name(attn_device_type type) {
   if (type == ATTN_DEVICE_CPU) return "CPU";
@@ -58,6 +64,22 @@ Backend::Backend(const attn_backend_desc& desc) {
     open(platform_of(desc.device_type), desc);
   }
   if (device_.type != ATTN_DEVICE_CPU) threads_ = 0;
+
+  const char* profile = desc.profile != nullptr ? desc.profile : std::getenv("ATTN_PROFILE");
+  if (profile != nullptr && *profile != '\0') profile_ = Profile(profile, info(), has_device());
+}
+
+attn_device_info Backend::info() const {
+  attn_device_info info{.device_type = device_.type,
+                        .device_index = device_.index,
+                        .multiprocessors = device_.multiprocessors,
+                        .shared_memory_bytes = device_.shared_memory_bytes,
+                        .threads = threads_,
+                        .profile_entries = profile_.entries()};
+  copy_text(info.name, device_.name);
+  copy_text(info.architecture, device_.architecture);
+  copy_text(info.profile_note, profile_.note());
+  return info;
 }
 
 void Backend::require_device() const {

@@ -4,6 +4,7 @@
 #include "kernels/cache/cache.h"
 #include "kernels/merge/merge.h"
 #include "src/core/kernel.h"
+#include "src/core/tuning.h"
 
 #include <memory>
 #include <utility>
@@ -25,6 +26,9 @@ class Executor {
   virtual void gather(const GatherParams& params, void* stream) const = 0;
   virtual void copy(const CopyParams& params, void* stream) const = 0;
   virtual void merge(const MergeParams& params, void* stream) const = 0;
+
+  // Waits for the stream, and copies to the host. By default it is unsupported.
+  virtual void download(void* to, const void* from, uint64_t bytes, void* stream) const;
 };
 
 // One type of device.
@@ -52,7 +56,8 @@ class Backend {
   explicit Backend(const attn_backend_desc& desc);
 
   const Device& device() const { return device_; }
-  int32_t threads() const { return threads_; }  // 0 on a GPU.
+  const Profile& profile() const { return profile_; }
+  attn_device_info info() const;
 
   // False for a backend that only names an architecture.
   bool has_device() const { return executor_ != nullptr; }
@@ -65,7 +70,8 @@ class Backend {
   void set_device(Device device, const attn_backend_desc& desc);
 
   Device device_;
-  int32_t threads_ = 0;
+  int32_t threads_ = 0;  // 0 on a GPU.
+  Profile profile_;
   std::unique_ptr<Executor> executor_;
 };
 

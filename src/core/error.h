@@ -35,6 +35,12 @@ std::string text(const Parts&... parts) {
   return joined;
 }
 
+// Into a character array of the API, which starts out zeroed. What does not fit is cut.
+template <class Chars>
+void copy_text(Chars& target, const std::string& source) {
+  source.copy(target, sizeof target - 1);
+}
+
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(attn_status status, const Parts&... parts) {
   throw Error(status, text(parts...));

@@ -15,8 +15,8 @@ const KernelCode* code_of(const Judgement* chosen) {
   return chosen != nullptr ? chosen->code : nullptr;
 }
 
-Tiling tiling_of(const Judgement* chosen, const Device& device, const Problem& problem) {
-  return chosen != nullptr ? chosen->kernel->tiling(device, problem) : Tiling{};
+const char* name_of(const Judgement* chosen) {
+  return chosen != nullptr ? chosen->kernel->name : nullptr;
 }
 
 }  // namespace
@@ -33,10 +33,14 @@ Plan::Plan(std::shared_ptr<const Backend> backend, const Problem& problem,
            const Selection& selection)
     : backend_(std::move(backend)),
       problem_(problem),
+      desc_(describe(problem)),
       decode_(code_of(selection.chosen(ATTN_PHASE_DECODE))),
       prefill_(code_of(selection.chosen(ATTN_PHASE_PREFILL))),
-      layout_(problem, tiling_of(selection.chosen(ATTN_PHASE_DECODE), backend_->device(), problem),
-              tiling_of(selection.chosen(ATTN_PHASE_PREFILL), backend_->device(), problem)) {
+      layout_(problem, selection.tiling(ATTN_PHASE_DECODE), selection.tiling(ATTN_PHASE_PREFILL)) {
+  desc_.decode_kernel = name_of(selection.chosen(ATTN_PHASE_DECODE));
+  desc_.prefill_kernel = name_of(selection.chosen(ATTN_PHASE_PREFILL));
+  desc_.decode_workers = selection.tiling(ATTN_PHASE_DECODE).workers;
+  desc_.split_keys = selection.tiling(ATTN_PHASE_DECODE).keys;
   if (!layout_.fits()) {
     fail(ATTN_ERROR_UNSUPPORTED, "max_requests is ", problem.max_requests, " and max_tokens is ",
          problem.max_tokens, ", which with ", problem.q_heads,
@@ -54,12 +58,16 @@ void Plan::schedule(const attn_batch& batch, void* workspace, uint64_t bytes, vo
 }
 
 void Plan::run(const Cache* cache, const attn_run_args& args, void* stream) const {
-  const Workspace workspace = workspace_at(args.workspace, args.workspace_bytes);
-  const RunParams params = run_params(backend_->device(), problem_, workspace, cache, args);
+  const RunParams params = checked(cache, args);
   // With no rows, all that is left to do is to report a schedule that has some.
   const bool has_rows = params.num_tokens > 0;
   backend_->executor().run(has_rows ? decode_ : nullptr, has_rows ? prefill_ : nullptr, params,
                            stream);
+}
+
+RunParams Plan::checked(const Cache* cache, const attn_run_args& args) const {
+  const Workspace workspace = workspace_at(args.workspace, args.workspace_bytes);
+  return run_params(backend_->device(), problem_, workspace, cache, args);
 }
 
 Workspace Plan::workspace_at(void* base, uint64_t bytes) const {

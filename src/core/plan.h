@@ -13,10 +13,15 @@ class Plan {
  public:
   static Plan create(std::shared_ptr<const Backend> backend, const attn_plan_desc& desc);
 
+  const Backend& backend() const { return *backend_; }
+  const attn_plan_desc& desc() const { return desc_; }  // With no default left.
   uint64_t workspace_bytes() const { return workspace_bytes_; }
 
   void schedule(const attn_batch& batch, void* workspace, uint64_t bytes, void* stream) const;
   void run(const Cache* cache, const attn_run_args& args, void* stream) const;
+
+  // What a run gives its kernels.
+  RunParams checked(const Cache* cache, const attn_run_args& args) const;
 
  private:
   Plan(std::shared_ptr<const Backend> backend, const Problem& problem, const Selection& selection);
@@ -25,6 +30,7 @@ class Plan {
 
   std::shared_ptr<const Backend> backend_;
   Problem problem_;
+  attn_plan_desc desc_;
   const KernelCode* decode_;
   const KernelCode* prefill_;  // Optional.
   WorkspaceLayout layout_;

@@ -105,7 +105,43 @@ Problem make_problem(const attn_plan_desc& desc) {
   problem.shared_prefixes = switch_field("shared_prefixes", desc.shared_prefixes);
   problem.batch_invariant = switch_field("batch_invariant", desc.batch_invariant);
   problem.shard = read_shard(desc);
+  size_or("decode_workers", desc.decode_workers, 0);
+  size_or("split_keys", desc.split_keys, 0, kMaxSplitKeys);
   return problem;
+}
+
+attn_plan_desc describe(const Problem& p) {
+  const auto flag = [](bool set) { return set ? 1 : 0; };
+  const int32_t page_size = p.paged ? p.page_size.value : 0;
+  return {.struct_size = sizeof(attn_plan_desc),
+          .q_heads = p.q_heads,
+          .kv_heads = p.kv_heads,
+          .dim_qk = p.dim_qk,
+          .dim_v = p.dim_v,
+          .q_dtype = p.q_dtype,
+          .kv_dtype = p.kv_dtype,
+          .out_dtype = p.out_dtype,
+          .page_size = page_size,
+          .max_requests = p.max_requests,
+          .max_tokens = p.max_tokens,
+          .max_query_len = p.max_query_len,
+          .max_kv_len = p.max_kv_len,
+          .scale = p.scale,
+          .softcap = p.softcap,
+          .alibi = flag(p.alibi),
+          .causal = flag(p.causal),
+          .window = p.window,
+          .window_right = p.window_right,
+          .chunk_size = p.chunked ? p.chunk_size.value : 0,
+          .max_tree_len = p.max_tree_len,
+          .spans = flag(p.spans),
+          .top_k = p.top_k,
+          .block_size = p.sparse() ? p.block_size.value : page_size,
+          .shared_prefixes = flag(p.shared_prefixes),
+          .batch_invariant = flag(p.batch_invariant),
+          .cp_size = p.shard.size.value,
+          .cp_rank = p.shard.rank,
+          .cp_interleave = p.shard.interleave.value};
 }
 
 }  // namespace attn

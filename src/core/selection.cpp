@@ -74,11 +74,12 @@ Judgement explain(const Backend& backend, const attn_plan_desc* desc, int32_t in
   require(index >= 0 && index < std::ssize(all_kernels()), "index is ", index,
           ", but must be at least 0 and below attn_kernel_count, which is ", all_kernels().size());
   if (desc == nullptr) return judge_for_device(backend, *all_kernels()[index]);
-  return Selection(backend, make_problem(*desc), *desc).judgements()[index];
+  const Problem problem = make_problem(*desc);
+  return Selection(backend, problem, *desc).judgements()[index];
 }
 
 Selection::Selection(const Backend& backend, const Problem& problem, const attn_plan_desc& desc)
-    : device_(backend.device()) {
+    : device_(backend.device()), problem_(problem), tuning_(backend.profile().find(problem)) {
   const Request decode(ATTN_PHASE_DECODE, "decode_kernel", desc.decode_kernel,
                        "ATTN_DECODE_KERNEL");
   const Request prefill(ATTN_PHASE_PREFILL, "prefill_kernel", desc.prefill_kernel,
@@ -89,13 +90,13 @@ Selection::Selection(const Backend& backend, const Problem& problem, const attn_
     if (!judgement.reasons.empty()) judgement.verdict = ATTN_VERDICT_REJECTED;
   }
 
-  choose(decode, true);
-  const Judgement* decoder = chosen(ATTN_PHASE_DECODE);
+  Judgement* decoder = choose(decode, true);
+  if (decoder != nullptr) choose_splits(desc, *decoder);
   if (decoder == nullptr) {
     pass_over(ATTN_PHASE_PREFILL, "the plan has no decode kernel");
   } else if (problem.sparse()) {
     pass_over(ATTN_PHASE_PREFILL, "a sparse plan needs no prefill kernel");
-  } else if (const int32_t longest = decoder->kernel->tiling(device_, problem).max_query_len;
+  } else if (const int32_t longest = decode_tiling_.max_query_len;
              problem.max_query_len > longest) {
     choose(prefill, true);
   } else if (problem.shared_prefixes && !problem.batch_invariant) {
@@ -120,7 +121,16 @@ const Judgement* Selection::chosen(attn_phase phase) const {
   return nullptr;
 }
 
-void Selection::choose(const Request& request, bool required) {
+Tiling Selection::tiling(attn_phase phase) const {
+  if (phase == ATTN_PHASE_DECODE) return decode_tiling_;
+  const Judgement* prefiller = chosen(phase);
+  return prefiller != nullptr ? prefiller->kernel->tiling(device_, problem_) : Tiling{};
+}
+
+Judgement* Selection::choose(const Request& request, bool required) {
+  const auto rank = [&](const Kernel* kernel) {
+    return std::pair(is_tuned(*kernel), kernel->priority);
+  };
   Judgement* best = nullptr;
   std::string refusals;
   for (Judgement& judgement : judgements_) {
@@ -131,26 +141,58 @@ void Selection::choose(const Request& request, bool required) {
     if (!eligible) continue;
     if (judgement.verdict == ATTN_VERDICT_REJECTED) {
       refusals += text("\n  ", kernel->name, ": ", judgement.joined_reasons());
-    } else if (best == nullptr || kernel->priority > best->kernel->priority) {
+    } else if (best == nullptr || rank(kernel) > rank(best->kernel)) {
       best = &judgement;
     }
   }
 
+  const bool tuned = best != nullptr && is_tuned(*best->kernel);
+  const char* namer = request.named != nullptr ? request.source : "the tuning profile";
   if (best != nullptr) {
     best->verdict = ATTN_VERDICT_CHOSEN;
-    best->reasons.push_back(request.named != nullptr
-                                ? text(request.source, " names it")
+    best->reasons.push_back(request.named != nullptr || tuned
+                                ? text(namer, " names it")
                                 : "it has the highest priority of those that fit");
   } else if (required) {
     failure_ = request.named != nullptr ? text(request.source, " names a kernel that cannot")
                                         : text("no ", phase_name(request.phase), " kernel can");
     failure_ += text(" serve this plan on ", device_.architecture, refusals);
   }
-  if (request.named != nullptr) {
-    pass_over(request.phase, text(request.source, " names ", request.named->name));
+  if (request.named != nullptr || tuned) {
+    pass_over(request.phase, text(namer, " names ", (tuned ? best->kernel : request.named)->name));
   } else if (best != nullptr) {
     pass_over(request.phase, text(best->kernel->name, " has a higher priority"));
   }
+  return best;
+}
+
+// Fewer workers and coarser splits suit every kernel. A profile's are for the kernel that it names.
+void Selection::choose_splits(const attn_plan_desc& desc, Judgement& decoder) {
+  const Tiling own = decode_tiling_ = decoder.kernel->tiling(device_, problem_);
+  const bool tuned = is_tuned(*decoder.kernel);
+  const auto setting = [&](int32_t given, int32_t Tuning::* field) {
+    return given == 0 && tuned ? tuning_->*field : given;
+  };
+  const auto source = [](int32_t given, const char* field) {
+    return given != 0 ? field : "the tuning profile";
+  };
+  const int32_t workers = setting(desc.decode_workers, &Tuning::decode_workers);
+  if (workers > 0 && workers < own.workers) {
+    decode_tiling_.workers = workers;
+    decoder.reasons.push_back(text(source(desc.decode_workers, "decode_workers"), " gives it ",
+                                   workers, " of its ", own.workers, " workers"));
+  }
+  const int32_t keys = setting(desc.split_keys, &Tuning::split_keys);
+  if (keys > own.keys) {
+    decode_tiling_.keys = round_up(keys, own.keys);
+    decoder.reasons.push_back(text(source(desc.split_keys, "split_keys"), " splits its work every ",
+                                   decode_tiling_.keys, " keys, not ", own.keys));
+  }
+}
+
+bool Selection::is_tuned(const Kernel& kernel) const {
+  return tuning_ != nullptr &&
+         (tuning_->decode_kernel == kernel.name || tuning_->prefill_kernel == kernel.name);
 }
 
 // Says why the usable kernels of a phase are not chosen.

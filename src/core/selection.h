@@ -19,7 +19,8 @@ Judgement explain(const Backend& backend, const attn_plan_desc* desc, int32_t in
 
 class Selection {
  public:
-  // `desc` gives the names of kernels. An unknown name throws; a plan that none serves does not.
+  // `desc` gives kernel names and split settings. An unknown name throws; a plan that none serves
+  // does not.
   Selection(const Backend& backend, const Problem& problem, const attn_plan_desc& desc);
 
   // Throws, with every reason, if the plan lacks a kernel that it needs.
@@ -31,13 +32,21 @@ class Selection {
   // NULL if the plan has no kernel for the phase.
   const Judgement* chosen(attn_phase phase) const;
 
+  // The chosen kernel's, with the split settings applied. All zero if there is none.
+  Tiling tiling(attn_phase phase) const;
+
  private:
   struct Request;
 
-  void choose(const Request& request, bool required);
+  Judgement* choose(const Request& request, bool required);
+  void choose_splits(const attn_plan_desc& desc, Judgement& decoder);
+  bool is_tuned(const Kernel& kernel) const;
   void pass_over(attn_phase phase, const std::string& why);
 
   const Device& device_;
+  const Problem& problem_;
+  const Tuning* tuning_;  // Optional.
+  Tiling decode_tiling_;
   std::vector<Judgement> judgements_;
   std::string failure_;
 };

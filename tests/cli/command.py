@@ -26,7 +26,7 @@ class CommandTest(unittest.TestCase):
 
     def attn(self, *words, status=0, **mock):
         """Returns all that the command printed. Keywords are variables of faulty_device.c."""
-        env = {key: value for key, value in os.environ.items() if not key.endswith("_KERNEL")}
+        env = {key: value for key, value in os.environ.items() if not key.startswith("ATTN_")}
         if mock:
             sanitizer = env.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
             env.update(mock, LD_PRELOAD=env["FAULTY_DEVICE"], ASAN_OPTIONS=sanitizer)

@@ -12,7 +12,7 @@ LLAMA_FLAGS = "--q-heads 32 --kv-heads 8 --dim-qk 128"
 
 class Command(CommandTest):
     def test_help_and_version(self):
-        for command in ["info", "explain", "check", "bench"]:
+        for command in ["info", "explain", "check", "bench", "tune", "replay"]:
             self.assertIn(f"\n  {command} ", self.attn("--help"))
             self.assertIn(f"usage: attn {command}", self.attn(command, "--help"))
         self.assertRegex(self.attn("--version"), r"^libattn \d+\.\d+\.\d+\n$")

@@ -1,11 +1,16 @@
+# Runs tests on each backend. The stress tests use it too.
+add_library(attn_test_runner OBJECT expect.cpp main.cpp)
+target_link_libraries(attn_test_runner PUBLIC attn_test_harness cmocka::cmocka)
+# Their time goes to the library and the reference, so tests are built to compile quickly.
+target_compile_options(attn_test_runner PUBLIC -O0)
+
 add_executable(attn_tests
-  main.cpp expect.cpp header_in_c99.c new_tokens.cpp
-  abi_test.cpp cache_write_test.cpp cache_move_test.cpp determinism_test.cpp errors_test.cpp
-  faults_test.cpp graph_test.cpp harness_test.cpp layouts_test.cpp long_context_test.cpp masks_test.cpp
-  merge_test.cpp random_test.cpp scores_test.cpp selection_test.cpp)
-target_link_libraries(attn_tests PRIVATE attn_test_harness cmocka::cmocka)
-# Their time goes to the library and the reference, so they are built to compile quickly.
-target_compile_options(attn_tests PRIVATE -O0)
+  header_in_c99.c new_tokens.cpp
+  abi_test.cpp cache_write_test.cpp cache_move_test.cpp capture_test.cpp determinism_test.cpp
+  errors_test.cpp faults_test.cpp graph_test.cpp harness_test.cpp layouts_test.cpp
+  long_context_test.cpp masks_test.cpp merge_test.cpp random_test.cpp scores_test.cpp
+  selection_test.cpp tuning_test.cpp)
+target_link_libraries(attn_tests PRIVATE attn_test_runner attn_formats attn_replay)
 set_source_files_properties(header_in_c99.c PROPERTIES COMPILE_OPTIONS
                             "-std=c99;-pedantic-errors;-Werror=padded")
 

@@ -1,4 +1,6 @@
 // attn_merge.
+#include <optional>
+
 #include "tests/contract/test.h"
 
 namespace attn::test {

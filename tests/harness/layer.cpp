@@ -109,7 +109,7 @@ void Layer::allocate_batch() {
   for (const Request& request : spec.requests) {
     columns = std::max(columns, pages_for(desc, request.kv_len));
   }
-  table.emplace(target, layout, requests, columns);
+  table = std::make_unique<PageTable>(target, layout, requests, columns);
 }
 
 void Layer::bind() {

@@ -5,8 +5,6 @@
 #include "tests/harness/masks.h"
 #include "tests/harness/placement.h"
 
-#include <optional>
-
 namespace attn::test {
 
 // Members are public so that tests may change what the library is given.
@@ -22,7 +20,7 @@ struct Layer {
   Tensor lse;
   KvStore kv;
   Masks masks;
-  std::optional<PageTable> table;
+  std::unique_ptr<PageTable> table;  // Null when ragged.
   ArrayPtr q_offsets;
   ArrayPtr kv_lens;
   ArrayPtr kv_offsets;

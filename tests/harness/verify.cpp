@@ -27,15 +27,15 @@ bool is_tiny(const attn_plan_desc& desc, int32_t keys) {
   return keys < 8 || desc.q_heads * desc.dim_v < (has_fp8_rounding(desc) ? 256 : 64);
 }
 
-double tiny_error(const Layer& layer, Comparison c, std::vector<double> magnitude) {
+double tiny_error(const attn_plan_desc& desc, const std::vector<double>& out_scales, Comparison c) {
   for (size_t i = 0; i < c.got.size(); ++i) {  // An ulp is one of the stored value.
-    const double scale = layer.out.scale(static_cast<int32_t>(i) / layer.desc.dim_v);
+    const double scale = out_scales[i / desc.dim_v];
     c.got[i] /= scale;
     c.want[i] /= scale;
-    magnitude[i] /= scale;
+    c.magnitude[i] /= scale;
   }
-  return ref_error_beyond_ulp(c.got.data(), c.want.data(), magnitude.data(), std::ssize(c.got),
-                              layer.desc.out_dtype);
+  return ref_error_beyond_ulp(c.got.data(), c.want.data(), c.magnitude.data(), std::ssize(c.got),
+                              desc.out_dtype);
 }
 
 // An error in the LSE is a relative error in the weights, so it has the bound of their arithmetic.
@@ -51,10 +51,10 @@ void compare(const Layer& layer, Comparison& c) {
   const int64_t heads = desc.q_heads;
   const int32_t q_begin = layer.q_begins[c.request];
   std::vector<double> q(heads * desc.dim_qk);
-  std::vector<double> magnitude(heads * desc.dim_v);
-  c.got = c.want = magnitude;
-  c.want_lse.resize(heads);
+  std::vector<double> out_scales;
+  c.got.resize(heads * desc.dim_v);
   for (int32_t head = 0; head < heads; ++head) {
+    out_scales.push_back(layer.out.scale(head));
     layer.q.read(q_begin + c.query, head, &q[int64_t{head} * desc.dim_qk]);
     layer.out.read(q_begin + c.query, head, &c.got[int64_t{head} * desc.dim_v]);
     if (layer.lse) c.got_lse.push_back(layer.lse.get(q_begin + c.query, head));
@@ -65,24 +65,8 @@ void compare(const Layer& layer, Comparison& c) {
   request.fetch_k = fetch<&KvStore::k>;
   request.fetch_v = fetch<&KvStore::v>;
   request.context = &source;
-  const int32_t keys = ref_attend(&desc, &request, c.query, q.data(), c.want.data(),
-                                  c.want_lse.data(), magnitude.data());
-  c.error = is_tiny(desc, keys) ? tiny_error(layer, c, magnitude)
-                                : ref_error(c.got.data(), c.want.data(), std::ssize(c.got));
-  for (int32_t head = 0; head < std::ssize(c.got_lse); ++head) {
-    if (!lse_agrees(desc, c.got_lse[head], c.want_lse[head])) c.wrong_lse_heads.push_back(head);
-  }
-}
-
-// About how many multiplications the reference needs for one query.
-double cost_of(const attn_plan_desc& desc, const Request& request) {
-  int64_t keys = request.kv_len - (desc.causal != 0 ? request.q_len / 2 : 0);
-  for (const int64_t limit : {desc.window, desc.chunk_size, desc.top_k * desc.block_size}) {
-    if (limit > 0 && (desc.causal != 0 || limit != desc.window)) keys = std::min(keys, limit);
-  }
-  const double per_key = (desc.q_heads + 2.0 * desc.kv_heads) * (desc.dim_qk + desc.dim_v);
-  return static_cast<double>(std::max<int64_t>(keys, 1)) * per_key / desc.cp_size +
-         20.0 * request.kv_len * desc.kv_heads;
+  attend(desc, request, q, c);
+  judge(desc, out_scales, c);
 }
 
 // Every token if time allows. Otherwise a random share, with the first and last of each request.
@@ -95,7 +79,7 @@ std::vector<Comparison> compare_sample(const Layer& layer, double effort, int32_
   for (int32_t r = 0; r < std::ssize(requests); ++r) {
     if (r == ignored_request) continue;
     const int32_t q_len = requests[r].q_len;
-    const double share = budget / (cost_of(layer.desc, requests[r]) * q_len);
+    const double share = budget / (reference_cost(layer.desc, requests[r]) * q_len);
     for (int32_t i = 0; i < q_len; ++i) {
       if (random.chance(share) || i == 0 || i == q_len - 1) chosen.push_back({r, i});
     }
@@ -154,6 +138,40 @@ std::string inspect_rows(const Layer& layer, int32_t ignored_request) {
 }
 
 }  // namespace
+
+void attend(const attn_plan_desc& desc, const ref_request& request, const std::vector<double>& q,
+            Comparison& c) {
+  c.want.resize(int64_t{desc.q_heads} * desc.dim_v);
+  c.magnitude.resize(c.want.size());
+  c.want_lse.resize(desc.q_heads);
+  c.keys = ref_attend(&desc, &request, c.query, q.data(), c.want.data(), c.want_lse.data(),
+                      c.magnitude.data());
+}
+
+void judge(const attn_plan_desc& desc, const std::vector<double>& out_scales, Comparison& c) {
+  if (ref_dtype_bytes(desc.out_dtype) == 1) {  // FP8 stores saturate.
+    const double largest = ref_round(desc.out_dtype, 1e30);
+    for (size_t i = 0; i < c.want.size(); ++i) {
+      const double limit = std::fabs(largest * out_scales[i / desc.dim_v]);
+      c.want[i] = std::clamp(c.want[i], -limit, limit);
+    }
+  }
+  c.error = is_tiny(desc, c.keys) ? tiny_error(desc, out_scales, c)
+                                  : ref_error(c.got.data(), c.want.data(), std::ssize(c.got));
+  for (int32_t head = 0; head < std::ssize(c.got_lse); ++head) {
+    if (!lse_agrees(desc, c.got_lse[head], c.want_lse[head])) c.wrong_lse_heads.push_back(head);
+  }
+}
+
+double reference_cost(const attn_plan_desc& desc, const Request& request) {
+  int64_t keys = request.kv_len - (desc.causal != 0 ? request.q_len / 2 : 0);
+  for (const int64_t limit : {desc.window, desc.chunk_size, desc.top_k * desc.block_size}) {
+    if (limit > 0 && (desc.causal != 0 || limit != desc.window)) keys = std::min(keys, limit);
+  }
+  const double per_key = (desc.q_heads + 2.0 * desc.kv_heads) * (desc.dim_qk + desc.dim_v);
+  return static_cast<double>(std::max<int64_t>(keys, 1)) * per_key / desc.cp_size +
+         20.0 * request.kv_len * desc.kv_heads;
+}
 
 Verdict verify(Layer& layer, const VerifyOptions& options) {
   Verdict verdict{.tolerance = ref_tolerance(&layer.desc)};

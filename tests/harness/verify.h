@@ -13,11 +13,24 @@ struct Comparison {
   std::vector<double> want;
   std::vector<double> got_lse;  // Empty without an LSE.
   std::vector<double> want_lse;
+  std::vector<double> magnitude;  // softmax . |V|
+  int32_t keys = 0;               // The fewest that a head sees.
   double error = 0;
   std::vector<int32_t> wrong_lse_heads;
 
   bool wrong(double tolerance) const { return error > tolerance || !wrong_lse_heads.empty(); }
 };
+
+// Fills in what the reference makes of c.query, whose real values are `q`. In these three, `desc`
+// has its defaults filled in.
+void attend(const attn_plan_desc& desc, const ref_request& request, const std::vector<double>& q,
+            Comparison& c);
+
+// Measures what `c` got against what it wants, by the contract. Each head has an output scale.
+void judge(const attn_plan_desc& desc, const std::vector<double>& out_scales, Comparison& c);
+
+// About how many multiplications the reference needs for one query.
+double reference_cost(const attn_plan_desc& desc, const Request& request);
 
 struct Verdict {
   double error = 0;  // The largest, by the contract's measure.

@@ -5,6 +5,7 @@ from libattn._cache import Cache
 from libattn._errors import (
     DeviceError,
     Error,
+    FileError,
     InvalidArgumentError,
     MetadataError,
     UnsupportedError,
@@ -19,6 +20,7 @@ __all__ = [
     "Cache",
     "DeviceError",
     "Error",
+    "FileError",
     "InvalidArgumentError",
     "KernelInfo",
     "MetadataError",

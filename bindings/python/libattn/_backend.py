@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from libattn import _capi
 from libattn._errors import InvalidArgumentError, UnsupportedError, enum_names
-from libattn._types import PlanDesc, Stream, Tensor, enum_value, filled, plan_desc
+from libattn._types import Path, PlanDesc, Stream, Tensor, enum_value, filled, plan_desc
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,6 +42,7 @@ class Backend:
 
     `device` is "auto", "cpu", "cuda", "cuda:1", "hip:0" or a `torch.device`. With an
     `architecture` such as "sm_90" there is no device, and the backend can only `explain`.
+    `profile` is a file from `attn tune`: by default $ATTN_PROFILE, and "" for none.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Backend:
         multiprocessors: int = 0,
         shared_memory_bytes: int = 0,
         architecture: str | None = None,
+        profile: Path | None = None,
     ) -> None:
         device_type, colon, index = str(device).partition(":")
         if colon and not index.isdecimal():
@@ -62,6 +65,7 @@ class Backend:
             "multiprocessors": multiprocessors,
             "shared_memory_bytes": shared_memory_bytes,
             "architecture": architecture,
+            "profile": None if profile is None else os.fspath(profile),
         }
         try:
             self._native = _capi.Backend(filled(_capi.attn_backend_desc(), fields))
@@ -82,6 +86,8 @@ class Backend:
         self.multiprocessors: int = info.multiprocessors
         self.shared_memory_bytes: int = info.shared_memory_bytes
         self.threads: int = info.threads
+        self.profile_entries: int = info.profile_entries
+        self.profile_note: str = info.profile_note
 
     def __repr__(self) -> str:
         return f"<libattn.Backend {self.device_type}:{self.device_index}, {self.name}>"

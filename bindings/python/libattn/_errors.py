@@ -21,6 +21,10 @@ class DeviceError(Error, RuntimeError):
     """The driver or the device failed."""
 
 
+class FileError(Error, OSError):
+    """A capture or a tuning profile cannot be read or written, or is damaged."""
+
+
 class MetadataError(Error, ValueError):
     """Offsets, lengths, pages or slots on the device are wrong.
 
@@ -38,6 +42,7 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
     _capi.ATTN_ERROR_DEVICE: DeviceError,
     _capi.ATTN_ERROR_METADATA: MetadataError,
     _capi.ATTN_ERROR_OUT_OF_MEMORY: MemoryError,
+    _capi.ATTN_ERROR_FILE: FileError,
 }
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from libattn import _capi
 from libattn._backend import Backend
 from libattn._cache import Cache
 from libattn._frameworks import require_tensor
-from libattn._types import DTYPE_NAMES, PlanDesc, Stream, Tensor, plan_desc
+from libattn._types import DTYPE_NAMES, Path, PlanDesc, Stream, Tensor, described, plan_desc
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,9 +23,14 @@ class Plan:
 
     def __init__(self, backend: Backend, **desc: Unpack[PlanDesc]) -> None:
         self._native = _capi.Plan(backend._native, plan_desc(desc))
-        self._out_row = (desc["q_heads"], self._native.dim_v())
-        self._out_dtype = DTYPE_NAMES[self._native.out_dtype()]
+        resolved = self._native.desc()
+        self._out_row = (resolved.q_heads, resolved.dim_v)
+        self._out_dtype = DTYPE_NAMES[resolved.out_dtype]
         self.workspace_size: int = self._native.workspace_size()
+
+    def describe(self) -> PlanDesc:
+        """Returns the plan's keyword arguments with every default resolved, kernels included."""
+        return described(self._native)
 
     def schedule(
         self,
@@ -89,13 +95,16 @@ class Step:
         block_indices: Tensor | None = None,
         keep_padding: bool = False,
         status: Tensor | None = None,
+        capture: Path | None = None,
+        capture_tensors: bool = True,
         stream: Stream = None,
     ) -> Tensor:
         """Computes one layer's attention into `out`, or into a new tensor, and returns it.
 
         A paged plan takes `cache` and `page_table`: either [requests, pages], whose rows
         `page_rows` may pick, or flat with the CSR `page_offsets`. A ragged plan takes `k` and `v`.
-        The other arguments are the fields of attn_run_args.
+        With `capture`, it then waits for the stream and writes the call to that file, for `attn
+        replay`. The other arguments are the fields of attn_run_args.
         """
         if out is None:
             shape = (*q.shape[:1], *self._plan._out_row) if hasattr(q, "shape") else ()
@@ -105,6 +114,7 @@ class Step:
         self._native.run(
             q, cache and cache._native, page_table, page_rows, page_offsets, k, v, out, lse,
             q_rope, k_rope, q_scale, k_scale, v_scale, out_scale, sinks, alibi_slopes,
-            block_indices, bool(keep_padding), status, stream,
+            block_indices, bool(keep_padding), status,
+            None if capture is None else os.fsencode(capture), bool(capture_tensors), stream,
         )  # fmt: skip
         return out

@@ -1,8 +1,9 @@
 """Type names, and the translation of keyword arguments into the header's descriptors."""
 
 import numbers
+import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict, cast
 
 from libattn import _capi
 from libattn._errors import InvalidArgumentError, enum_names
@@ -15,6 +16,8 @@ DType: TypeAlias = Any
 
 Stream: TypeAlias = Any
 """A framework's stream, or a stream's address. None is the framework's current stream."""
+
+Path: TypeAlias = str | os.PathLike[str]
 
 
 class PlanDesc(TypedDict, total=False):
@@ -50,6 +53,8 @@ class PlanDesc(TypedDict, total=False):
     cp_interleave: int
     decode_kernel: str | None
     prefill_kernel: str | None
+    decode_workers: int
+    split_keys: int
 
 
 # The names that PyTorch, NumPy and ml_dtypes agree on.
@@ -109,3 +114,15 @@ def plan_desc(fields: Mapping[str, Any]) -> Any:
         raise TypeError(f"a plan has no field {unknown[0]!r}. Its fields are {known}")
     dtypes = {key: dtype_code(key, value) for key, value in fields.items() if key.endswith("dtype")}
     return filled(_capi.attn_plan_desc(), {**fields, **dtypes})
+
+
+def described(plan: Any) -> PlanDesc:
+    """A native plan's descriptor as keyword arguments."""
+    struct, dtypes = plan.desc(), enum_names("ATTN_DTYPE_")
+    fields = {"decode_kernel": plan.decode_kernel(), "prefill_kernel": plan.prefill_kernel()}
+    for field, kind in PlanDesc.__annotations__.items():
+        value = getattr(struct, field)
+        if field.endswith("dtype"):
+            value = dtypes[value]
+        fields.setdefault(field, bool(value) if kind is bool else value)
+    return cast(PlanDesc, fields)

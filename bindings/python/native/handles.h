@@ -64,15 +64,21 @@ class Plan {
   Plan(const Backend& backend, const attn_plan_desc& desc);
 
   uint64_t workspace_size() const;
-  int32_t dim_v() const { return desc_.dim_v; }
-  attn_dtype out_dtype() const { return desc_.out_dtype; }
+  // Without the names, since Python's descriptors own and free their strings.
+  attn_plan_desc desc() const {
+    attn_plan_desc nameless = desc_;
+    nameless.decode_kernel = nameless.prefill_kernel = nullptr;
+    return nameless;
+  }
+  const char* decode_kernel() const { return desc_.decode_kernel; }
+  const char* prefill_kernel() const { return desc_.prefill_kernel; }
 
  private:
   friend class Step;
 
   std::shared_ptr<attn_plan> handle_;
   DLDevice device_;
-  attn_plan_desc desc_;  // With the defaults that shapes and types depend on filled in.
+  attn_plan_desc desc_ = sized<attn_plan_desc>();  // With every default resolved.
 };
 
 // A scheduled batch. It keeps its plan, its workspace and the batch's arrays alive.
@@ -83,18 +89,20 @@ class Step {
        PyObject* tree_lens, PyObject* tree_positions, PyObject* span_offsets, PyObject* spans,
        PyObject* status, PyObject* stream);
 
+  // `capture` is a path, as bytes, or None.
   void run(PyObject* q, const Cache* cache, PyObject* page_table, PyObject* page_rows,
            PyObject* page_offsets, PyObject* k, PyObject* v, PyObject* out, PyObject* lse,
            PyObject* q_rope, PyObject* k_rope, PyObject* q_scale, PyObject* k_scale,
            PyObject* v_scale, PyObject* out_scale, PyObject* sinks, PyObject* alibi_slopes,
-           PyObject* block_indices, int32_t keep_padding, PyObject* status, PyObject* stream) const;
+           PyObject* block_indices, int32_t keep_padding, PyObject* status, PyObject* capture,
+           int32_t capture_tensors, PyObject* stream) const;
 
  private:
   Plan plan_;
   std::vector<Ref> owners_;
   void* workspace_ = nullptr;
   uint64_t workspace_bytes_ = 0;
-  int32_t num_requests_ = 0;
+  attn_batch batch_{};
 };
 
 }  // namespace attn::python

@@ -1,21 +1,25 @@
 #include "bindings/python/native/handles.h"
 
 namespace attn::python {
+namespace {
 
-Plan::Plan(const Backend& backend, const attn_plan_desc& desc)
-    : device_(backend.device_), desc_(desc) {
+// A run that meets bad metadata is captured too, and still fails.
+attn_status run_and_capture(const attn_plan* plan, const attn_cache* cache, const attn_batch* batch,
+                            const attn_run_args* args, const attn_capture_desc* file,
+                            void* stream) {
+  const attn_status ran = attn_run(plan, cache, args, stream);
+  if (ran != ATTN_OK && ran != ATTN_ERROR_METADATA) return ran;
+  const attn_status captured = attn_capture(plan, cache, batch, args, file, stream);
+  return captured != ATTN_OK ? captured : ran;
+}
+
+}  // namespace
+
+Plan::Plan(const Backend& backend, const attn_plan_desc& desc) : device_(backend.device_) {
   attn_plan* plan = nullptr;
   without_gil(attn_plan_create, backend.handle_.get(), &desc, &plan);
   handle_.reset(plan, attn_plan_destroy);
-
-  const auto default_to = [](int32_t& field, int32_t value) { field = field != 0 ? field : value; };
-  const bool fp8 = desc.q_dtype == ATTN_DTYPE_E4M3 || desc.q_dtype == ATTN_DTYPE_E4M3FNUZ;
-  default_to(desc_.kv_heads, desc_.q_heads);
-  default_to(desc_.dim_v, desc_.dim_qk);
-  default_to(desc_.q_dtype, ATTN_DTYPE_BF16);
-  default_to(desc_.kv_dtype, desc_.q_dtype);
-  default_to(desc_.out_dtype, fp8 ? ATTN_DTYPE_BF16 : desc_.q_dtype);
-  desc_.decode_kernel = desc_.prefill_kernel = nullptr;  // The caller owns those strings.
+  check(attn_plan_describe(plan, &desc_));
 }
 
 uint64_t Plan::workspace_size() const {
@@ -33,7 +37,7 @@ Step::Step(const Plan& plan, PyObject* workspace, PyObject* q_offsets, PyObject*
   auto batch = sized<attn_batch>();
   Tensor rows = in.read("q_offsets", q_offsets).required().indices().shaped({kAny});
   batch.q_offsets_dtype = rows.store(batch.q_offsets, batch.q_offsets_bytes).dtype();
-  const int64_t requests = num_requests_ = batch.num_requests = rows.ranges();
+  const int64_t requests = batch.num_requests = rows.ranges();
   batch.kv_lens_dtype = in.read("kv_lens", kv_lens)
                             .indices()
                             .shaped({requests})
@@ -72,14 +76,15 @@ Step::Step(const Plan& plan, PyObject* workspace, PyObject* q_offsets, PyObject*
   in.read("workspace", workspace).required().writable().store(workspace_, workspace_bytes_);
   without_gil(attn_schedule, plan.handle_.get(), &batch, workspace_, workspace_bytes_, in.stream());
   owners_ = in.take_owners();
+  batch_ = batch;
 }
 
 void Step::run(PyObject* q, const Cache* cache, PyObject* page_table, PyObject* page_rows,
                PyObject* page_offsets, PyObject* k, PyObject* v, PyObject* out, PyObject* lse,
                PyObject* q_rope, PyObject* k_rope, PyObject* q_scale, PyObject* k_scale,
                PyObject* v_scale, PyObject* out_scale, PyObject* sinks, PyObject* alibi_slopes,
-               PyObject* block_indices, int32_t keep_padding, PyObject* status,
-               PyObject* stream) const {
+               PyObject* block_indices, int32_t keep_padding, PyObject* status, PyObject* capture,
+               int32_t capture_tensors, PyObject* stream) const {
   const attn_plan_desc& plan = plan_.desc_;
   Arguments in(plan_.device_, stream, q);
   auto args = sized<attn_run_args>();
@@ -139,12 +144,21 @@ void Step::run(PyObject* q, const Cache* cache, PyObject* page_table, PyObject* 
 
   attn_page_table table{};
   if (page_table != Py_None || page_rows != Py_None || page_offsets != Py_None) {
-    table = in.page_table(page_table, page_rows, page_offsets, num_requests_);
+    table = in.page_table(page_table, page_rows, page_offsets, batch_.num_requests);
     args.page_table = &table;
   }
   args.status = in.status(status);
-  without_gil(attn_run, plan_.handle_.get(), cache != nullptr ? cache->handle_.get() : nullptr,
-              &args, in.stream());
+  const attn_cache* pages = cache != nullptr ? cache->handle_.get() : nullptr;
+  if (capture == Py_None) {
+    without_gil(attn_run, plan_.handle_.get(), pages, &args, in.stream());
+    return;
+  }
+  auto file = sized<attn_capture_desc>();
+  file.tensors = capture_tensors;
+  char* path = nullptr;
+  if (PyBytes_AsStringAndSize(capture, &path, nullptr) != 0) throw PythonError{};
+  file.path = path;
+  without_gil(run_and_capture, plan_.handle_.get(), pages, &batch_, &args, &file, in.stream());
 }
 
 }  // namespace attn::python

@@ -227,3 +227,29 @@ def test_run_releases_the_gil(cpu):
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+def test_a_plan_resolves_its_defaults(cpu, layer):
+    desc = layer.plan.describe()
+    assert (desc["dim_v"], desc["out_dtype"], desc["causal"]) == (32, "f32", True)
+    assert (desc["decode_kernel"], desc["scale"]) == ("cpu_decode", pytest.approx(32**-0.5))
+    assert libattn.Plan(cpu, **desc).describe() == desc
+
+
+def test_a_capture_holds_the_result_and_is_no_profile(layer, tmp_path):
+    path = tmp_path / "call"
+    for tensors in (True, False):
+        out = layer.step.run(**layer.arguments, capture=path, capture_tensors=tensors)
+        assert error(out, layer.expected) < 5e-5
+        assert (out.tobytes() in path.read_bytes()) == tensors
+    with pytest.raises(libattn.FileError, match="not a libattn tuning profile, but a capture"):
+        libattn.Backend("cpu", profile=path)
+    with pytest.raises(OSError, match="No such file"):
+        layer.step.run(**layer.arguments, capture=tmp_path / "missing" / "call")
+
+
+def test_a_run_with_bad_metadata_is_captured_and_still_fails(layer, tmp_path):
+    layer.batch.page_table[0, 0] = 10**6
+    with pytest.raises(libattn.MetadataError, match="a page id is outside"):
+        layer.step.run(**layer.arguments, capture=tmp_path / "call")
+    assert (tmp_path / "call").read_bytes()[8:12] == b"ATNC"

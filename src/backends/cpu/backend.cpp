@@ -6,6 +6,8 @@
 #include "kernels/schedule/schedule.h"
 #include "src/core/fault.h"
 
+#include <cstring>
+
 namespace attn {
 namespace {
 
@@ -56,6 +58,10 @@ class CpuExecutor final : public Executor {
 
   void merge(const MergeParams& params, void* /*stream*/) const override {
     merge_on_host(params, pool_);
+  }
+
+  void download(void* to, const void* from, uint64_t bytes, void* /*stream*/) const override {
+    std::memcpy(to, from, bytes);
   }
 
  private:

@@ -56,6 +56,23 @@ class CudaExecutor final : public Executor {
     on_device("launching the merge", [&] { launch_merge(params, stream); });
   }
 
+  void download(void* to, const void* from, uint64_t bytes, void* stream) const override {
+    const cuda::DeviceScope scope(device_.index);
+    auto* queue = static_cast<cudaStream_t>(stream);
+    const auto check = [](cudaError_t result) {
+      if (result != cudaSuccess) cudaGetLastError();  // A later launch must not inherit it.
+      cuda::check(result, "copying to the host");
+    };
+    // Waiting would ruin the caller's graph.
+    cudaStreamCaptureStatus capturing = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(queue, &capturing));
+    if (capturing != cudaStreamCaptureStatusNone) {
+      fail(ATTN_ERROR_INVALID, "stream is capturing a graph: call this after the graph has run");
+    }
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue));
+    check(cudaStreamSynchronize(queue));
+  }
+
  private:
   // The runtime is linked statically, so its last error is this library's own.
   template <class Call>

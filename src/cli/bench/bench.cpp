@@ -1,5 +1,4 @@
 // attn bench: its flags, and the loop over rows in each of its three modes.
-#include <regex.h>
 #include <sys/stat.h>
 
 #include <cstdio>
@@ -57,6 +56,7 @@ bool parse_settings(int argc, char** argv, Settings& settings) {
               &settings.first_call);
   settings.setup.kernels.add_flags(options);
   add_device_flags(options, &settings.setup.backend);
+  add_profile_flag(options, &settings.setup.backend);
   if (!options.parse(argc, argv)) return false;
 
   if (settings.once && settings.first_call)
@@ -71,29 +71,11 @@ bool parse_settings(int argc, char** argv, Settings& settings) {
 }
 
 std::vector<Workload> choose_workloads(const Settings& settings) {
-  std::vector<Workload> rows =
+  return matching_workloads(
       settings.workloads.empty()
           ? standard_workloads()
-          : parse_workloads(read_text(settings.workloads), settings.workloads);
-  if (settings.only.empty()) return rows;
-
-  regex_t pattern;
-  if (const int error = regcomp(&pattern, settings.only.c_str(), REG_EXTENDED | REG_NOSUB)) {
-    std::array<char, 128> reason{};
-    regerror(error, &pattern, reason.data(), reason.size());
-    throw InputError(format("--only %s: %s", settings.only.c_str(), reason.data()));
-  }
-  std::vector<std::string> names;
-  std::erase_if(rows, [&](const Workload& row) {
-    names.push_back(row.name);
-    return row.name != settings.only && regexec(&pattern, row.name.c_str(), 0, nullptr, 0) != 0;
-  });
-  regfree(&pattern);
-  if (rows.empty()) {
-    throw InputError("--only " + settings.only + " matches no row; " +
-                     suggest(settings.only, names));
-  }
-  return rows;
+          : parse_workloads(read_text(settings.workloads), settings.workloads),
+      settings.only);
 }
 
 // A worker that measures `rows` in turn, until one fails.
@@ -153,6 +135,7 @@ bool time_rows(const Settings& settings, const std::vector<Workload>& rows) {
   const attn_device_info device = session->device();
   if (comparison) comparison->select(card_name(device.name), rows);
 
+  print_profile_note(device);
   Report report(device, rows, settings.csv);
   for (size_t i = 0; i < rows.size(); i++) {
     if (!session) session = std::make_unique<Session>(settings.setup, std::span(rows).subspan(i));

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cmath>
 #include <thread>
+#include <utility>
 
 #include "src/cli/bench/cuda_tools.h"
 #include "src/cli/text.h"
@@ -31,7 +32,17 @@ struct Calls {
   }
 };
 
+std::string need(uint64_t bytes) {
+  return format("it needs %.1f GB", static_cast<double>(bytes) / 1e9);
+}
+
 }  // namespace
+
+// The kernel would grant this much, and kill some process once it was touched.
+void require_host_memory(uint64_t bytes) {
+  const uint64_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  if (bytes > host_bytes / 2) throw TooLarge(need(bytes) + ", over half of all memory");
+}
 
 double wall_us(const std::function<void()>& work) {
   using Clock = std::chrono::steady_clock;
@@ -52,22 +63,35 @@ Device::Device(attn_device_type type, int32_t index)
   require_healthy();
 }
 
+Device::~Device() {
+  device_free(context_.get(), arena_);
+  for (void* memory : allocations_) device_free(context_.get(), memory);
+}
+
 void Device::require_healthy() const {
   if (const char* error = device_error(context_.get())) throw std::runtime_error(error);
 }
 
+void* Device::checked_alloc(uint64_t bytes) {
+  void* memory = device_alloc(context_.get(), bytes);
+  if (memory == nullptr)
+    throw std::runtime_error(need(bytes) + "; " + device_error(context_.get()));
+  return memory;
+}
+
 char* Device::arena(uint64_t bytes) {
   if (bytes > arena_bytes_) {
-    const std::string need = format("it needs %.1f GB", static_cast<double>(bytes) / 1e9);
-    // The kernel would grant this much, and kill some process once it was touched.
-    const uint64_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    if (is_cpu() && bytes > host_bytes / 2) throw TooLarge(need + ", over half of all memory");
-    device_free(context_.get(), arena_);
-    arena_ = device_alloc(context_.get(), bytes);
-    if (arena_ == nullptr) throw std::runtime_error(need + "; " + device_error(context_.get()));
+    if (is_cpu()) require_host_memory(bytes);
+    device_free(context_.get(), std::exchange(arena_, nullptr));
+    arena_ = checked_alloc(bytes);
     arena_bytes_ = bytes;
   }
   return static_cast<char*>(arena_);
+}
+
+void* Device::allocate(uint64_t bytes) {
+  if (is_cpu()) require_host_memory(bytes);
+  return allocations_.emplace_back(checked_alloc(bytes));
 }
 
 void Device::upload(void* to, const void* from, uint64_t bytes) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <stdexcept>
+#include <vector>
 
 #include "attn/attn.h"
 #include "tests/support/device.h"
@@ -15,6 +16,9 @@ struct TooLarge : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Throws TooLarge for more than the host can spare.
+void require_host_memory(uint64_t bytes);
+
 class Device {
  public:
   // Enqueues call number `index` of a cycle.
@@ -23,7 +27,7 @@ class Device {
   Device(attn_device_type type, int32_t index);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
-  ~Device() { device_free(context_.get(), arena_); }
+  ~Device();
 
   [[nodiscard]] bool is_cpu() const { return type_ == ATTN_DEVICE_CPU; }
   [[nodiscard]] bool is_cuda() const { return type_ == ATTN_DEVICE_CUDA; }
@@ -31,6 +35,8 @@ class Device {
 
   // At least `bytes` of memory, which the next call takes over.
   char* arena(uint64_t bytes);
+  // Memory that lasts as long as the device.
+  void* allocate(uint64_t bytes);
 
   void upload(void* to, const void* from, uint64_t bytes);
   void download(void* to, const void* from, uint64_t bytes);
@@ -43,12 +49,14 @@ class Device {
 
  private:
   void require_healthy() const;
+  void* checked_alloc(uint64_t bytes);
   double replay_us(device_graph* graph);
 
   attn_device_type type_;
   std::unique_ptr<device_context, void (*)(device_context*)> context_;
   void* arena_ = nullptr;
   uint64_t arena_bytes_ = 0;
+  std::vector<void*> allocations_;
 };
 
 // The microseconds that `work` takes by the host's clock.

@@ -83,6 +83,7 @@ void Bench::measure_into(const Shape& shape, Result& result) {
   result.us = device_.time_calls(run, layers, /*rest=*/true);
   model.finish();
   compare_samples(model, samples.get(), ref_tolerance(&desc), result);
+  if (setup_.only_runs) return;
 
   if (result.us < kShortRowUs) time_separated(run, layers, result);
   result.schedule_us = device_.time_calls([&](int) { return model.schedule(); },

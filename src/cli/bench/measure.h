@@ -44,7 +44,8 @@ struct Result {
 
 struct Setup {
   attn_backend_desc backend = sized<attn_backend_desc>();
-  KernelNames kernels;
+  KernelFlags kernels;
+  bool only_runs = false;  // Leaves out the time of the schedule, and that of separated calls.
 
   [[nodiscard]] attn_plan_desc plan_for(const Shape& shape) const;
 };
@@ -53,6 +54,7 @@ class Bench {
  public:
   explicit Bench(const Setup& setup);
 
+  [[nodiscard]] const attn_backend* backend() const { return backend_.get(); }
   [[nodiscard]] const attn_device_info& info() const { return info_; }
 
   // Reports every failure in its result.

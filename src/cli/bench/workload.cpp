@@ -1,12 +1,38 @@
 #include "src/cli/bench/workload.h"
 
+#include <regex.h>
+
 #include <algorithm>
+#include <array>
 #include <cmath>
 
+#include "src/cli/error.h"
 #include "src/cli/library.h"
+#include "src/cli/text.h"
 #include "tests/support/numbers.h"
 
 namespace attn::cli {
+
+std::vector<Workload> matching_workloads(std::vector<Workload> rows, const std::string& only) {
+  if (only.empty()) return rows;
+
+  regex_t pattern;
+  if (const int error = regcomp(&pattern, only.c_str(), REG_EXTENDED | REG_NOSUB)) {
+    std::array<char, 128> reason{};
+    regerror(error, &pattern, reason.data(), reason.size());
+    throw InputError(format("--only %s: %s", only.c_str(), reason.data()));
+  }
+  std::vector<std::string> names;
+  std::erase_if(rows, [&](const Workload& row) {
+    names.push_back(row.name);
+    return row.name != only && regexec(&pattern, row.name.c_str(), 0, nullptr, 0) != 0;
+  });
+  regfree(&pattern);
+  if (rows.empty()) {
+    throw InputError("--only " + only + " matches no row; " + suggest(only, names));
+  }
+  return rows;
+}
 
 int64_t query_tokens(const Shape& shape) {
   int64_t tokens = 0;

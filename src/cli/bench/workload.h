@@ -56,6 +56,9 @@ struct Workload {
 // `source` names the text in errors.
 std::vector<Workload> parse_workloads(const std::string& text, const std::string& source);
 
+// The rows that --only leaves: all of them if it is empty. Throws if it leaves none.
+std::vector<Workload> matching_workloads(std::vector<Workload> rows, const std::string& only);
+
 int64_t query_tokens(const Shape& shape);
 int32_t longest_kv_len(const Shape& shape);
 

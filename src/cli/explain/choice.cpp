@@ -1,5 +1,6 @@
 #include "src/cli/explain/choice.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "src/cli/error.h"
@@ -22,6 +23,12 @@ std::string Choice::name(attn_phase phase, const char* none) const {
     if (kernel.phase == phase && kernel.verdict == ATTN_VERDICT_CHOSEN) return kernel.name;
   }
   return none;
+}
+
+bool Choice::is_tuned() const {
+  return std::ranges::any_of(kernels, [](const attn_kernel_info& kernel) {
+    return std::strstr(kernel.reasons, "the tuning profile") != nullptr;
+  });
 }
 
 }  // namespace attn::cli

@@ -13,6 +13,7 @@ struct Choice {
 
   // The name of the chosen kernel, or `none`.
   [[nodiscard]] std::string name(attn_phase phase, const char* none) const;
+  [[nodiscard]] bool is_tuned() const;
 
   std::vector<attn_kernel_info> kernels;
   std::string refusal;  // Empty if the plan can be served.

@@ -59,8 +59,9 @@ bool explain_workloads(const attn_backend* backend, const std::string& path,
     attn_plan_desc plan = plan_desc(row.shape);
     flags.apply(&plan);
     const Choice choice(backend, plan);
-    const std::string names = format("%-20s %s", choice.name(ATTN_PHASE_DECODE, "-").c_str(),
-                                     choice.name(ATTN_PHASE_PREFILL, "-").c_str());
+    const std::string names =
+        format("%-20s %s%s", choice.name(ATTN_PHASE_DECODE, "-").c_str(),
+               choice.name(ATTN_PHASE_PREFILL, "-").c_str(), choice.is_tuned() ? " (tuned)" : "");
     std::printf("%-32s %s\n", row.name.c_str(),
                 (choice.refusal.empty() ? names : "not served: " + choice.refusal).c_str());
     served = served && choice.refusal.empty();
@@ -84,6 +85,7 @@ int run_explain(int argc, char** argv) {
               &architecture);
   options.add("shared-memory", "bytes that a block may use", &desc.shared_memory_bytes);
   add_device_flags(options, &desc);
+  add_profile_flag(options, &desc);
   const PlanFlags flags(options);
   if (!options.parse(argc, argv)) return 0;
   if (matrix && argc > 2) throw InputError("--matrix goes with no other flag");
@@ -98,6 +100,7 @@ int run_explain(int argc, char** argv) {
   const Backend backend = create_backend(desc);
   const attn_device_info device = device_info(backend.get());
   std::printf("On %s (%s):\n", device.architecture, device.name);
+  print_profile_note(device);
   const bool served = workloads.empty() ? explain_layers(backend.get(), config, flags)
                                         : explain_workloads(backend.get(), workloads, flags);
   return served ? 0 : kExitFailure;

@@ -20,7 +20,7 @@ class PlanFlags {
 
  private:
   std::vector<std::function<void(attn_plan_desc&)>> edits_;
-  KernelNames kernels_;
+  KernelFlags kernels_;
 };
 
 // A server's usual causal, paged plan, with no heads yet.

@@ -37,6 +37,8 @@ AS_ADDRESS(const char* NAME)
 %enddef
 
 AS_BORROWED_STRING(architecture)
+AS_BORROWED_STRING(profile)
+AS_BORROWED_STRING(path)
 AS_BORROWED_STRING(decode_kernel)
 AS_BORROWED_STRING(prefill_kernel)
 
@@ -76,8 +78,14 @@ SIZED(attn_plan_desc)
 SIZED(attn_kernel_info)
 SIZED(attn_batch)
 SIZED(attn_run_args)
+SIZED(attn_capture_desc)
 SIZED(attn_partial)
 SIZED(attn_merge_args)
+
+// Reads a string whose address a struct holds.
+%inline %{
+static const char* string_at(void* address) { return address != NULL ? address : ""; }
+%}
 
 %include <carrays.i>
 %array_functions(attn_partial, partials)

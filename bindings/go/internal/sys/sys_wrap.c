@@ -13,9 +13,9 @@ extern
 #ifdef __cplusplus
   "C"
 #endif
-  void cgo_panic__sys_9e4ff49cabd26a7e(const char*);
+  void cgo_panic__sys_eceaf58d1f80ed6a(const char*);
 static void _swig_gopanic(const char *p) {
-  cgo_panic__sys_9e4ff49cabd26a7e(p);
+  cgo_panic__sys_eceaf58d1f80ed6a(p);
 }
 
 
@@ -301,6 +301,11 @@ SWIGINTERN struct attn_run_args *new_attn_run_args(void){
     if (self != NULL) self->struct_size = sizeof(attn_run_args);
     return self;
   }
+SWIGINTERN struct attn_capture_desc *new_attn_capture_desc(void){
+    attn_capture_desc* self = calloc(1, sizeof(attn_capture_desc));
+    if (self != NULL) self->struct_size = sizeof(attn_capture_desc);
+    return self;
+  }
 SWIGINTERN struct attn_partial *new_attn_partial(void){
     attn_partial* self = calloc(1, sizeof(attn_partial));
     if (self != NULL) self->struct_size = sizeof(attn_partial);
@@ -311,6 +316,9 @@ SWIGINTERN struct attn_merge_args *new_attn_merge_args(void){
     if (self != NULL) self->struct_size = sizeof(attn_merge_args);
     return self;
   }
+
+static const char* string_at(void* address) { return address != NULL ? address : ""; }
+
 
 #include <stdlib.h>
 #ifdef _MSC_VER
@@ -342,7 +350,7 @@ static void partials_setitem(attn_partial *ary, size_t index, attn_partial value
 extern "C" {
 #endif
 
-void _wrap_Swig_free_sys_9e4ff49cabd26a7e(void *_swig_go_0) {
+void _wrap_Swig_free_sys_eceaf58d1f80ed6a(void *_swig_go_0) {
   void *arg1 = 0 ;
   
   arg1 = *(void **)&_swig_go_0; 
@@ -352,7 +360,7 @@ void _wrap_Swig_free_sys_9e4ff49cabd26a7e(void *_swig_go_0) {
 }
 
 
-void *_wrap_Swig_malloc_sys_9e4ff49cabd26a7e(intgo _swig_go_0) {
+void *_wrap_Swig_malloc_sys_eceaf58d1f80ed6a(intgo _swig_go_0) {
   int arg1 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -365,7 +373,7 @@ void *_wrap_Swig_malloc_sys_9e4ff49cabd26a7e(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_VERSION_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_VERSION_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -376,7 +384,7 @@ intgo _wrap_ATTN_VERSION_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_OK_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_OK_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -388,7 +396,7 @@ intgo _wrap_ATTN_OK_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INVALID_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ERROR_INVALID_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -400,7 +408,7 @@ intgo _wrap_ATTN_ERROR_INVALID_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -412,7 +420,7 @@ intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_ERROR_DEVICE_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ERROR_DEVICE_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -424,7 +432,7 @@ intgo _wrap_ATTN_ERROR_DEVICE_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_ERROR_METADATA_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ERROR_METADATA_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -436,7 +444,7 @@ intgo _wrap_ATTN_ERROR_METADATA_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -448,7 +456,7 @@ intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INTERNAL_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ERROR_INTERNAL_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -460,7 +468,19 @@ intgo _wrap_ATTN_ERROR_INTERNAL_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_attn_version_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ERROR_FILE_sys_eceaf58d1f80ed6a() {
+  int result;
+  intgo _swig_go_result;
+  
+  
+  result = ATTN_ERROR_FILE;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_version_sys_eceaf58d1f80ed6a() {
   int32_t result;
   intgo _swig_go_result;
   
@@ -471,7 +491,7 @@ intgo _wrap_attn_version_sys_9e4ff49cabd26a7e() {
 }
 
 
-_gostring_ _wrap_attn_last_error_sys_9e4ff49cabd26a7e() {
+_gostring_ _wrap_attn_last_error_sys_eceaf58d1f80ed6a() {
   char *result = 0 ;
   _gostring_ _swig_go_result;
   
@@ -482,7 +502,7 @@ _gostring_ _wrap_attn_last_error_sys_9e4ff49cabd26a7e() {
 }
 
 
-_gostring_ _wrap_attn_status_name_sys_9e4ff49cabd26a7e(intgo _swig_go_0) {
+_gostring_ _wrap_attn_status_name_sys_eceaf58d1f80ed6a(intgo _swig_go_0) {
   attn_status arg1 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -495,7 +515,7 @@ _gostring_ _wrap_attn_status_name_sys_9e4ff49cabd26a7e(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_FAULT_NONE_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_NONE_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -507,7 +527,7 @@ intgo _wrap_ATTN_FAULT_NONE_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_OFFSETS_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_OFFSETS_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -519,7 +539,7 @@ intgo _wrap_ATTN_FAULT_OFFSETS_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -531,7 +551,7 @@ intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_KV_LEN_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_KV_LEN_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -543,7 +563,7 @@ intgo _wrap_ATTN_FAULT_KV_LEN_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PAGE_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_PAGE_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -555,7 +575,7 @@ intgo _wrap_ATTN_FAULT_PAGE_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_SLOT_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_SLOT_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -567,7 +587,7 @@ intgo _wrap_ATTN_FAULT_SLOT_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_POSITION_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_POSITION_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -579,7 +599,7 @@ intgo _wrap_ATTN_FAULT_POSITION_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_MASK_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_MASK_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -591,7 +611,7 @@ intgo _wrap_ATTN_FAULT_MASK_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_BLOCK_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_BLOCK_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -603,7 +623,7 @@ intgo _wrap_ATTN_FAULT_BLOCK_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PREFIX_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_PREFIX_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -615,7 +635,7 @@ intgo _wrap_ATTN_FAULT_PREFIX_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_FAULT_WORKSPACE_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_FAULT_WORKSPACE_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -627,7 +647,7 @@ intgo _wrap_ATTN_FAULT_WORKSPACE_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_attn_fault_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -639,7 +659,7 @@ void _wrap_attn_fault_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_fault *_s
 }
 
 
-intgo _wrap_attn_fault_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -652,7 +672,7 @@ intgo _wrap_attn_fault_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_fault *_
 }
 
 
-void _wrap_attn_fault_kind_set_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_kind_set_sys_eceaf58d1f80ed6a(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind arg2 ;
   
@@ -664,7 +684,7 @@ void _wrap_attn_fault_kind_set_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_
 }
 
 
-intgo _wrap_attn_fault_kind_get_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_kind_get_sys_eceaf58d1f80ed6a(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind result;
   intgo _swig_go_result;
@@ -677,7 +697,7 @@ intgo _wrap_attn_fault_kind_get_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go
 }
 
 
-void _wrap_attn_fault_index_set_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_fault_index_set_sys_eceaf58d1f80ed6a(struct attn_fault *_swig_go_0, long long _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -689,7 +709,7 @@ void _wrap_attn_fault_index_set_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go
 }
 
 
-long long _wrap_attn_fault_index_get_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_0) {
+long long _wrap_attn_fault_index_get_sys_eceaf58d1f80ed6a(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -702,7 +722,7 @@ long long _wrap_attn_fault_index_get_sys_9e4ff49cabd26a7e(struct attn_fault *_sw
 }
 
 
-struct attn_fault *_wrap_new_attn_fault_sys_9e4ff49cabd26a7e() {
+struct attn_fault *_wrap_new_attn_fault_sys_eceaf58d1f80ed6a() {
   struct attn_fault *result = 0 ;
   struct attn_fault *_swig_go_result;
   
@@ -713,7 +733,7 @@ struct attn_fault *_wrap_new_attn_fault_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_fault_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_0) {
+void _wrap_delete_attn_fault_sys_eceaf58d1f80ed6a(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   
   arg1 = *(struct attn_fault **)&_swig_go_0; 
@@ -723,7 +743,7 @@ void _wrap_delete_attn_fault_sys_9e4ff49cabd26a7e(struct attn_fault *_swig_go_0)
 }
 
 
-intgo _wrap_attn_fault_decode_sys_9e4ff49cabd26a7e(long long _swig_go_0, struct attn_fault *_swig_go_1) {
+intgo _wrap_attn_fault_decode_sys_eceaf58d1f80ed6a(long long _swig_go_0, struct attn_fault *_swig_go_1) {
   uint64_t arg1 ;
   attn_fault *arg2 = 0 ;
   attn_status result;
@@ -738,7 +758,7 @@ intgo _wrap_attn_fault_decode_sys_9e4ff49cabd26a7e(long long _swig_go_0, struct 
 }
 
 
-intgo _wrap_ATTN_DTYPE_DEFAULT_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DTYPE_DEFAULT_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -750,7 +770,7 @@ intgo _wrap_ATTN_DTYPE_DEFAULT_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_BF16_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DTYPE_BF16_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -762,7 +782,7 @@ intgo _wrap_ATTN_DTYPE_BF16_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F16_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DTYPE_F16_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -774,7 +794,7 @@ intgo _wrap_ATTN_DTYPE_F16_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F32_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DTYPE_F32_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -786,7 +806,7 @@ intgo _wrap_ATTN_DTYPE_F32_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DTYPE_E4M3_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -798,7 +818,7 @@ intgo _wrap_ATTN_DTYPE_E4M3_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -810,7 +830,7 @@ intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I32_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DTYPE_I32_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -822,7 +842,7 @@ intgo _wrap_ATTN_DTYPE_I32_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I64_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DTYPE_I64_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -834,7 +854,7 @@ intgo _wrap_ATTN_DTYPE_I64_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_AUTO_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DEVICE_AUTO_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -846,7 +866,7 @@ intgo _wrap_ATTN_DEVICE_AUTO_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CPU_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DEVICE_CPU_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -858,7 +878,7 @@ intgo _wrap_ATTN_DEVICE_CPU_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CUDA_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DEVICE_CUDA_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -870,7 +890,7 @@ intgo _wrap_ATTN_DEVICE_CUDA_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_HIP_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_DEVICE_HIP_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -882,7 +902,7 @@ intgo _wrap_ATTN_DEVICE_HIP_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_attn_backend_desc_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -894,7 +914,7 @@ void _wrap_attn_backend_desc_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -907,7 +927,7 @@ intgo _wrap_attn_backend_desc_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_type_set_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_type_set_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -919,7 +939,7 @@ void _wrap_attn_backend_desc_device_type_set_sys_9e4ff49cabd26a7e(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_device_type_get_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_type_get_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -932,7 +952,7 @@ intgo _wrap_attn_backend_desc_device_type_get_sys_9e4ff49cabd26a7e(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_index_set_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_index_set_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -944,7 +964,7 @@ void _wrap_attn_backend_desc_device_index_set_sys_9e4ff49cabd26a7e(struct attn_b
 }
 
 
-intgo _wrap_attn_backend_desc_device_index_get_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_index_get_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -957,7 +977,7 @@ intgo _wrap_attn_backend_desc_device_index_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_threads_set_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_threads_set_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -969,7 +989,7 @@ void _wrap_attn_backend_desc_threads_set_sys_9e4ff49cabd26a7e(struct attn_backen
 }
 
 
-intgo _wrap_attn_backend_desc_threads_get_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_threads_get_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -982,7 +1002,7 @@ intgo _wrap_attn_backend_desc_threads_get_sys_9e4ff49cabd26a7e(struct attn_backe
 }
 
 
-void _wrap_attn_backend_desc_multiprocessors_set_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_multiprocessors_set_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -994,7 +1014,7 @@ void _wrap_attn_backend_desc_multiprocessors_set_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-intgo _wrap_attn_backend_desc_multiprocessors_get_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_multiprocessors_get_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1007,7 +1027,7 @@ intgo _wrap_attn_backend_desc_multiprocessors_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1019,7 +1039,7 @@ void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_9e4ff49cabd26a7e(struct
 }
 
 
-intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1032,7 +1052,7 @@ intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_9e4ff49cabd26a7e(struc
 }
 
 
-void _wrap_attn_backend_desc_architecture_set_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_architecture_set_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1045,7 +1065,7 @@ void _wrap_attn_backend_desc_architecture_set_sys_9e4ff49cabd26a7e(struct attn_b
 }
 
 
-char *_wrap_attn_backend_desc_architecture_get_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_architecture_get_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1058,7 +1078,33 @@ char *_wrap_attn_backend_desc_architecture_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_9e4ff49cabd26a7e() {
+void _wrap_attn_backend_desc_profile_set_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+  struct attn_backend_desc *arg1 = 0 ;
+  char *arg2 = 0 ;
+  
+  arg1 = *(struct attn_backend_desc **)&_swig_go_0; 
+  arg2 = (char *)_swig_go_1;
+  
+  arg1->profile = arg2;
+  
+  
+}
+
+
+char *_wrap_attn_backend_desc_profile_get_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
+  struct attn_backend_desc *arg1 = 0 ;
+  char *result = 0 ;
+  char *_swig_go_result;
+  
+  arg1 = *(struct attn_backend_desc **)&_swig_go_0; 
+  
+  result = (char *) ((arg1)->profile);
+  *(char **)&_swig_go_result = (char *)result;
+  return _swig_go_result;
+}
+
+
+struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_eceaf58d1f80ed6a() {
   struct attn_backend_desc *result = 0 ;
   struct attn_backend_desc *_swig_go_result;
   
@@ -1069,7 +1115,7 @@ struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_backend_desc_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0) {
+void _wrap_delete_attn_backend_desc_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_backend_desc **)&_swig_go_0; 
@@ -1079,7 +1125,7 @@ void _wrap_delete_attn_backend_desc_sys_9e4ff49cabd26a7e(struct attn_backend_des
 }
 
 
-void _wrap_attn_device_info_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1091,7 +1137,7 @@ void _wrap_attn_device_info_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1104,7 +1150,7 @@ intgo _wrap_attn_device_info_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_type_set_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_type_set_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -1116,7 +1162,7 @@ void _wrap_attn_device_info_device_type_set_sys_9e4ff49cabd26a7e(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_device_type_get_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_type_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -1129,7 +1175,7 @@ intgo _wrap_attn_device_info_device_type_get_sys_9e4ff49cabd26a7e(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_index_set_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_index_set_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1141,7 +1187,7 @@ void _wrap_attn_device_info_device_index_set_sys_9e4ff49cabd26a7e(struct attn_de
 }
 
 
-intgo _wrap_attn_device_info_device_index_get_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_index_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1154,7 +1200,7 @@ intgo _wrap_attn_device_info_device_index_get_sys_9e4ff49cabd26a7e(struct attn_d
 }
 
 
-void _wrap_attn_device_info_multiprocessors_set_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_multiprocessors_set_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1166,7 +1212,7 @@ void _wrap_attn_device_info_multiprocessors_set_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-intgo _wrap_attn_device_info_multiprocessors_get_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_multiprocessors_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1179,7 +1225,7 @@ intgo _wrap_attn_device_info_multiprocessors_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-void _wrap_attn_device_info_shared_memory_bytes_set_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_shared_memory_bytes_set_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1191,7 +1237,7 @@ void _wrap_attn_device_info_shared_memory_bytes_set_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1204,7 +1250,7 @@ intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_9e4ff49cabd26a7e(struct
 }
 
 
-void _wrap_attn_device_info_threads_set_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_threads_set_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1216,7 +1262,7 @@ void _wrap_attn_device_info_threads_set_sys_9e4ff49cabd26a7e(struct attn_device_
 }
 
 
-intgo _wrap_attn_device_info_threads_get_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_threads_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1229,7 +1275,7 @@ intgo _wrap_attn_device_info_threads_get_sys_9e4ff49cabd26a7e(struct attn_device
 }
 
 
-_gostring_ _wrap_attn_device_info_name_get_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_name_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1242,7 +1288,7 @@ _gostring_ _wrap_attn_device_info_name_get_sys_9e4ff49cabd26a7e(struct attn_devi
 }
 
 
-_gostring_ _wrap_attn_device_info_architecture_get_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_architecture_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1255,7 +1301,45 @@ _gostring_ _wrap_attn_device_info_architecture_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-struct attn_device_info *_wrap_new_attn_device_info_sys_9e4ff49cabd26a7e() {
+void _wrap_attn_device_info_profile_entries_set_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+  struct attn_device_info *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_device_info **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->profile_entries = arg2;
+  
+}
+
+
+intgo _wrap_attn_device_info_profile_entries_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
+  struct attn_device_info *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_device_info **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->profile_entries);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+_gostring_ _wrap_attn_device_info_profile_note_get_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
+  struct attn_device_info *arg1 = 0 ;
+  char *result = 0 ;
+  _gostring_ _swig_go_result;
+  
+  arg1 = *(struct attn_device_info **)&_swig_go_0; 
+  
+  result = (char *)(char *) ((arg1)->profile_note);
+  _swig_go_result.p = (char*)result; _swig_go_result.n = (intgo)strlen(result);
+  return _swig_go_result;
+}
+
+
+struct attn_device_info *_wrap_new_attn_device_info_sys_eceaf58d1f80ed6a() {
   struct attn_device_info *result = 0 ;
   struct attn_device_info *_swig_go_result;
   
@@ -1266,7 +1350,7 @@ struct attn_device_info *_wrap_new_attn_device_info_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_device_info_sys_9e4ff49cabd26a7e(struct attn_device_info *_swig_go_0) {
+void _wrap_delete_attn_device_info_sys_eceaf58d1f80ed6a(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   
   arg1 = *(struct attn_device_info **)&_swig_go_0; 
@@ -1276,7 +1360,7 @@ void _wrap_delete_attn_device_info_sys_9e4ff49cabd26a7e(struct attn_device_info 
 }
 
 
-intgo _wrap_attn_device_count_sys_9e4ff49cabd26a7e(intgo _swig_go_0, int *_swig_go_1) {
+intgo _wrap_attn_device_count_sys_eceaf58d1f80ed6a(intgo _swig_go_0, int *_swig_go_1) {
   attn_device_type arg1 ;
   int32_t *arg2 = 0 ;
   attn_status result;
@@ -1291,7 +1375,7 @@ intgo _wrap_attn_device_count_sys_9e4ff49cabd26a7e(intgo _swig_go_0, int *_swig_
 }
 
 
-intgo _wrap_attn_backend_create_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
+intgo _wrap_attn_backend_create_sys_eceaf58d1f80ed6a(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
   attn_backend_desc *arg1 = 0 ;
   attn_backend **arg2 = 0 ;
   attn_status result;
@@ -1306,7 +1390,7 @@ intgo _wrap_attn_backend_create_sys_9e4ff49cabd26a7e(struct attn_backend_desc *_
 }
 
 
-intgo _wrap_attn_backend_destroy_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0) {
+intgo _wrap_attn_backend_destroy_sys_eceaf58d1f80ed6a(attn_backend *_swig_go_0) {
   attn_backend *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -1319,7 +1403,7 @@ intgo _wrap_attn_backend_destroy_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0) 
 }
 
 
-intgo _wrap_attn_backend_info_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
+intgo _wrap_attn_backend_info_sys_eceaf58d1f80ed6a(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
   attn_backend *arg1 = 0 ;
   attn_device_info *arg2 = 0 ;
   attn_status result;
@@ -1334,7 +1418,7 @@ intgo _wrap_attn_backend_info_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, str
 }
 
 
-void _wrap_attn_cache_desc_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1346,7 +1430,7 @@ void _wrap_attn_cache_desc_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_cach
 }
 
 
-intgo _wrap_attn_cache_desc_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1359,7 +1443,7 @@ intgo _wrap_attn_cache_desc_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_dtype_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dtype_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -1371,7 +1455,7 @@ void _wrap_attn_cache_desc_dtype_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dtype_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dtype_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -1384,7 +1468,7 @@ intgo _wrap_attn_cache_desc_dtype_get_sys_9e4ff49cabd26a7e(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_num_pages_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_num_pages_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1396,7 +1480,7 @@ void _wrap_attn_cache_desc_num_pages_set_sys_9e4ff49cabd26a7e(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_num_pages_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_num_pages_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1409,7 +1493,7 @@ intgo _wrap_attn_cache_desc_num_pages_get_sys_9e4ff49cabd26a7e(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_page_size_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_page_size_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1421,7 +1505,7 @@ void _wrap_attn_cache_desc_page_size_set_sys_9e4ff49cabd26a7e(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_page_size_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_page_size_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1434,7 +1518,7 @@ intgo _wrap_attn_cache_desc_page_size_get_sys_9e4ff49cabd26a7e(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_kv_heads_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_kv_heads_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1446,7 +1530,7 @@ void _wrap_attn_cache_desc_kv_heads_set_sys_9e4ff49cabd26a7e(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_kv_heads_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_kv_heads_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1459,7 +1543,7 @@ intgo _wrap_attn_cache_desc_kv_heads_get_sys_9e4ff49cabd26a7e(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_dim_qk_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_qk_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1471,7 +1555,7 @@ void _wrap_attn_cache_desc_dim_qk_set_sys_9e4ff49cabd26a7e(struct attn_cache_des
 }
 
 
-intgo _wrap_attn_cache_desc_dim_qk_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_qk_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1484,7 +1568,7 @@ intgo _wrap_attn_cache_desc_dim_qk_get_sys_9e4ff49cabd26a7e(struct attn_cache_de
 }
 
 
-void _wrap_attn_cache_desc_dim_v_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_v_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1496,7 +1580,7 @@ void _wrap_attn_cache_desc_dim_v_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dim_v_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_v_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1509,7 +1593,7 @@ intgo _wrap_attn_cache_desc_dim_v_get_sys_9e4ff49cabd26a7e(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_reserved_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_reserved_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1521,7 +1605,7 @@ void _wrap_attn_cache_desc_reserved_set_sys_9e4ff49cabd26a7e(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_reserved_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_reserved_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1534,7 +1618,7 @@ intgo _wrap_attn_cache_desc_reserved_get_sys_9e4ff49cabd26a7e(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_k_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1546,7 +1630,7 @@ void _wrap_attn_cache_desc_k_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_k_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_k_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1559,7 +1643,7 @@ void *_wrap_attn_cache_desc_k_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_k_bytes_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_bytes_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1571,7 +1655,7 @@ void _wrap_attn_cache_desc_k_bytes_set_sys_9e4ff49cabd26a7e(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_k_bytes_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_bytes_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1584,7 +1668,7 @@ long long _wrap_attn_cache_desc_k_bytes_get_sys_9e4ff49cabd26a7e(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_k_page_stride_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_page_stride_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1596,7 +1680,7 @@ void _wrap_attn_cache_desc_k_page_stride_set_sys_9e4ff49cabd26a7e(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_page_stride_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_page_stride_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1609,7 +1693,7 @@ long long _wrap_attn_cache_desc_k_page_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1621,7 +1705,7 @@ void _wrap_attn_cache_desc_k_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_k_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1634,7 +1718,7 @@ long long _wrap_attn_cache_desc_k_token_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_cache_desc_k_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1646,7 +1730,7 @@ void _wrap_attn_cache_desc_k_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1659,7 +1743,7 @@ long long _wrap_attn_cache_desc_k_head_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_v_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1671,7 +1755,7 @@ void _wrap_attn_cache_desc_v_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_v_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_v_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1684,7 +1768,7 @@ void *_wrap_attn_cache_desc_v_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_v_bytes_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_bytes_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1696,7 +1780,7 @@ void _wrap_attn_cache_desc_v_bytes_set_sys_9e4ff49cabd26a7e(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_v_bytes_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_bytes_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1709,7 +1793,7 @@ long long _wrap_attn_cache_desc_v_bytes_get_sys_9e4ff49cabd26a7e(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_v_page_stride_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_page_stride_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1721,7 +1805,7 @@ void _wrap_attn_cache_desc_v_page_stride_set_sys_9e4ff49cabd26a7e(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_page_stride_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_page_stride_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1734,7 +1818,7 @@ long long _wrap_attn_cache_desc_v_page_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1746,7 +1830,7 @@ void _wrap_attn_cache_desc_v_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_v_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1759,7 +1843,7 @@ long long _wrap_attn_cache_desc_v_token_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_cache_desc_v_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1771,7 +1855,7 @@ void _wrap_attn_cache_desc_v_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1784,7 +1868,7 @@ long long _wrap_attn_cache_desc_v_head_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_scale_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1796,7 +1880,7 @@ void _wrap_attn_cache_desc_k_scale_set_sys_9e4ff49cabd26a7e(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_k_scale_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_k_scale_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1809,7 +1893,7 @@ float *_wrap_attn_cache_desc_k_scale_get_sys_9e4ff49cabd26a7e(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_bytes_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1821,7 +1905,7 @@ void _wrap_attn_cache_desc_k_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1834,7 +1918,7 @@ long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_scale_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1846,7 +1930,7 @@ void _wrap_attn_cache_desc_v_scale_set_sys_9e4ff49cabd26a7e(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_v_scale_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_v_scale_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1859,7 +1943,7 @@ float *_wrap_attn_cache_desc_v_scale_get_sys_9e4ff49cabd26a7e(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_v_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_bytes_set_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1871,7 +1955,7 @@ void _wrap_attn_cache_desc_v_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1884,7 +1968,7 @@ long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_9e4ff49cabd26a7e() {
+struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_eceaf58d1f80ed6a() {
   struct attn_cache_desc *result = 0 ;
   struct attn_cache_desc *_swig_go_result;
   
@@ -1895,7 +1979,7 @@ struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_cache_desc_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_swig_go_0) {
+void _wrap_delete_attn_cache_desc_sys_eceaf58d1f80ed6a(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
@@ -1905,7 +1989,7 @@ void _wrap_delete_attn_cache_desc_sys_9e4ff49cabd26a7e(struct attn_cache_desc *_
 }
 
 
-intgo _wrap_attn_cache_create_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
+intgo _wrap_attn_cache_create_sys_eceaf58d1f80ed6a(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_cache_desc *arg2 = 0 ;
   attn_cache **arg3 = 0 ;
@@ -1922,7 +2006,7 @@ intgo _wrap_attn_cache_create_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, str
 }
 
 
-intgo _wrap_attn_cache_destroy_sys_9e4ff49cabd26a7e(attn_cache *_swig_go_0) {
+intgo _wrap_attn_cache_destroy_sys_eceaf58d1f80ed6a(attn_cache *_swig_go_0) {
   attn_cache *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -1935,7 +2019,7 @@ intgo _wrap_attn_cache_destroy_sys_9e4ff49cabd26a7e(attn_cache *_swig_go_0) {
 }
 
 
-void _wrap_attn_page_table_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1947,7 +2031,7 @@ void _wrap_attn_page_table_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1960,7 +2044,7 @@ intgo _wrap_attn_page_table_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_dtype_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_pages_dtype_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -1972,7 +2056,7 @@ void _wrap_attn_page_table_pages_dtype_set_sys_9e4ff49cabd26a7e(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_pages_dtype_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_pages_dtype_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -1985,7 +2069,7 @@ intgo _wrap_attn_page_table_pages_dtype_get_sys_9e4ff49cabd26a7e(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_pages_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1997,7 +2081,7 @@ void _wrap_attn_page_table_pages_set_sys_9e4ff49cabd26a7e(struct attn_page_table
 }
 
 
-void *_wrap_attn_page_table_pages_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_pages_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2010,7 +2094,7 @@ void *_wrap_attn_page_table_pages_get_sys_9e4ff49cabd26a7e(struct attn_page_tabl
 }
 
 
-void _wrap_attn_page_table_pages_bytes_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_pages_bytes_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2022,7 +2106,7 @@ void _wrap_attn_page_table_pages_bytes_set_sys_9e4ff49cabd26a7e(struct attn_page
 }
 
 
-long long _wrap_attn_page_table_pages_bytes_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_pages_bytes_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2035,7 +2119,7 @@ long long _wrap_attn_page_table_pages_bytes_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_page_table_columns_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_columns_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2047,7 +2131,7 @@ void _wrap_attn_page_table_columns_set_sys_9e4ff49cabd26a7e(struct attn_page_tab
 }
 
 
-long long _wrap_attn_page_table_columns_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_columns_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2060,7 +2144,7 @@ long long _wrap_attn_page_table_columns_get_sys_9e4ff49cabd26a7e(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_row_stride_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_row_stride_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2072,7 +2156,7 @@ void _wrap_attn_page_table_row_stride_set_sys_9e4ff49cabd26a7e(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_row_stride_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_row_stride_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2085,7 +2169,7 @@ long long _wrap_attn_page_table_row_stride_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_page_table_rows_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_rows_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2097,7 +2181,7 @@ void _wrap_attn_page_table_rows_set_sys_9e4ff49cabd26a7e(struct attn_page_table 
 }
 
 
-void *_wrap_attn_page_table_rows_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_rows_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2110,7 +2194,7 @@ void *_wrap_attn_page_table_rows_get_sys_9e4ff49cabd26a7e(struct attn_page_table
 }
 
 
-void _wrap_attn_page_table_rows_bytes_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_rows_bytes_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2122,7 +2206,7 @@ void _wrap_attn_page_table_rows_bytes_set_sys_9e4ff49cabd26a7e(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_rows_bytes_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_rows_bytes_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2135,7 +2219,7 @@ long long _wrap_attn_page_table_rows_bytes_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_page_table_offsets_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_offsets_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2147,7 +2231,7 @@ void _wrap_attn_page_table_offsets_set_sys_9e4ff49cabd26a7e(struct attn_page_tab
 }
 
 
-void *_wrap_attn_page_table_offsets_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_offsets_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2160,7 +2244,7 @@ void *_wrap_attn_page_table_offsets_get_sys_9e4ff49cabd26a7e(struct attn_page_ta
 }
 
 
-void _wrap_attn_page_table_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_offsets_bytes_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2172,7 +2256,7 @@ void _wrap_attn_page_table_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_pa
 }
 
 
-long long _wrap_attn_page_table_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_offsets_bytes_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2185,7 +2269,7 @@ long long _wrap_attn_page_table_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_page_table_rows_dtype_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_rows_dtype_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2197,7 +2281,7 @@ void _wrap_attn_page_table_rows_dtype_set_sys_9e4ff49cabd26a7e(struct attn_page_
 }
 
 
-intgo _wrap_attn_page_table_rows_dtype_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_rows_dtype_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2210,7 +2294,7 @@ intgo _wrap_attn_page_table_rows_dtype_get_sys_9e4ff49cabd26a7e(struct attn_page
 }
 
 
-void _wrap_attn_page_table_offsets_dtype_set_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_offsets_dtype_set_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2222,7 +2306,7 @@ void _wrap_attn_page_table_offsets_dtype_set_sys_9e4ff49cabd26a7e(struct attn_pa
 }
 
 
-intgo _wrap_attn_page_table_offsets_dtype_get_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_offsets_dtype_get_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2235,7 +2319,7 @@ intgo _wrap_attn_page_table_offsets_dtype_get_sys_9e4ff49cabd26a7e(struct attn_p
 }
 
 
-struct attn_page_table *_wrap_new_attn_page_table_sys_9e4ff49cabd26a7e() {
+struct attn_page_table *_wrap_new_attn_page_table_sys_eceaf58d1f80ed6a() {
   struct attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
   
@@ -2246,7 +2330,7 @@ struct attn_page_table *_wrap_new_attn_page_table_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_page_table_sys_9e4ff49cabd26a7e(struct attn_page_table *_swig_go_0) {
+void _wrap_delete_attn_page_table_sys_eceaf58d1f80ed6a(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   
   arg1 = *(struct attn_page_table **)&_swig_go_0; 
@@ -2256,7 +2340,7 @@ void _wrap_delete_attn_page_table_sys_9e4ff49cabd26a7e(struct attn_page_table *_
 }
 
 
-intgo _wrap_ATTN_ROTARY_NONE_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ROTARY_NONE_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -2268,7 +2352,7 @@ intgo _wrap_ATTN_ROTARY_NONE_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_HALVES_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ROTARY_HALVES_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -2280,7 +2364,7 @@ intgo _wrap_ATTN_ROTARY_HALVES_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -2292,7 +2376,7 @@ intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_attn_write_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2304,7 +2388,7 @@ void _wrap_attn_write_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2317,7 +2401,7 @@ intgo _wrap_attn_write_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_dtype_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_dtype_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2329,7 +2413,7 @@ void _wrap_attn_write_args_dtype_set_sys_9e4ff49cabd26a7e(struct attn_write_args
 }
 
 
-intgo _wrap_attn_write_args_dtype_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_dtype_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2342,7 +2426,7 @@ intgo _wrap_attn_write_args_dtype_get_sys_9e4ff49cabd26a7e(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_num_tokens_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_num_tokens_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2354,7 +2438,7 @@ void _wrap_attn_write_args_num_tokens_set_sys_9e4ff49cabd26a7e(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_num_tokens_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_num_tokens_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2367,7 +2451,7 @@ intgo _wrap_attn_write_args_num_tokens_get_sys_9e4ff49cabd26a7e(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_slots_dtype_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_slots_dtype_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2379,7 +2463,7 @@ void _wrap_attn_write_args_slots_dtype_set_sys_9e4ff49cabd26a7e(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_slots_dtype_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_slots_dtype_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2392,7 +2476,7 @@ intgo _wrap_attn_write_args_slots_dtype_get_sys_9e4ff49cabd26a7e(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_slots_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_slots_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2404,7 +2488,7 @@ void _wrap_attn_write_args_slots_set_sys_9e4ff49cabd26a7e(struct attn_write_args
 }
 
 
-void *_wrap_attn_write_args_slots_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_slots_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2417,7 +2501,7 @@ void *_wrap_attn_write_args_slots_get_sys_9e4ff49cabd26a7e(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_slots_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_slots_bytes_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2429,7 +2513,7 @@ void _wrap_attn_write_args_slots_bytes_set_sys_9e4ff49cabd26a7e(struct attn_writ
 }
 
 
-long long _wrap_attn_write_args_slots_bytes_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_slots_bytes_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2442,7 +2526,7 @@ long long _wrap_attn_write_args_slots_bytes_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_write_args_k_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2454,7 +2538,7 @@ void _wrap_attn_write_args_k_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_k_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2467,7 +2551,7 @@ void *_wrap_attn_write_args_k_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_k_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_bytes_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2479,7 +2563,7 @@ void _wrap_attn_write_args_k_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_k_bytes_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_bytes_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2492,7 +2576,7 @@ long long _wrap_attn_write_args_k_bytes_get_sys_9e4ff49cabd26a7e(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_k_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2504,7 +2588,7 @@ void _wrap_attn_write_args_k_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_k_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2517,7 +2601,7 @@ long long _wrap_attn_write_args_k_token_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_write_args_k_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2529,7 +2613,7 @@ void _wrap_attn_write_args_k_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_k_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2542,7 +2626,7 @@ long long _wrap_attn_write_args_k_head_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_write_args_v_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2554,7 +2638,7 @@ void _wrap_attn_write_args_v_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_v_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2567,7 +2651,7 @@ void *_wrap_attn_write_args_v_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_v_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_bytes_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2579,7 +2663,7 @@ void _wrap_attn_write_args_v_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_v_bytes_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_bytes_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2592,7 +2676,7 @@ long long _wrap_attn_write_args_v_bytes_get_sys_9e4ff49cabd26a7e(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_v_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2604,7 +2688,7 @@ void _wrap_attn_write_args_v_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_v_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2617,7 +2701,7 @@ long long _wrap_attn_write_args_v_token_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_write_args_v_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2629,7 +2713,7 @@ void _wrap_attn_write_args_v_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_v_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2642,7 +2726,7 @@ long long _wrap_attn_write_args_v_head_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_write_args_k_rope_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_rope_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2654,7 +2738,7 @@ void _wrap_attn_write_args_k_rope_set_sys_9e4ff49cabd26a7e(struct attn_write_arg
 }
 
 
-void *_wrap_attn_write_args_k_rope_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_rope_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2667,7 +2751,7 @@ void *_wrap_attn_write_args_k_rope_get_sys_9e4ff49cabd26a7e(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_rope_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_bytes_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2679,7 +2763,7 @@ void _wrap_attn_write_args_k_rope_bytes_set_sys_9e4ff49cabd26a7e(struct attn_wri
 }
 
 
-long long _wrap_attn_write_args_k_rope_bytes_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_bytes_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2692,7 +2776,7 @@ long long _wrap_attn_write_args_k_rope_bytes_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-void _wrap_attn_write_args_k_rope_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2704,7 +2788,7 @@ void _wrap_attn_write_args_k_rope_token_stride_set_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-long long _wrap_attn_write_args_k_rope_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2717,7 +2801,7 @@ long long _wrap_attn_write_args_k_rope_token_stride_get_sys_9e4ff49cabd26a7e(str
 }
 
 
-void _wrap_attn_write_args_k_rope_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2729,7 +2813,7 @@ void _wrap_attn_write_args_k_rope_head_stride_set_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-long long _wrap_attn_write_args_k_rope_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2742,7 +2826,7 @@ long long _wrap_attn_write_args_k_rope_head_stride_get_sys_9e4ff49cabd26a7e(stru
 }
 
 
-void _wrap_attn_write_args_rope_dim_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rope_dim_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2754,7 +2838,7 @@ void _wrap_attn_write_args_rope_dim_set_sys_9e4ff49cabd26a7e(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_rope_dim_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rope_dim_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2767,7 +2851,7 @@ intgo _wrap_attn_write_args_rope_dim_get_sys_9e4ff49cabd26a7e(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_rotary_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary arg2 ;
   
@@ -2779,7 +2863,7 @@ void _wrap_attn_write_args_rotary_set_sys_9e4ff49cabd26a7e(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_rotary_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary result;
   intgo _swig_go_result;
@@ -2792,7 +2876,7 @@ intgo _wrap_attn_write_args_rotary_get_sys_9e4ff49cabd26a7e(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_rotary_dim_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_dim_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2804,7 +2888,7 @@ void _wrap_attn_write_args_rotary_dim_set_sys_9e4ff49cabd26a7e(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_rotary_dim_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_dim_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2817,7 +2901,7 @@ intgo _wrap_attn_write_args_rotary_dim_get_sys_9e4ff49cabd26a7e(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_rotary_offset_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_offset_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2829,7 +2913,7 @@ void _wrap_attn_write_args_rotary_offset_set_sys_9e4ff49cabd26a7e(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_rotary_offset_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_offset_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2842,7 +2926,7 @@ intgo _wrap_attn_write_args_rotary_offset_get_sys_9e4ff49cabd26a7e(struct attn_w
 }
 
 
-void _wrap_attn_write_args_cos_sin_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_cos_sin_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2854,7 +2938,7 @@ void _wrap_attn_write_args_cos_sin_set_sys_9e4ff49cabd26a7e(struct attn_write_ar
 }
 
 
-void *_wrap_attn_write_args_cos_sin_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_cos_sin_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2867,7 +2951,7 @@ void *_wrap_attn_write_args_cos_sin_get_sys_9e4ff49cabd26a7e(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_cos_sin_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_bytes_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2879,7 +2963,7 @@ void _wrap_attn_write_args_cos_sin_bytes_set_sys_9e4ff49cabd26a7e(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_cos_sin_bytes_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_cos_sin_bytes_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2892,7 +2976,7 @@ long long _wrap_attn_write_args_cos_sin_bytes_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_write_args_positions_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_positions_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2904,7 +2988,7 @@ void _wrap_attn_write_args_positions_set_sys_9e4ff49cabd26a7e(struct attn_write_
 }
 
 
-void *_wrap_attn_write_args_positions_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_positions_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2917,7 +3001,7 @@ void *_wrap_attn_write_args_positions_get_sys_9e4ff49cabd26a7e(struct attn_write
 }
 
 
-void _wrap_attn_write_args_positions_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_bytes_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2929,7 +3013,7 @@ void _wrap_attn_write_args_positions_bytes_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-long long _wrap_attn_write_args_positions_bytes_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_bytes_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2942,7 +3026,7 @@ long long _wrap_attn_write_args_positions_bytes_get_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-void _wrap_attn_write_args_cos_sin_dtype_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_dtype_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2954,7 +3038,7 @@ void _wrap_attn_write_args_cos_sin_dtype_set_sys_9e4ff49cabd26a7e(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2967,7 +3051,7 @@ intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_9e4ff49cabd26a7e(struct attn_w
 }
 
 
-void _wrap_attn_write_args_positions_dtype_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_positions_dtype_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2979,7 +3063,7 @@ void _wrap_attn_write_args_positions_dtype_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-intgo _wrap_attn_write_args_positions_dtype_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_positions_dtype_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2992,7 +3076,7 @@ intgo _wrap_attn_write_args_positions_dtype_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_write_args_q_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3004,7 +3088,7 @@ void _wrap_attn_write_args_q_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_q_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3017,7 +3101,7 @@ void *_wrap_attn_write_args_q_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_q_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_bytes_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3029,7 +3113,7 @@ void _wrap_attn_write_args_q_bytes_set_sys_9e4ff49cabd26a7e(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_q_bytes_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_bytes_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3042,7 +3126,7 @@ long long _wrap_attn_write_args_q_bytes_get_sys_9e4ff49cabd26a7e(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_q_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3054,7 +3138,7 @@ void _wrap_attn_write_args_q_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_q_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3067,7 +3151,7 @@ long long _wrap_attn_write_args_q_token_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_write_args_q_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3079,7 +3163,7 @@ void _wrap_attn_write_args_q_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_q_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3092,7 +3176,7 @@ long long _wrap_attn_write_args_q_head_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_write_args_q_heads_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_heads_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3104,7 +3188,7 @@ void _wrap_attn_write_args_q_heads_set_sys_9e4ff49cabd26a7e(struct attn_write_ar
 }
 
 
-intgo _wrap_attn_write_args_q_heads_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_heads_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3117,7 +3201,7 @@ intgo _wrap_attn_write_args_q_heads_get_sys_9e4ff49cabd26a7e(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_reserved_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_reserved_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3129,7 +3213,7 @@ void _wrap_attn_write_args_reserved_set_sys_9e4ff49cabd26a7e(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_reserved_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_reserved_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3142,7 +3226,7 @@ intgo _wrap_attn_write_args_reserved_get_sys_9e4ff49cabd26a7e(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_status_set_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_write_args_status_set_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -3154,7 +3238,7 @@ void _wrap_attn_write_args_status_set_sys_9e4ff49cabd26a7e(struct attn_write_arg
 }
 
 
-uint64_t *_wrap_attn_write_args_status_get_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+uint64_t *_wrap_attn_write_args_status_get_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -3167,7 +3251,7 @@ uint64_t *_wrap_attn_write_args_status_get_sys_9e4ff49cabd26a7e(struct attn_writ
 }
 
 
-struct attn_write_args *_wrap_new_attn_write_args_sys_9e4ff49cabd26a7e() {
+struct attn_write_args *_wrap_new_attn_write_args_sys_eceaf58d1f80ed6a() {
   struct attn_write_args *result = 0 ;
   struct attn_write_args *_swig_go_result;
   
@@ -3178,7 +3262,7 @@ struct attn_write_args *_wrap_new_attn_write_args_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_write_args_sys_9e4ff49cabd26a7e(struct attn_write_args *_swig_go_0) {
+void _wrap_delete_attn_write_args_sys_eceaf58d1f80ed6a(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   
   arg1 = *(struct attn_write_args **)&_swig_go_0; 
@@ -3188,7 +3272,7 @@ void _wrap_delete_attn_write_args_sys_9e4ff49cabd26a7e(struct attn_write_args *_
 }
 
 
-intgo _wrap_attn_cache_write_sys_9e4ff49cabd26a7e(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_write_sys_eceaf58d1f80ed6a(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_write_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -3205,7 +3289,7 @@ intgo _wrap_attn_cache_write_sys_9e4ff49cabd26a7e(attn_cache *_swig_go_0, struct
 }
 
 
-void _wrap_attn_gather_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -3217,7 +3301,7 @@ void _wrap_attn_gather_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_gat
 }
 
 
-intgo _wrap_attn_gather_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -3230,7 +3314,7 @@ intgo _wrap_attn_gather_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_dtype_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_dtype_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3242,7 +3326,7 @@ void _wrap_attn_gather_args_dtype_set_sys_9e4ff49cabd26a7e(struct attn_gather_ar
 }
 
 
-intgo _wrap_attn_gather_args_dtype_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_dtype_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3255,7 +3339,7 @@ intgo _wrap_attn_gather_args_dtype_get_sys_9e4ff49cabd26a7e(struct attn_gather_a
 }
 
 
-void _wrap_attn_gather_args_num_requests_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_requests_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3267,7 +3351,7 @@ void _wrap_attn_gather_args_num_requests_set_sys_9e4ff49cabd26a7e(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_num_requests_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_requests_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3280,7 +3364,7 @@ intgo _wrap_attn_gather_args_num_requests_get_sys_9e4ff49cabd26a7e(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_num_tokens_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_tokens_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3292,7 +3376,7 @@ void _wrap_attn_gather_args_num_tokens_set_sys_9e4ff49cabd26a7e(struct attn_gath
 }
 
 
-intgo _wrap_attn_gather_args_num_tokens_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_tokens_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3305,7 +3389,7 @@ intgo _wrap_attn_gather_args_num_tokens_get_sys_9e4ff49cabd26a7e(struct attn_gat
 }
 
 
-void _wrap_attn_gather_args_page_table_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_gather_args_page_table_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -3317,7 +3401,7 @@ void _wrap_attn_gather_args_page_table_set_sys_9e4ff49cabd26a7e(struct attn_gath
 }
 
 
-struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -3330,7 +3414,7 @@ struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_9e4ff49cabd26a
 }
 
 
-void _wrap_attn_gather_args_offsets_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_offsets_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3342,7 +3426,7 @@ void _wrap_attn_gather_args_offsets_set_sys_9e4ff49cabd26a7e(struct attn_gather_
 }
 
 
-void *_wrap_attn_gather_args_offsets_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_offsets_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3355,7 +3439,7 @@ void *_wrap_attn_gather_args_offsets_get_sys_9e4ff49cabd26a7e(struct attn_gather
 }
 
 
-void _wrap_attn_gather_args_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_offsets_bytes_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3367,7 +3451,7 @@ void _wrap_attn_gather_args_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_offsets_bytes_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3380,7 +3464,7 @@ long long _wrap_attn_gather_args_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_gather_args_starts_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_starts_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3392,7 +3476,7 @@ void _wrap_attn_gather_args_starts_set_sys_9e4ff49cabd26a7e(struct attn_gather_a
 }
 
 
-void *_wrap_attn_gather_args_starts_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_starts_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3405,7 +3489,7 @@ void *_wrap_attn_gather_args_starts_get_sys_9e4ff49cabd26a7e(struct attn_gather_
 }
 
 
-void _wrap_attn_gather_args_starts_bytes_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_starts_bytes_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3417,7 +3501,7 @@ void _wrap_attn_gather_args_starts_bytes_set_sys_9e4ff49cabd26a7e(struct attn_ga
 }
 
 
-long long _wrap_attn_gather_args_starts_bytes_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_starts_bytes_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3430,7 +3514,7 @@ long long _wrap_attn_gather_args_starts_bytes_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_gather_args_offsets_dtype_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_offsets_dtype_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3442,7 +3526,7 @@ void _wrap_attn_gather_args_offsets_dtype_set_sys_9e4ff49cabd26a7e(struct attn_g
 }
 
 
-intgo _wrap_attn_gather_args_offsets_dtype_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_offsets_dtype_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3455,7 +3539,7 @@ intgo _wrap_attn_gather_args_offsets_dtype_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_gather_args_starts_dtype_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_starts_dtype_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3467,7 +3551,7 @@ void _wrap_attn_gather_args_starts_dtype_set_sys_9e4ff49cabd26a7e(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_starts_dtype_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_starts_dtype_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3480,7 +3564,7 @@ intgo _wrap_attn_gather_args_starts_dtype_get_sys_9e4ff49cabd26a7e(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_k_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_k_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3492,7 +3576,7 @@ void _wrap_attn_gather_args_k_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_k_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_k_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3505,7 +3589,7 @@ void *_wrap_attn_gather_args_k_get_sys_9e4ff49cabd26a7e(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_k_bytes_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_bytes_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3517,7 +3601,7 @@ void _wrap_attn_gather_args_k_bytes_set_sys_9e4ff49cabd26a7e(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_k_bytes_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_bytes_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3530,7 +3614,7 @@ long long _wrap_attn_gather_args_k_bytes_get_sys_9e4ff49cabd26a7e(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_k_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3542,7 +3626,7 @@ void _wrap_attn_gather_args_k_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_k_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3555,7 +3639,7 @@ long long _wrap_attn_gather_args_k_token_stride_get_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-void _wrap_attn_gather_args_k_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3567,7 +3651,7 @@ void _wrap_attn_gather_args_k_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_k_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3580,7 +3664,7 @@ long long _wrap_attn_gather_args_k_head_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_gather_args_v_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_v_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3592,7 +3676,7 @@ void _wrap_attn_gather_args_v_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_v_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_v_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3605,7 +3689,7 @@ void *_wrap_attn_gather_args_v_get_sys_9e4ff49cabd26a7e(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_v_bytes_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_bytes_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3617,7 +3701,7 @@ void _wrap_attn_gather_args_v_bytes_set_sys_9e4ff49cabd26a7e(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_v_bytes_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_bytes_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3630,7 +3714,7 @@ long long _wrap_attn_gather_args_v_bytes_get_sys_9e4ff49cabd26a7e(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_v_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3642,7 +3726,7 @@ void _wrap_attn_gather_args_v_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_v_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3655,7 +3739,7 @@ long long _wrap_attn_gather_args_v_token_stride_get_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-void _wrap_attn_gather_args_v_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3667,7 +3751,7 @@ void _wrap_attn_gather_args_v_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_v_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3680,7 +3764,7 @@ long long _wrap_attn_gather_args_v_head_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_gather_args_status_set_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_gather_args_status_set_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -3692,7 +3776,7 @@ void _wrap_attn_gather_args_status_set_sys_9e4ff49cabd26a7e(struct attn_gather_a
 }
 
 
-uint64_t *_wrap_attn_gather_args_status_get_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+uint64_t *_wrap_attn_gather_args_status_get_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -3705,7 +3789,7 @@ uint64_t *_wrap_attn_gather_args_status_get_sys_9e4ff49cabd26a7e(struct attn_gat
 }
 
 
-struct attn_gather_args *_wrap_new_attn_gather_args_sys_9e4ff49cabd26a7e() {
+struct attn_gather_args *_wrap_new_attn_gather_args_sys_eceaf58d1f80ed6a() {
   struct attn_gather_args *result = 0 ;
   struct attn_gather_args *_swig_go_result;
   
@@ -3716,7 +3800,7 @@ struct attn_gather_args *_wrap_new_attn_gather_args_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_gather_args_sys_9e4ff49cabd26a7e(struct attn_gather_args *_swig_go_0) {
+void _wrap_delete_attn_gather_args_sys_eceaf58d1f80ed6a(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   
   arg1 = *(struct attn_gather_args **)&_swig_go_0; 
@@ -3726,7 +3810,7 @@ void _wrap_delete_attn_gather_args_sys_9e4ff49cabd26a7e(struct attn_gather_args 
 }
 
 
-intgo _wrap_attn_cache_gather_sys_9e4ff49cabd26a7e(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_gather_sys_eceaf58d1f80ed6a(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_gather_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -3743,7 +3827,7 @@ intgo _wrap_attn_cache_gather_sys_9e4ff49cabd26a7e(attn_cache *_swig_go_0, struc
 }
 
 
-void _wrap_attn_copy_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -3755,7 +3839,7 @@ void _wrap_attn_copy_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -3768,7 +3852,7 @@ intgo _wrap_attn_copy_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_num_pairs_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_num_pairs_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3780,7 +3864,7 @@ void _wrap_attn_copy_args_num_pairs_set_sys_9e4ff49cabd26a7e(struct attn_copy_ar
 }
 
 
-intgo _wrap_attn_copy_args_num_pairs_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_num_pairs_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3793,7 +3877,7 @@ intgo _wrap_attn_copy_args_num_pairs_get_sys_9e4ff49cabd26a7e(struct attn_copy_a
 }
 
 
-void _wrap_attn_copy_args_whole_pages_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_whole_pages_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3805,7 +3889,7 @@ void _wrap_attn_copy_args_whole_pages_set_sys_9e4ff49cabd26a7e(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_whole_pages_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_whole_pages_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3818,7 +3902,7 @@ intgo _wrap_attn_copy_args_whole_pages_get_sys_9e4ff49cabd26a7e(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_index_dtype_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_index_dtype_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3830,7 +3914,7 @@ void _wrap_attn_copy_args_index_dtype_set_sys_9e4ff49cabd26a7e(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_index_dtype_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_index_dtype_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3843,7 +3927,7 @@ intgo _wrap_attn_copy_args_index_dtype_get_sys_9e4ff49cabd26a7e(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_sources_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_sources_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3855,7 +3939,7 @@ void _wrap_attn_copy_args_sources_set_sys_9e4ff49cabd26a7e(struct attn_copy_args
 }
 
 
-void *_wrap_attn_copy_args_sources_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_sources_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3868,7 +3952,7 @@ void *_wrap_attn_copy_args_sources_get_sys_9e4ff49cabd26a7e(struct attn_copy_arg
 }
 
 
-void _wrap_attn_copy_args_sources_bytes_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_sources_bytes_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3880,7 +3964,7 @@ void _wrap_attn_copy_args_sources_bytes_set_sys_9e4ff49cabd26a7e(struct attn_cop
 }
 
 
-long long _wrap_attn_copy_args_sources_bytes_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_sources_bytes_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3893,7 +3977,7 @@ long long _wrap_attn_copy_args_sources_bytes_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-void _wrap_attn_copy_args_destinations_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_destinations_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3905,7 +3989,7 @@ void _wrap_attn_copy_args_destinations_set_sys_9e4ff49cabd26a7e(struct attn_copy
 }
 
 
-void *_wrap_attn_copy_args_destinations_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_destinations_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3918,7 +4002,7 @@ void *_wrap_attn_copy_args_destinations_get_sys_9e4ff49cabd26a7e(struct attn_cop
 }
 
 
-void _wrap_attn_copy_args_destinations_bytes_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_destinations_bytes_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3930,7 +4014,7 @@ void _wrap_attn_copy_args_destinations_bytes_set_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-long long _wrap_attn_copy_args_destinations_bytes_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_destinations_bytes_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3943,7 +4027,7 @@ long long _wrap_attn_copy_args_destinations_bytes_get_sys_9e4ff49cabd26a7e(struc
 }
 
 
-void _wrap_attn_copy_args_status_set_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_copy_args_status_set_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -3955,7 +4039,7 @@ void _wrap_attn_copy_args_status_set_sys_9e4ff49cabd26a7e(struct attn_copy_args 
 }
 
 
-uint64_t *_wrap_attn_copy_args_status_get_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+uint64_t *_wrap_attn_copy_args_status_get_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -3968,7 +4052,7 @@ uint64_t *_wrap_attn_copy_args_status_get_sys_9e4ff49cabd26a7e(struct attn_copy_
 }
 
 
-struct attn_copy_args *_wrap_new_attn_copy_args_sys_9e4ff49cabd26a7e() {
+struct attn_copy_args *_wrap_new_attn_copy_args_sys_eceaf58d1f80ed6a() {
   struct attn_copy_args *result = 0 ;
   struct attn_copy_args *_swig_go_result;
   
@@ -3979,7 +4063,7 @@ struct attn_copy_args *_wrap_new_attn_copy_args_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_copy_args_sys_9e4ff49cabd26a7e(struct attn_copy_args *_swig_go_0) {
+void _wrap_delete_attn_copy_args_sys_eceaf58d1f80ed6a(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   
   arg1 = *(struct attn_copy_args **)&_swig_go_0; 
@@ -3989,7 +4073,7 @@ void _wrap_delete_attn_copy_args_sys_9e4ff49cabd26a7e(struct attn_copy_args *_sw
 }
 
 
-intgo _wrap_attn_cache_copy_sys_9e4ff49cabd26a7e(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_copy_sys_eceaf58d1f80ed6a(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_copy_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4006,7 +4090,7 @@ intgo _wrap_attn_cache_copy_sys_9e4ff49cabd26a7e(attn_cache *_swig_go_0, struct 
 }
 
 
-void _wrap_attn_plan_desc_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4018,7 +4102,7 @@ void _wrap_attn_plan_desc_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_
 }
 
 
-intgo _wrap_attn_plan_desc_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4031,7 +4115,7 @@ intgo _wrap_attn_plan_desc_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_plan
 }
 
 
-void _wrap_attn_plan_desc_q_heads_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_heads_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4043,7 +4127,7 @@ void _wrap_attn_plan_desc_q_heads_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_heads_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_heads_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4056,7 +4140,7 @@ intgo _wrap_attn_plan_desc_q_heads_get_sys_9e4ff49cabd26a7e(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_heads_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_heads_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4068,7 +4152,7 @@ void _wrap_attn_plan_desc_kv_heads_set_sys_9e4ff49cabd26a7e(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_heads_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_heads_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4081,7 +4165,7 @@ intgo _wrap_attn_plan_desc_kv_heads_get_sys_9e4ff49cabd26a7e(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_dim_qk_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_qk_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4093,7 +4177,7 @@ void _wrap_attn_plan_desc_dim_qk_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_dim_qk_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_qk_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4106,7 +4190,7 @@ intgo _wrap_attn_plan_desc_dim_qk_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_dim_v_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_v_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4118,7 +4202,7 @@ void _wrap_attn_plan_desc_dim_v_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_dim_v_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_v_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4131,7 +4215,7 @@ intgo _wrap_attn_plan_desc_dim_v_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_q_dtype_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_dtype_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4143,7 +4227,7 @@ void _wrap_attn_plan_desc_q_dtype_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_dtype_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_dtype_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4156,7 +4240,7 @@ intgo _wrap_attn_plan_desc_q_dtype_get_sys_9e4ff49cabd26a7e(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_dtype_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_dtype_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4168,7 +4252,7 @@ void _wrap_attn_plan_desc_kv_dtype_set_sys_9e4ff49cabd26a7e(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_dtype_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_dtype_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4181,7 +4265,7 @@ intgo _wrap_attn_plan_desc_kv_dtype_get_sys_9e4ff49cabd26a7e(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_out_dtype_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_out_dtype_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4193,7 +4277,7 @@ void _wrap_attn_plan_desc_out_dtype_set_sys_9e4ff49cabd26a7e(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_out_dtype_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_out_dtype_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4206,7 +4290,7 @@ intgo _wrap_attn_plan_desc_out_dtype_get_sys_9e4ff49cabd26a7e(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_page_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_page_size_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4218,7 +4302,7 @@ void _wrap_attn_plan_desc_page_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_page_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_page_size_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4231,7 +4315,7 @@ intgo _wrap_attn_plan_desc_page_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_max_requests_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_requests_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4243,7 +4327,7 @@ void _wrap_attn_plan_desc_max_requests_set_sys_9e4ff49cabd26a7e(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_requests_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_requests_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4256,7 +4340,7 @@ intgo _wrap_attn_plan_desc_max_requests_get_sys_9e4ff49cabd26a7e(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_max_tokens_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tokens_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4268,7 +4352,7 @@ void _wrap_attn_plan_desc_max_tokens_set_sys_9e4ff49cabd26a7e(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_tokens_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tokens_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4281,7 +4365,7 @@ intgo _wrap_attn_plan_desc_max_tokens_get_sys_9e4ff49cabd26a7e(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_query_len_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_query_len_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4293,7 +4377,7 @@ void _wrap_attn_plan_desc_max_query_len_set_sys_9e4ff49cabd26a7e(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_max_query_len_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_query_len_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4306,7 +4390,7 @@ intgo _wrap_attn_plan_desc_max_query_len_get_sys_9e4ff49cabd26a7e(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_max_kv_len_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_kv_len_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4318,7 +4402,7 @@ void _wrap_attn_plan_desc_max_kv_len_set_sys_9e4ff49cabd26a7e(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_kv_len_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_kv_len_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4331,7 +4415,7 @@ intgo _wrap_attn_plan_desc_max_kv_len_get_sys_9e4ff49cabd26a7e(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_scale_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_scale_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4343,7 +4427,7 @@ void _wrap_attn_plan_desc_scale_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *
 }
 
 
-float _wrap_attn_plan_desc_scale_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_scale_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -4356,7 +4440,7 @@ float _wrap_attn_plan_desc_scale_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_softcap_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_softcap_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4368,7 +4452,7 @@ void _wrap_attn_plan_desc_softcap_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc
 }
 
 
-float _wrap_attn_plan_desc_softcap_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_softcap_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -4381,7 +4465,7 @@ float _wrap_attn_plan_desc_softcap_get_sys_9e4ff49cabd26a7e(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_alibi_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_alibi_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4393,7 +4477,7 @@ void _wrap_attn_plan_desc_alibi_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_alibi_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_alibi_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4406,7 +4490,7 @@ intgo _wrap_attn_plan_desc_alibi_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_causal_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_causal_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4418,7 +4502,7 @@ void _wrap_attn_plan_desc_causal_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_causal_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_causal_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4431,7 +4515,7 @@ intgo _wrap_attn_plan_desc_causal_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4443,7 +4527,7 @@ void _wrap_attn_plan_desc_window_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_window_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4456,7 +4540,7 @@ intgo _wrap_attn_plan_desc_window_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_right_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_right_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4468,7 +4552,7 @@ void _wrap_attn_plan_desc_window_right_set_sys_9e4ff49cabd26a7e(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_window_right_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_right_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4481,7 +4565,7 @@ intgo _wrap_attn_plan_desc_window_right_get_sys_9e4ff49cabd26a7e(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_chunk_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_chunk_size_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4493,7 +4577,7 @@ void _wrap_attn_plan_desc_chunk_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_chunk_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_chunk_size_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4506,7 +4590,7 @@ intgo _wrap_attn_plan_desc_chunk_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_tree_len_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tree_len_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4518,7 +4602,7 @@ void _wrap_attn_plan_desc_max_tree_len_set_sys_9e4ff49cabd26a7e(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_tree_len_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tree_len_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4531,7 +4615,7 @@ intgo _wrap_attn_plan_desc_max_tree_len_get_sys_9e4ff49cabd26a7e(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_spans_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_spans_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4543,7 +4627,7 @@ void _wrap_attn_plan_desc_spans_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_spans_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_spans_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4556,7 +4640,7 @@ intgo _wrap_attn_plan_desc_spans_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_top_k_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_top_k_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4568,7 +4652,7 @@ void _wrap_attn_plan_desc_top_k_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_top_k_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_top_k_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4581,7 +4665,7 @@ intgo _wrap_attn_plan_desc_top_k_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_block_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_block_size_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4593,7 +4677,7 @@ void _wrap_attn_plan_desc_block_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_block_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_block_size_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4606,7 +4690,7 @@ intgo _wrap_attn_plan_desc_block_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_shared_prefixes_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_shared_prefixes_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4618,7 +4702,7 @@ void _wrap_attn_plan_desc_shared_prefixes_set_sys_9e4ff49cabd26a7e(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4631,7 +4715,7 @@ intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_batch_invariant_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_batch_invariant_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4643,7 +4727,7 @@ void _wrap_attn_plan_desc_batch_invariant_set_sys_9e4ff49cabd26a7e(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_batch_invariant_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_batch_invariant_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4656,7 +4740,7 @@ intgo _wrap_attn_plan_desc_batch_invariant_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_cp_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_size_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4668,7 +4752,7 @@ void _wrap_attn_plan_desc_cp_size_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_size_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4681,7 +4765,7 @@ intgo _wrap_attn_plan_desc_cp_size_get_sys_9e4ff49cabd26a7e(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_rank_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_rank_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4693,7 +4777,7 @@ void _wrap_attn_plan_desc_cp_rank_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_rank_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_rank_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4706,7 +4790,7 @@ intgo _wrap_attn_plan_desc_cp_rank_get_sys_9e4ff49cabd26a7e(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_interleave_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_interleave_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4718,7 +4802,7 @@ void _wrap_attn_plan_desc_cp_interleave_set_sys_9e4ff49cabd26a7e(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_cp_interleave_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_interleave_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4731,7 +4815,7 @@ intgo _wrap_attn_plan_desc_cp_interleave_get_sys_9e4ff49cabd26a7e(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_reserved_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_reserved_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4743,7 +4827,7 @@ void _wrap_attn_plan_desc_reserved_set_sys_9e4ff49cabd26a7e(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_reserved_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_reserved_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4756,7 +4840,7 @@ intgo _wrap_attn_plan_desc_reserved_get_sys_9e4ff49cabd26a7e(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_decode_kernel_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_decode_kernel_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -4769,7 +4853,7 @@ void _wrap_attn_plan_desc_decode_kernel_set_sys_9e4ff49cabd26a7e(struct attn_pla
 }
 
 
-char *_wrap_attn_plan_desc_decode_kernel_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_decode_kernel_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -4782,7 +4866,7 @@ char *_wrap_attn_plan_desc_decode_kernel_get_sys_9e4ff49cabd26a7e(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_prefill_kernel_set_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_prefill_kernel_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -4795,7 +4879,7 @@ void _wrap_attn_plan_desc_prefill_kernel_set_sys_9e4ff49cabd26a7e(struct attn_pl
 }
 
 
-char *_wrap_attn_plan_desc_prefill_kernel_get_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_prefill_kernel_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -4808,7 +4892,57 @@ char *_wrap_attn_plan_desc_prefill_kernel_get_sys_9e4ff49cabd26a7e(struct attn_p
 }
 
 
-struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_9e4ff49cabd26a7e() {
+void _wrap_attn_plan_desc_decode_workers_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->decode_workers = arg2;
+  
+}
+
+
+intgo _wrap_attn_plan_desc_decode_workers_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->decode_workers);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_plan_desc_split_keys_set_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->split_keys = arg2;
+  
+}
+
+
+intgo _wrap_attn_plan_desc_split_keys_get_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->split_keys);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_eceaf58d1f80ed6a() {
   struct attn_plan_desc *result = 0 ;
   struct attn_plan_desc *_swig_go_result;
   
@@ -4819,7 +4953,7 @@ struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_plan_desc_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_swig_go_0) {
+void _wrap_delete_attn_plan_desc_sys_eceaf58d1f80ed6a(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
@@ -4829,7 +4963,7 @@ void _wrap_delete_attn_plan_desc_sys_9e4ff49cabd26a7e(struct attn_plan_desc *_sw
 }
 
 
-intgo _wrap_attn_plan_create_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
+intgo _wrap_attn_plan_create_sys_eceaf58d1f80ed6a(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_plan **arg3 = 0 ;
@@ -4846,7 +4980,7 @@ intgo _wrap_attn_plan_create_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, stru
 }
 
 
-intgo _wrap_attn_plan_destroy_sys_9e4ff49cabd26a7e(attn_plan *_swig_go_0) {
+intgo _wrap_attn_plan_destroy_sys_eceaf58d1f80ed6a(attn_plan *_swig_go_0) {
   attn_plan *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -4859,7 +4993,22 @@ intgo _wrap_attn_plan_destroy_sys_9e4ff49cabd26a7e(attn_plan *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_plan_workspace_size_sys_9e4ff49cabd26a7e(attn_plan *_swig_go_0, long long *_swig_go_1) {
+intgo _wrap_attn_plan_describe_sys_eceaf58d1f80ed6a(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
+  attn_plan *arg1 = 0 ;
+  attn_plan_desc *arg2 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_plan *)_swig_go_0;
+  arg2 = *(attn_plan_desc **)&_swig_go_1; 
+  
+  result = (attn_status)attn_plan_describe((struct attn_plan const *)arg1,arg2);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_plan_workspace_size_sys_eceaf58d1f80ed6a(attn_plan *_swig_go_0, long long *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   attn_status result;
@@ -4874,7 +5023,7 @@ intgo _wrap_attn_plan_workspace_size_sys_9e4ff49cabd26a7e(attn_plan *_swig_go_0,
 }
 
 
-intgo _wrap_ATTN_PHASE_DECODE_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_PHASE_DECODE_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -4886,7 +5035,7 @@ intgo _wrap_ATTN_PHASE_DECODE_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_PHASE_PREFILL_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_PHASE_PREFILL_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -4898,7 +5047,7 @@ intgo _wrap_ATTN_PHASE_PREFILL_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_USABLE_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_VERDICT_USABLE_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -4910,7 +5059,7 @@ intgo _wrap_ATTN_VERDICT_USABLE_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_CHOSEN_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_VERDICT_CHOSEN_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -4922,7 +5071,7 @@ intgo _wrap_ATTN_VERDICT_CHOSEN_sys_9e4ff49cabd26a7e() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_REJECTED_sys_9e4ff49cabd26a7e() {
+intgo _wrap_ATTN_VERDICT_REJECTED_sys_eceaf58d1f80ed6a() {
   int result;
   intgo _swig_go_result;
   
@@ -4934,7 +5083,7 @@ intgo _wrap_ATTN_VERDICT_REJECTED_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_attn_kernel_info_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4946,7 +5095,7 @@ void _wrap_attn_kernel_info_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4959,7 +5108,7 @@ intgo _wrap_attn_kernel_info_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_phase_set_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_phase_set_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase arg2 ;
   
@@ -4971,7 +5120,7 @@ void _wrap_attn_kernel_info_phase_set_sys_9e4ff49cabd26a7e(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_phase_get_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_phase_get_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase result;
   intgo _swig_go_result;
@@ -4984,7 +5133,7 @@ intgo _wrap_attn_kernel_info_phase_get_sys_9e4ff49cabd26a7e(struct attn_kernel_i
 }
 
 
-void _wrap_attn_kernel_info_device_type_set_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_device_type_set_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -4996,7 +5145,7 @@ void _wrap_attn_kernel_info_device_type_set_sys_9e4ff49cabd26a7e(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_device_type_get_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_device_type_get_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -5009,7 +5158,7 @@ intgo _wrap_attn_kernel_info_device_type_get_sys_9e4ff49cabd26a7e(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_priority_set_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_priority_set_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5021,7 +5170,7 @@ void _wrap_attn_kernel_info_priority_set_sys_9e4ff49cabd26a7e(struct attn_kernel
 }
 
 
-intgo _wrap_attn_kernel_info_priority_get_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_priority_get_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5034,7 +5183,7 @@ intgo _wrap_attn_kernel_info_priority_get_sys_9e4ff49cabd26a7e(struct attn_kerne
 }
 
 
-void _wrap_attn_kernel_info_verdict_set_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_verdict_set_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict arg2 ;
   
@@ -5046,7 +5195,7 @@ void _wrap_attn_kernel_info_verdict_set_sys_9e4ff49cabd26a7e(struct attn_kernel_
 }
 
 
-intgo _wrap_attn_kernel_info_verdict_get_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_verdict_get_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict result;
   intgo _swig_go_result;
@@ -5059,7 +5208,7 @@ intgo _wrap_attn_kernel_info_verdict_get_sys_9e4ff49cabd26a7e(struct attn_kernel
 }
 
 
-void _wrap_attn_kernel_info_built_set_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_built_set_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5071,7 +5220,7 @@ void _wrap_attn_kernel_info_built_set_sys_9e4ff49cabd26a7e(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_built_get_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_built_get_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5084,7 +5233,7 @@ intgo _wrap_attn_kernel_info_built_get_sys_9e4ff49cabd26a7e(struct attn_kernel_i
 }
 
 
-_gostring_ _wrap_attn_kernel_info_name_get_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_name_get_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5097,7 +5246,7 @@ _gostring_ _wrap_attn_kernel_info_name_get_sys_9e4ff49cabd26a7e(struct attn_kern
 }
 
 
-_gostring_ _wrap_attn_kernel_info_reasons_get_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_reasons_get_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5110,7 +5259,7 @@ _gostring_ _wrap_attn_kernel_info_reasons_get_sys_9e4ff49cabd26a7e(struct attn_k
 }
 
 
-struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_9e4ff49cabd26a7e() {
+struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_eceaf58d1f80ed6a() {
   struct attn_kernel_info *result = 0 ;
   struct attn_kernel_info *_swig_go_result;
   
@@ -5121,7 +5270,7 @@ struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_kernel_info_sys_9e4ff49cabd26a7e(struct attn_kernel_info *_swig_go_0) {
+void _wrap_delete_attn_kernel_info_sys_eceaf58d1f80ed6a(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   
   arg1 = *(struct attn_kernel_info **)&_swig_go_0; 
@@ -5131,7 +5280,7 @@ void _wrap_delete_attn_kernel_info_sys_9e4ff49cabd26a7e(struct attn_kernel_info 
 }
 
 
-intgo _wrap_attn_kernel_count_sys_9e4ff49cabd26a7e(int *_swig_go_0) {
+intgo _wrap_attn_kernel_count_sys_eceaf58d1f80ed6a(int *_swig_go_0) {
   int32_t *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5144,7 +5293,7 @@ intgo _wrap_attn_kernel_count_sys_9e4ff49cabd26a7e(int *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_kernel_explain_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+intgo _wrap_attn_kernel_explain_sys_eceaf58d1f80ed6a(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   int32_t arg3 ;
@@ -5163,7 +5312,7 @@ intgo _wrap_attn_kernel_explain_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, s
 }
 
 
-void _wrap_attn_batch_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5175,7 +5324,7 @@ void _wrap_attn_batch_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_batch *_s
 }
 
 
-intgo _wrap_attn_batch_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5188,7 +5337,7 @@ intgo _wrap_attn_batch_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_batch *_
 }
 
 
-void _wrap_attn_batch_num_requests_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_requests_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5200,7 +5349,7 @@ void _wrap_attn_batch_num_requests_set_sys_9e4ff49cabd26a7e(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_requests_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_requests_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5213,7 +5362,7 @@ intgo _wrap_attn_batch_num_requests_get_sys_9e4ff49cabd26a7e(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_q_offsets_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_q_offsets_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5225,7 +5374,7 @@ void _wrap_attn_batch_q_offsets_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swi
 }
 
 
-void *_wrap_attn_batch_q_offsets_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_q_offsets_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5238,7 +5387,7 @@ void *_wrap_attn_batch_q_offsets_get_sys_9e4ff49cabd26a7e(struct attn_batch *_sw
 }
 
 
-void _wrap_attn_batch_q_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_q_offsets_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5250,7 +5399,7 @@ void _wrap_attn_batch_q_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_q_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_q_offsets_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5263,7 +5412,7 @@ long long _wrap_attn_batch_q_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_batch_kv_lens_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_lens_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5275,7 +5424,7 @@ void _wrap_attn_batch_kv_lens_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_
 }
 
 
-void *_wrap_attn_batch_kv_lens_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_lens_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5288,7 +5437,7 @@ void *_wrap_attn_batch_kv_lens_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig
 }
 
 
-void _wrap_attn_batch_kv_lens_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_lens_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5300,7 +5449,7 @@ void _wrap_attn_batch_kv_lens_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *
 }
 
 
-long long _wrap_attn_batch_kv_lens_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_lens_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5313,7 +5462,7 @@ long long _wrap_attn_batch_kv_lens_bytes_get_sys_9e4ff49cabd26a7e(struct attn_ba
 }
 
 
-void _wrap_attn_batch_kv_offsets_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_offsets_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5325,7 +5474,7 @@ void _wrap_attn_batch_kv_offsets_set_sys_9e4ff49cabd26a7e(struct attn_batch *_sw
 }
 
 
-void *_wrap_attn_batch_kv_offsets_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_offsets_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5338,7 +5487,7 @@ void *_wrap_attn_batch_kv_offsets_get_sys_9e4ff49cabd26a7e(struct attn_batch *_s
 }
 
 
-void _wrap_attn_batch_kv_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5350,7 +5499,7 @@ void _wrap_attn_batch_kv_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batc
 }
 
 
-long long _wrap_attn_batch_kv_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_offsets_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5363,7 +5512,7 @@ long long _wrap_attn_batch_kv_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_batch_q_offsets_dtype_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_q_offsets_dtype_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -5375,7 +5524,7 @@ void _wrap_attn_batch_q_offsets_dtype_set_sys_9e4ff49cabd26a7e(struct attn_batch
 }
 
 
-intgo _wrap_attn_batch_q_offsets_dtype_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_q_offsets_dtype_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -5388,7 +5537,7 @@ intgo _wrap_attn_batch_q_offsets_dtype_get_sys_9e4ff49cabd26a7e(struct attn_batc
 }
 
 
-void _wrap_attn_batch_kv_lens_dtype_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_lens_dtype_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -5400,7 +5549,7 @@ void _wrap_attn_batch_kv_lens_dtype_set_sys_9e4ff49cabd26a7e(struct attn_batch *
 }
 
 
-intgo _wrap_attn_batch_kv_lens_dtype_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_lens_dtype_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -5413,7 +5562,7 @@ intgo _wrap_attn_batch_kv_lens_dtype_get_sys_9e4ff49cabd26a7e(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_kv_offsets_dtype_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_dtype_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -5425,7 +5574,7 @@ void _wrap_attn_batch_kv_offsets_dtype_set_sys_9e4ff49cabd26a7e(struct attn_batc
 }
 
 
-intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -5438,7 +5587,7 @@ intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_9e4ff49cabd26a7e(struct attn_bat
 }
 
 
-void _wrap_attn_batch_num_prefixes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_prefixes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5450,7 +5599,7 @@ void _wrap_attn_batch_num_prefixes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_prefixes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_prefixes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5463,7 +5612,7 @@ intgo _wrap_attn_batch_num_prefixes_get_sys_9e4ff49cabd26a7e(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_prefix_offsets_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -5475,7 +5624,7 @@ void _wrap_attn_batch_prefix_offsets_set_sys_9e4ff49cabd26a7e(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_prefix_offsets_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_offsets_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -5488,7 +5637,7 @@ int32_t *_wrap_attn_batch_prefix_offsets_get_sys_9e4ff49cabd26a7e(struct attn_ba
 }
 
 
-void _wrap_attn_batch_prefix_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5500,7 +5649,7 @@ void _wrap_attn_batch_prefix_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5513,7 +5662,7 @@ long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-void _wrap_attn_batch_prefix_lens_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_lens_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -5525,7 +5674,7 @@ void _wrap_attn_batch_prefix_lens_set_sys_9e4ff49cabd26a7e(struct attn_batch *_s
 }
 
 
-int32_t *_wrap_attn_batch_prefix_lens_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_lens_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -5538,7 +5687,7 @@ int32_t *_wrap_attn_batch_prefix_lens_get_sys_9e4ff49cabd26a7e(struct attn_batch
 }
 
 
-void _wrap_attn_batch_prefix_lens_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_lens_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5550,7 +5699,7 @@ void _wrap_attn_batch_prefix_lens_bytes_set_sys_9e4ff49cabd26a7e(struct attn_bat
 }
 
 
-long long _wrap_attn_batch_prefix_lens_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_lens_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5563,7 +5712,7 @@ long long _wrap_attn_batch_prefix_lens_bytes_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-void _wrap_attn_batch_tree_mask_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_mask_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *arg2 = 0 ;
   
@@ -5575,7 +5724,7 @@ void _wrap_attn_batch_tree_mask_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swi
 }
 
 
-uint32_t *_wrap_attn_batch_tree_mask_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+uint32_t *_wrap_attn_batch_tree_mask_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *result = 0 ;
   uint32_t *_swig_go_result;
@@ -5588,7 +5737,7 @@ uint32_t *_wrap_attn_batch_tree_mask_get_sys_9e4ff49cabd26a7e(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_tree_mask_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_mask_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5600,7 +5749,7 @@ void _wrap_attn_batch_tree_mask_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_mask_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_mask_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5613,7 +5762,7 @@ long long _wrap_attn_batch_tree_mask_bytes_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_lens_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_lens_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -5625,7 +5774,7 @@ void _wrap_attn_batch_tree_lens_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swi
 }
 
 
-int32_t *_wrap_attn_batch_tree_lens_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_lens_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -5638,7 +5787,7 @@ int32_t *_wrap_attn_batch_tree_lens_get_sys_9e4ff49cabd26a7e(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_tree_lens_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_lens_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5650,7 +5799,7 @@ void _wrap_attn_batch_tree_lens_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_lens_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_lens_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5663,7 +5812,7 @@ long long _wrap_attn_batch_tree_lens_bytes_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_positions_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_positions_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -5675,7 +5824,7 @@ void _wrap_attn_batch_tree_positions_set_sys_9e4ff49cabd26a7e(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_tree_positions_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_positions_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -5688,7 +5837,7 @@ int32_t *_wrap_attn_batch_tree_positions_get_sys_9e4ff49cabd26a7e(struct attn_ba
 }
 
 
-void _wrap_attn_batch_tree_positions_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_positions_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5700,7 +5849,7 @@ void _wrap_attn_batch_tree_positions_bytes_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-long long _wrap_attn_batch_tree_positions_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_positions_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5713,7 +5862,7 @@ long long _wrap_attn_batch_tree_positions_bytes_get_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-void _wrap_attn_batch_span_offsets_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_span_offsets_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -5725,7 +5874,7 @@ void _wrap_attn_batch_span_offsets_set_sys_9e4ff49cabd26a7e(struct attn_batch *_
 }
 
 
-int32_t *_wrap_attn_batch_span_offsets_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_span_offsets_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -5738,7 +5887,7 @@ int32_t *_wrap_attn_batch_span_offsets_get_sys_9e4ff49cabd26a7e(struct attn_batc
 }
 
 
-void _wrap_attn_batch_span_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_span_offsets_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5750,7 +5899,7 @@ void _wrap_attn_batch_span_offsets_bytes_set_sys_9e4ff49cabd26a7e(struct attn_ba
 }
 
 
-long long _wrap_attn_batch_span_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_span_offsets_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5763,7 +5912,7 @@ long long _wrap_attn_batch_span_offsets_bytes_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_batch_spans_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_spans_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -5775,7 +5924,7 @@ void _wrap_attn_batch_spans_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go
 }
 
 
-int32_t *_wrap_attn_batch_spans_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_spans_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -5788,7 +5937,7 @@ int32_t *_wrap_attn_batch_spans_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swi
 }
 
 
-void _wrap_attn_batch_spans_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_spans_bytes_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5800,7 +5949,7 @@ void _wrap_attn_batch_spans_bytes_set_sys_9e4ff49cabd26a7e(struct attn_batch *_s
 }
 
 
-long long _wrap_attn_batch_spans_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_spans_bytes_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5813,7 +5962,7 @@ long long _wrap_attn_batch_spans_bytes_get_sys_9e4ff49cabd26a7e(struct attn_batc
 }
 
 
-void _wrap_attn_batch_status_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_batch_status_set_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -5825,7 +5974,7 @@ void _wrap_attn_batch_status_set_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_g
 }
 
 
-uint64_t *_wrap_attn_batch_status_get_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+uint64_t *_wrap_attn_batch_status_get_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -5838,7 +5987,7 @@ uint64_t *_wrap_attn_batch_status_get_sys_9e4ff49cabd26a7e(struct attn_batch *_s
 }
 
 
-struct attn_batch *_wrap_new_attn_batch_sys_9e4ff49cabd26a7e() {
+struct attn_batch *_wrap_new_attn_batch_sys_eceaf58d1f80ed6a() {
   struct attn_batch *result = 0 ;
   struct attn_batch *_swig_go_result;
   
@@ -5849,7 +5998,7 @@ struct attn_batch *_wrap_new_attn_batch_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_batch_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0) {
+void _wrap_delete_attn_batch_sys_eceaf58d1f80ed6a(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   
   arg1 = *(struct attn_batch **)&_swig_go_0; 
@@ -5859,7 +6008,7 @@ void _wrap_delete_attn_batch_sys_9e4ff49cabd26a7e(struct attn_batch *_swig_go_0)
 }
 
 
-intgo _wrap_attn_schedule_sys_9e4ff49cabd26a7e(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
+intgo _wrap_attn_schedule_sys_eceaf58d1f80ed6a(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
   attn_plan *arg1 = 0 ;
   attn_batch *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -5880,7 +6029,7 @@ intgo _wrap_attn_schedule_sys_9e4ff49cabd26a7e(attn_plan *_swig_go_0, struct att
 }
 
 
-void _wrap_attn_run_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5892,7 +6041,7 @@ void _wrap_attn_run_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5905,7 +6054,7 @@ intgo _wrap_attn_run_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_num_tokens_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_num_tokens_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5917,7 +6066,7 @@ void _wrap_attn_run_args_num_tokens_set_sys_9e4ff49cabd26a7e(struct attn_run_arg
 }
 
 
-intgo _wrap_attn_run_args_num_tokens_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_num_tokens_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5930,7 +6079,7 @@ intgo _wrap_attn_run_args_num_tokens_get_sys_9e4ff49cabd26a7e(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_workspace_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_workspace_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5942,7 +6091,7 @@ void _wrap_attn_run_args_workspace_set_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-void *_wrap_attn_run_args_workspace_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_workspace_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5955,7 +6104,7 @@ void *_wrap_attn_run_args_workspace_get_sys_9e4ff49cabd26a7e(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_workspace_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_workspace_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5967,7 +6116,7 @@ void _wrap_attn_run_args_workspace_bytes_set_sys_9e4ff49cabd26a7e(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_workspace_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_workspace_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5980,7 +6129,7 @@ long long _wrap_attn_run_args_workspace_bytes_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_run_args_page_table_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_run_args_page_table_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -5992,7 +6141,7 @@ void _wrap_attn_run_args_page_table_set_sys_9e4ff49cabd26a7e(struct attn_run_arg
 }
 
 
-struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -6005,7 +6154,7 @@ struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_9e4ff49cabd26a7e(
 }
 
 
-void _wrap_attn_run_args_q_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6017,7 +6166,7 @@ void _wrap_attn_run_args_q_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_q_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6030,7 +6179,7 @@ void *_wrap_attn_run_args_q_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_q_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6042,7 +6191,7 @@ void _wrap_attn_run_args_q_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_q_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6055,7 +6204,7 @@ long long _wrap_attn_run_args_q_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_q_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6067,7 +6216,7 @@ void _wrap_attn_run_args_q_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_q_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6080,7 +6229,7 @@ long long _wrap_attn_run_args_q_token_stride_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-void _wrap_attn_run_args_q_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6092,7 +6241,7 @@ void _wrap_attn_run_args_q_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6105,7 +6254,7 @@ long long _wrap_attn_run_args_q_head_stride_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_run_args_out_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_out_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6117,7 +6266,7 @@ void _wrap_attn_run_args_out_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swi
 }
 
 
-void *_wrap_attn_run_args_out_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_out_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6130,7 +6279,7 @@ void *_wrap_attn_run_args_out_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_sw
 }
 
 
-void _wrap_attn_run_args_out_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6142,7 +6291,7 @@ void _wrap_attn_run_args_out_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_out_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6155,7 +6304,7 @@ long long _wrap_attn_run_args_out_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run
 }
 
 
-void _wrap_attn_run_args_out_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6167,7 +6316,7 @@ void _wrap_attn_run_args_out_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_out_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6180,7 +6329,7 @@ long long _wrap_attn_run_args_out_token_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_run_args_out_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6192,7 +6341,7 @@ void _wrap_attn_run_args_out_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6205,7 +6354,7 @@ long long _wrap_attn_run_args_out_head_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_run_args_lse_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_lse_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6217,7 +6366,7 @@ void _wrap_attn_run_args_lse_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swi
 }
 
 
-float *_wrap_attn_run_args_lse_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_lse_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6230,7 +6379,7 @@ float *_wrap_attn_run_args_lse_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_s
 }
 
 
-void _wrap_attn_run_args_lse_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6242,7 +6391,7 @@ void _wrap_attn_run_args_lse_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_lse_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6255,7 +6404,7 @@ long long _wrap_attn_run_args_lse_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run
 }
 
 
-void _wrap_attn_run_args_lse_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6267,7 +6416,7 @@ void _wrap_attn_run_args_lse_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_lse_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6280,7 +6429,7 @@ long long _wrap_attn_run_args_lse_token_stride_get_sys_9e4ff49cabd26a7e(struct a
 }
 
 
-void _wrap_attn_run_args_lse_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6292,7 +6441,7 @@ void _wrap_attn_run_args_lse_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_lse_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6305,7 +6454,7 @@ long long _wrap_attn_run_args_lse_head_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_run_args_k_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6317,7 +6466,7 @@ void _wrap_attn_run_args_k_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_k_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6330,7 +6479,7 @@ void *_wrap_attn_run_args_k_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_k_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6342,7 +6491,7 @@ void _wrap_attn_run_args_k_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_k_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6355,7 +6504,7 @@ long long _wrap_attn_run_args_k_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_k_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6367,7 +6516,7 @@ void _wrap_attn_run_args_k_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_k_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6380,7 +6529,7 @@ long long _wrap_attn_run_args_k_token_stride_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-void _wrap_attn_run_args_k_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6392,7 +6541,7 @@ void _wrap_attn_run_args_k_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6405,7 +6554,7 @@ long long _wrap_attn_run_args_k_head_stride_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_run_args_v_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_v_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6417,7 +6566,7 @@ void _wrap_attn_run_args_v_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_v_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_v_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6430,7 +6579,7 @@ void *_wrap_attn_run_args_v_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_v_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6442,7 +6591,7 @@ void _wrap_attn_run_args_v_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_v_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6455,7 +6604,7 @@ long long _wrap_attn_run_args_v_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_v_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6467,7 +6616,7 @@ void _wrap_attn_run_args_v_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_v_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6480,7 +6629,7 @@ long long _wrap_attn_run_args_v_token_stride_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-void _wrap_attn_run_args_v_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6492,7 +6641,7 @@ void _wrap_attn_run_args_v_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6505,7 +6654,7 @@ long long _wrap_attn_run_args_v_head_stride_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_run_args_k_scale_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_k_scale_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6517,7 +6666,7 @@ void _wrap_attn_run_args_k_scale_set_sys_9e4ff49cabd26a7e(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_k_scale_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_k_scale_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6530,7 +6679,7 @@ float *_wrap_attn_run_args_k_scale_get_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_k_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_scale_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6542,7 +6691,7 @@ void _wrap_attn_run_args_k_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_scale_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6555,7 +6704,7 @@ long long _wrap_attn_run_args_k_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_run_args_v_scale_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_v_scale_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6567,7 +6716,7 @@ void _wrap_attn_run_args_v_scale_set_sys_9e4ff49cabd26a7e(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_v_scale_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_v_scale_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6580,7 +6729,7 @@ float *_wrap_attn_run_args_v_scale_get_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_v_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_scale_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6592,7 +6741,7 @@ void _wrap_attn_run_args_v_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_scale_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6605,7 +6754,7 @@ long long _wrap_attn_run_args_v_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_run_args_kv_tokens_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_kv_tokens_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6617,7 +6766,7 @@ void _wrap_attn_run_args_kv_tokens_set_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-intgo _wrap_attn_run_args_kv_tokens_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_kv_tokens_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6630,7 +6779,7 @@ intgo _wrap_attn_run_args_kv_tokens_get_sys_9e4ff49cabd26a7e(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_rope_dim_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_rope_dim_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6642,7 +6791,7 @@ void _wrap_attn_run_args_rope_dim_set_sys_9e4ff49cabd26a7e(struct attn_run_args 
 }
 
 
-intgo _wrap_attn_run_args_rope_dim_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_rope_dim_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6655,7 +6804,7 @@ intgo _wrap_attn_run_args_rope_dim_get_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_rope_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_rope_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6667,7 +6816,7 @@ void _wrap_attn_run_args_q_rope_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_q_rope_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_rope_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6680,7 +6829,7 @@ void *_wrap_attn_run_args_q_rope_get_sys_9e4ff49cabd26a7e(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_q_rope_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6692,7 +6841,7 @@ void _wrap_attn_run_args_q_rope_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_q_rope_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6705,7 +6854,7 @@ long long _wrap_attn_run_args_q_rope_bytes_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_run_args_q_rope_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6717,7 +6866,7 @@ void _wrap_attn_run_args_q_rope_token_stride_set_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-long long _wrap_attn_run_args_q_rope_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6730,7 +6879,7 @@ long long _wrap_attn_run_args_q_rope_token_stride_get_sys_9e4ff49cabd26a7e(struc
 }
 
 
-void _wrap_attn_run_args_q_rope_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6742,7 +6891,7 @@ void _wrap_attn_run_args_q_rope_head_stride_set_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-long long _wrap_attn_run_args_q_rope_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6755,7 +6904,7 @@ long long _wrap_attn_run_args_q_rope_head_stride_get_sys_9e4ff49cabd26a7e(struct
 }
 
 
-void _wrap_attn_run_args_k_rope_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_rope_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6767,7 +6916,7 @@ void _wrap_attn_run_args_k_rope_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_k_rope_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_rope_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6780,7 +6929,7 @@ void *_wrap_attn_run_args_k_rope_get_sys_9e4ff49cabd26a7e(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_k_rope_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6792,7 +6941,7 @@ void _wrap_attn_run_args_k_rope_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_k_rope_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6805,7 +6954,7 @@ long long _wrap_attn_run_args_k_rope_bytes_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_run_args_k_rope_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6817,7 +6966,7 @@ void _wrap_attn_run_args_k_rope_token_stride_set_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-long long _wrap_attn_run_args_k_rope_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6830,7 +6979,7 @@ long long _wrap_attn_run_args_k_rope_token_stride_get_sys_9e4ff49cabd26a7e(struc
 }
 
 
-void _wrap_attn_run_args_k_rope_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6842,7 +6991,7 @@ void _wrap_attn_run_args_k_rope_head_stride_set_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-long long _wrap_attn_run_args_k_rope_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6855,7 +7004,7 @@ long long _wrap_attn_run_args_k_rope_head_stride_get_sys_9e4ff49cabd26a7e(struct
 }
 
 
-void _wrap_attn_run_args_q_scale_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_q_scale_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6867,7 +7016,7 @@ void _wrap_attn_run_args_q_scale_set_sys_9e4ff49cabd26a7e(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_q_scale_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_q_scale_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6880,7 +7029,7 @@ float *_wrap_attn_run_args_q_scale_get_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_scale_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6892,7 +7041,7 @@ void _wrap_attn_run_args_q_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_scale_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6905,7 +7054,7 @@ long long _wrap_attn_run_args_q_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_run_args_out_scale_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_out_scale_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6917,7 +7066,7 @@ void _wrap_attn_run_args_out_scale_set_sys_9e4ff49cabd26a7e(struct attn_run_args
 }
 
 
-float *_wrap_attn_run_args_out_scale_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_out_scale_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6930,7 +7079,7 @@ float *_wrap_attn_run_args_out_scale_get_sys_9e4ff49cabd26a7e(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_out_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_scale_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6942,7 +7091,7 @@ void _wrap_attn_run_args_out_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_scale_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6955,7 +7104,7 @@ long long _wrap_attn_run_args_out_scale_bytes_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_run_args_sinks_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_sinks_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6967,7 +7116,7 @@ void _wrap_attn_run_args_sinks_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_s
 }
 
 
-void *_wrap_attn_run_args_sinks_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_sinks_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6980,7 +7129,7 @@ void *_wrap_attn_run_args_sinks_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_
 }
 
 
-void _wrap_attn_run_args_sinks_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_sinks_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6992,7 +7141,7 @@ void _wrap_attn_run_args_sinks_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_ar
 }
 
 
-long long _wrap_attn_run_args_sinks_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_sinks_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7005,7 +7154,7 @@ long long _wrap_attn_run_args_sinks_bytes_get_sys_9e4ff49cabd26a7e(struct attn_r
 }
 
 
-void _wrap_attn_run_args_sinks_dtype_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_sinks_dtype_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -7017,7 +7166,7 @@ void _wrap_attn_run_args_sinks_dtype_set_sys_9e4ff49cabd26a7e(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_sinks_dtype_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_sinks_dtype_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -7030,7 +7179,7 @@ intgo _wrap_attn_run_args_sinks_dtype_get_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_keep_padding_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_keep_padding_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7042,7 +7191,7 @@ void _wrap_attn_run_args_keep_padding_set_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-intgo _wrap_attn_run_args_keep_padding_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_keep_padding_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7055,7 +7204,7 @@ intgo _wrap_attn_run_args_keep_padding_get_sys_9e4ff49cabd26a7e(struct attn_run_
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7067,7 +7216,7 @@ void _wrap_attn_run_args_alibi_slopes_set_sys_9e4ff49cabd26a7e(struct attn_run_a
 }
 
 
-float *_wrap_attn_run_args_alibi_slopes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_alibi_slopes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7080,7 +7229,7 @@ float *_wrap_attn_run_args_alibi_slopes_get_sys_9e4ff49cabd26a7e(struct attn_run
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7092,7 +7241,7 @@ void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7105,7 +7254,7 @@ long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_9e4ff49cabd26a7e(struct
 }
 
 
-void _wrap_attn_run_args_block_indices_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_run_args_block_indices_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -7117,7 +7266,7 @@ void _wrap_attn_run_args_block_indices_set_sys_9e4ff49cabd26a7e(struct attn_run_
 }
 
 
-int32_t *_wrap_attn_run_args_block_indices_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+int32_t *_wrap_attn_run_args_block_indices_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -7130,7 +7279,7 @@ int32_t *_wrap_attn_run_args_block_indices_get_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-void _wrap_attn_run_args_block_indices_bytes_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_bytes_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7142,7 +7291,7 @@ void _wrap_attn_run_args_block_indices_bytes_set_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-long long _wrap_attn_run_args_block_indices_bytes_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_bytes_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7155,7 +7304,7 @@ long long _wrap_attn_run_args_block_indices_bytes_get_sys_9e4ff49cabd26a7e(struc
 }
 
 
-void _wrap_attn_run_args_block_indices_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7167,7 +7316,7 @@ void _wrap_attn_run_args_block_indices_token_stride_set_sys_9e4ff49cabd26a7e(str
 }
 
 
-long long _wrap_attn_run_args_block_indices_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7180,7 +7329,7 @@ long long _wrap_attn_run_args_block_indices_token_stride_get_sys_9e4ff49cabd26a7
 }
 
 
-void _wrap_attn_run_args_block_indices_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7192,7 +7341,7 @@ void _wrap_attn_run_args_block_indices_head_stride_set_sys_9e4ff49cabd26a7e(stru
 }
 
 
-long long _wrap_attn_run_args_block_indices_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7205,7 +7354,7 @@ long long _wrap_attn_run_args_block_indices_head_stride_get_sys_9e4ff49cabd26a7e
 }
 
 
-void _wrap_attn_run_args_status_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_run_args_status_set_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -7217,7 +7366,7 @@ void _wrap_attn_run_args_status_set_sys_9e4ff49cabd26a7e(struct attn_run_args *_
 }
 
 
-uint64_t *_wrap_attn_run_args_status_get_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+uint64_t *_wrap_attn_run_args_status_get_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -7230,7 +7379,7 @@ uint64_t *_wrap_attn_run_args_status_get_sys_9e4ff49cabd26a7e(struct attn_run_ar
 }
 
 
-struct attn_run_args *_wrap_new_attn_run_args_sys_9e4ff49cabd26a7e() {
+struct attn_run_args *_wrap_new_attn_run_args_sys_eceaf58d1f80ed6a() {
   struct attn_run_args *result = 0 ;
   struct attn_run_args *_swig_go_result;
   
@@ -7241,7 +7390,7 @@ struct attn_run_args *_wrap_new_attn_run_args_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_run_args_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig_go_0) {
+void _wrap_delete_attn_run_args_sys_eceaf58d1f80ed6a(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   
   arg1 = *(struct attn_run_args **)&_swig_go_0; 
@@ -7251,7 +7400,7 @@ void _wrap_delete_attn_run_args_sys_9e4ff49cabd26a7e(struct attn_run_args *_swig
 }
 
 
-intgo _wrap_attn_run_sys_9e4ff49cabd26a7e(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
+intgo _wrap_attn_run_sys_eceaf58d1f80ed6a(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_run_args *arg3 = 0 ;
@@ -7270,7 +7419,127 @@ intgo _wrap_attn_run_sys_9e4ff49cabd26a7e(attn_plan *_swig_go_0, attn_cache *_sw
 }
 
 
-void _wrap_attn_partial_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_capture_desc_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_capture_desc *arg1 = 0 ;
+  uint32_t arg2 ;
+  
+  arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
+  arg2 = (uint32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->struct_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_capture_desc_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_capture_desc *_swig_go_0) {
+  struct attn_capture_desc *arg1 = 0 ;
+  uint32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
+  
+  result = (uint32_t) ((arg1)->struct_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_capture_desc_tensors_set_sys_eceaf58d1f80ed6a(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_capture_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->tensors = arg2;
+  
+}
+
+
+intgo _wrap_attn_capture_desc_tensors_get_sys_eceaf58d1f80ed6a(struct attn_capture_desc *_swig_go_0) {
+  struct attn_capture_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->tensors);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_capture_desc_path_set_sys_eceaf58d1f80ed6a(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
+  struct attn_capture_desc *arg1 = 0 ;
+  char *arg2 = 0 ;
+  
+  arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
+  arg2 = (char *)_swig_go_1;
+  
+  arg1->path = arg2;
+  
+  
+}
+
+
+char *_wrap_attn_capture_desc_path_get_sys_eceaf58d1f80ed6a(struct attn_capture_desc *_swig_go_0) {
+  struct attn_capture_desc *arg1 = 0 ;
+  char *result = 0 ;
+  char *_swig_go_result;
+  
+  arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
+  
+  result = (char *) ((arg1)->path);
+  *(char **)&_swig_go_result = (char *)result;
+  return _swig_go_result;
+}
+
+
+struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_eceaf58d1f80ed6a() {
+  struct attn_capture_desc *result = 0 ;
+  struct attn_capture_desc *_swig_go_result;
+  
+  
+  result = (struct attn_capture_desc *)new_attn_capture_desc();
+  *(struct attn_capture_desc **)&_swig_go_result = (struct attn_capture_desc *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_delete_attn_capture_desc_sys_eceaf58d1f80ed6a(struct attn_capture_desc *_swig_go_0) {
+  struct attn_capture_desc *arg1 = 0 ;
+  
+  arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
+  
+  free((char *) arg1);
+  
+}
+
+
+intgo _wrap_attn_capture_sys_eceaf58d1f80ed6a(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
+  attn_plan *arg1 = 0 ;
+  attn_cache *arg2 = 0 ;
+  attn_batch *arg3 = 0 ;
+  attn_run_args *arg4 = 0 ;
+  attn_capture_desc *arg5 = 0 ;
+  void *arg6 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_plan *)_swig_go_0;
+  arg2 = (attn_cache *)_swig_go_1;
+  arg3 = *(attn_batch **)&_swig_go_2; 
+  arg4 = *(attn_run_args **)&_swig_go_3; 
+  arg5 = *(attn_capture_desc **)&_swig_go_4; 
+  arg6 = *(void **)&_swig_go_5; 
+  
+  result = (attn_status)attn_capture((struct attn_plan const *)arg1,(struct attn_cache const *)arg2,(struct attn_batch const *)arg3,(struct attn_run_args const *)arg4,(struct attn_capture_desc const *)arg5,arg6);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_partial_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -7282,7 +7551,7 @@ void _wrap_attn_partial_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_partial
 }
 
 
-intgo _wrap_attn_partial_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -7295,7 +7564,7 @@ intgo _wrap_attn_partial_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_partia
 }
 
 
-void _wrap_attn_partial_dtype_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_dtype_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -7307,7 +7576,7 @@ void _wrap_attn_partial_dtype_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swi
 }
 
 
-intgo _wrap_attn_partial_dtype_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_dtype_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -7320,7 +7589,7 @@ intgo _wrap_attn_partial_dtype_get_sys_9e4ff49cabd26a7e(struct attn_partial *_sw
 }
 
 
-void _wrap_attn_partial_out_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_partial_out_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, void *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7332,7 +7601,7 @@ void _wrap_attn_partial_out_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_
 }
 
 
-void *_wrap_attn_partial_out_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+void *_wrap_attn_partial_out_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7345,7 +7614,7 @@ void *_wrap_attn_partial_out_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig
 }
 
 
-void _wrap_attn_partial_out_bytes_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_bytes_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7357,7 +7626,7 @@ void _wrap_attn_partial_out_bytes_set_sys_9e4ff49cabd26a7e(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_out_bytes_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_bytes_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7370,7 +7639,7 @@ long long _wrap_attn_partial_out_bytes_get_sys_9e4ff49cabd26a7e(struct attn_part
 }
 
 
-void _wrap_attn_partial_out_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7382,7 +7651,7 @@ void _wrap_attn_partial_out_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_out_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7395,7 +7664,7 @@ long long _wrap_attn_partial_out_token_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_partial_out_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7407,7 +7676,7 @@ void _wrap_attn_partial_out_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_par
 }
 
 
-long long _wrap_attn_partial_out_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7420,7 +7689,7 @@ long long _wrap_attn_partial_out_head_stride_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-void _wrap_attn_partial_lse_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_partial_lse_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, float *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7432,7 +7701,7 @@ void _wrap_attn_partial_lse_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_
 }
 
 
-float *_wrap_attn_partial_lse_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+float *_wrap_attn_partial_lse_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7445,7 +7714,7 @@ float *_wrap_attn_partial_lse_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swi
 }
 
 
-void _wrap_attn_partial_lse_bytes_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_bytes_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7457,7 +7726,7 @@ void _wrap_attn_partial_lse_bytes_set_sys_9e4ff49cabd26a7e(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_lse_bytes_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_bytes_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7470,7 +7739,7 @@ long long _wrap_attn_partial_lse_bytes_get_sys_9e4ff49cabd26a7e(struct attn_part
 }
 
 
-void _wrap_attn_partial_lse_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7482,7 +7751,7 @@ void _wrap_attn_partial_lse_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_lse_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7495,7 +7764,7 @@ long long _wrap_attn_partial_lse_token_stride_get_sys_9e4ff49cabd26a7e(struct at
 }
 
 
-void _wrap_attn_partial_lse_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7507,7 +7776,7 @@ void _wrap_attn_partial_lse_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_par
 }
 
 
-long long _wrap_attn_partial_lse_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7520,7 +7789,7 @@ long long _wrap_attn_partial_lse_head_stride_get_sys_9e4ff49cabd26a7e(struct att
 }
 
 
-struct attn_partial *_wrap_new_attn_partial_sys_9e4ff49cabd26a7e() {
+struct attn_partial *_wrap_new_attn_partial_sys_eceaf58d1f80ed6a() {
   struct attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
   
@@ -7531,7 +7800,7 @@ struct attn_partial *_wrap_new_attn_partial_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_partial_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+void _wrap_delete_attn_partial_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   
   arg1 = *(struct attn_partial **)&_swig_go_0; 
@@ -7541,7 +7810,7 @@ void _wrap_delete_attn_partial_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_g
 }
 
 
-void _wrap_attn_merge_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_struct_size_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -7553,7 +7822,7 @@ void _wrap_attn_merge_args_struct_size_set_sys_9e4ff49cabd26a7e(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_struct_size_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -7566,7 +7835,7 @@ intgo _wrap_attn_merge_args_struct_size_get_sys_9e4ff49cabd26a7e(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_num_partials_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_partials_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7578,7 +7847,7 @@ void _wrap_attn_merge_args_num_partials_set_sys_9e4ff49cabd26a7e(struct attn_mer
 }
 
 
-intgo _wrap_attn_merge_args_num_partials_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_partials_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7591,7 +7860,7 @@ intgo _wrap_attn_merge_args_num_partials_get_sys_9e4ff49cabd26a7e(struct attn_me
 }
 
 
-void _wrap_attn_merge_args_partials_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
+void _wrap_attn_merge_args_partials_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *arg2 = 0 ;
   
@@ -7603,7 +7872,7 @@ void _wrap_attn_merge_args_partials_set_sys_9e4ff49cabd26a7e(struct attn_merge_a
 }
 
 
-struct attn_partial *_wrap_attn_merge_args_partials_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+struct attn_partial *_wrap_attn_merge_args_partials_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -7616,7 +7885,7 @@ struct attn_partial *_wrap_attn_merge_args_partials_get_sys_9e4ff49cabd26a7e(str
 }
 
 
-void _wrap_attn_merge_args_num_tokens_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_tokens_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7628,7 +7897,7 @@ void _wrap_attn_merge_args_num_tokens_set_sys_9e4ff49cabd26a7e(struct attn_merge
 }
 
 
-intgo _wrap_attn_merge_args_num_tokens_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_tokens_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7641,7 +7910,7 @@ intgo _wrap_attn_merge_args_num_tokens_get_sys_9e4ff49cabd26a7e(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_heads_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_heads_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7653,7 +7922,7 @@ void _wrap_attn_merge_args_heads_set_sys_9e4ff49cabd26a7e(struct attn_merge_args
 }
 
 
-intgo _wrap_attn_merge_args_heads_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_heads_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7666,7 +7935,7 @@ intgo _wrap_attn_merge_args_heads_get_sys_9e4ff49cabd26a7e(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_dim_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_dim_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7678,7 +7947,7 @@ void _wrap_attn_merge_args_dim_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *
 }
 
 
-intgo _wrap_attn_merge_args_dim_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_dim_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7691,7 +7960,7 @@ intgo _wrap_attn_merge_args_dim_get_sys_9e4ff49cabd26a7e(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_dtype_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_out_dtype_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -7703,7 +7972,7 @@ void _wrap_attn_merge_args_out_dtype_set_sys_9e4ff49cabd26a7e(struct attn_merge_
 }
 
 
-intgo _wrap_attn_merge_args_out_dtype_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_out_dtype_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -7716,7 +7985,7 @@ intgo _wrap_attn_merge_args_out_dtype_get_sys_9e4ff49cabd26a7e(struct attn_merge
 }
 
 
-void _wrap_attn_merge_args_out_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_out_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7728,7 +7997,7 @@ void _wrap_attn_merge_args_out_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *
 }
 
 
-void *_wrap_attn_merge_args_out_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_out_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7741,7 +8010,7 @@ void *_wrap_attn_merge_args_out_get_sys_9e4ff49cabd26a7e(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_bytes_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_bytes_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7753,7 +8022,7 @@ void _wrap_attn_merge_args_out_bytes_set_sys_9e4ff49cabd26a7e(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_out_bytes_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_bytes_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7766,7 +8035,7 @@ long long _wrap_attn_merge_args_out_bytes_get_sys_9e4ff49cabd26a7e(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_out_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7778,7 +8047,7 @@ void _wrap_attn_merge_args_out_token_stride_set_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-long long _wrap_attn_merge_args_out_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7791,7 +8060,7 @@ long long _wrap_attn_merge_args_out_token_stride_get_sys_9e4ff49cabd26a7e(struct
 }
 
 
-void _wrap_attn_merge_args_out_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7803,7 +8072,7 @@ void _wrap_attn_merge_args_out_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7816,7 +8085,7 @@ long long _wrap_attn_merge_args_out_head_stride_get_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-void _wrap_attn_merge_args_lse_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_lse_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7828,7 +8097,7 @@ void _wrap_attn_merge_args_lse_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *
 }
 
 
-float *_wrap_attn_merge_args_lse_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_lse_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7841,7 +8110,7 @@ float *_wrap_attn_merge_args_lse_get_sys_9e4ff49cabd26a7e(struct attn_merge_args
 }
 
 
-void _wrap_attn_merge_args_lse_bytes_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_bytes_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7853,7 +8122,7 @@ void _wrap_attn_merge_args_lse_bytes_set_sys_9e4ff49cabd26a7e(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_lse_bytes_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_bytes_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7866,7 +8135,7 @@ long long _wrap_attn_merge_args_lse_bytes_get_sys_9e4ff49cabd26a7e(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_lse_token_stride_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_token_stride_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7878,7 +8147,7 @@ void _wrap_attn_merge_args_lse_token_stride_set_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-long long _wrap_attn_merge_args_lse_token_stride_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_token_stride_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7891,7 +8160,7 @@ long long _wrap_attn_merge_args_lse_token_stride_get_sys_9e4ff49cabd26a7e(struct
 }
 
 
-void _wrap_attn_merge_args_lse_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_head_stride_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7903,7 +8172,7 @@ void _wrap_attn_merge_args_lse_head_stride_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_lse_head_stride_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_head_stride_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7916,7 +8185,7 @@ long long _wrap_attn_merge_args_lse_head_stride_get_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-void _wrap_attn_merge_args_out_scale_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_out_scale_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7928,7 +8197,7 @@ void _wrap_attn_merge_args_out_scale_set_sys_9e4ff49cabd26a7e(struct attn_merge_
 }
 
 
-float *_wrap_attn_merge_args_out_scale_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_out_scale_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7941,7 +8210,7 @@ float *_wrap_attn_merge_args_out_scale_get_sys_9e4ff49cabd26a7e(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_out_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_scale_bytes_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7953,7 +8222,7 @@ void _wrap_attn_merge_args_out_scale_bytes_set_sys_9e4ff49cabd26a7e(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_scale_bytes_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_scale_bytes_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7966,7 +8235,7 @@ long long _wrap_attn_merge_args_out_scale_bytes_get_sys_9e4ff49cabd26a7e(struct 
 }
 
 
-void _wrap_attn_merge_args_sinks_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_sinks_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7978,7 +8247,7 @@ void _wrap_attn_merge_args_sinks_set_sys_9e4ff49cabd26a7e(struct attn_merge_args
 }
 
 
-void *_wrap_attn_merge_args_sinks_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_sinks_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7991,7 +8260,7 @@ void *_wrap_attn_merge_args_sinks_get_sys_9e4ff49cabd26a7e(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_sinks_bytes_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_sinks_bytes_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8003,7 +8272,7 @@ void _wrap_attn_merge_args_sinks_bytes_set_sys_9e4ff49cabd26a7e(struct attn_merg
 }
 
 
-long long _wrap_attn_merge_args_sinks_bytes_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_sinks_bytes_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8016,7 +8285,7 @@ long long _wrap_attn_merge_args_sinks_bytes_get_sys_9e4ff49cabd26a7e(struct attn
 }
 
 
-void _wrap_attn_merge_args_sinks_dtype_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_sinks_dtype_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8028,7 +8297,7 @@ void _wrap_attn_merge_args_sinks_dtype_set_sys_9e4ff49cabd26a7e(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_sinks_dtype_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_sinks_dtype_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8041,7 +8310,7 @@ intgo _wrap_attn_merge_args_sinks_dtype_get_sys_9e4ff49cabd26a7e(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_reserved_set_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_reserved_set_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8053,7 +8322,7 @@ void _wrap_attn_merge_args_reserved_set_sys_9e4ff49cabd26a7e(struct attn_merge_a
 }
 
 
-intgo _wrap_attn_merge_args_reserved_get_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_reserved_get_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8066,7 +8335,7 @@ intgo _wrap_attn_merge_args_reserved_get_sys_9e4ff49cabd26a7e(struct attn_merge_
 }
 
 
-struct attn_merge_args *_wrap_new_attn_merge_args_sys_9e4ff49cabd26a7e() {
+struct attn_merge_args *_wrap_new_attn_merge_args_sys_eceaf58d1f80ed6a() {
   struct attn_merge_args *result = 0 ;
   struct attn_merge_args *_swig_go_result;
   
@@ -8077,7 +8346,7 @@ struct attn_merge_args *_wrap_new_attn_merge_args_sys_9e4ff49cabd26a7e() {
 }
 
 
-void _wrap_delete_attn_merge_args_sys_9e4ff49cabd26a7e(struct attn_merge_args *_swig_go_0) {
+void _wrap_delete_attn_merge_args_sys_eceaf58d1f80ed6a(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   
   arg1 = *(struct attn_merge_args **)&_swig_go_0; 
@@ -8087,7 +8356,7 @@ void _wrap_delete_attn_merge_args_sys_9e4ff49cabd26a7e(struct attn_merge_args *_
 }
 
 
-intgo _wrap_attn_merge_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_merge_sys_eceaf58d1f80ed6a(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_merge_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -8104,7 +8373,20 @@ intgo _wrap_attn_merge_sys_9e4ff49cabd26a7e(attn_backend *_swig_go_0, struct att
 }
 
 
-struct attn_partial *_wrap_new_partials_sys_9e4ff49cabd26a7e(long long _swig_go_0) {
+_gostring_ _wrap_string_at_sys_eceaf58d1f80ed6a(void *_swig_go_0) {
+  void *arg1 = 0 ;
+  char *result = 0 ;
+  _gostring_ _swig_go_result;
+  
+  arg1 = *(void **)&_swig_go_0; 
+  
+  result = (char *)string_at(arg1);
+  _swig_go_result.p = (char*)result; _swig_go_result.n = (intgo)strlen(result);
+  return _swig_go_result;
+}
+
+
+struct attn_partial *_wrap_new_partials_sys_eceaf58d1f80ed6a(long long _swig_go_0) {
   size_t arg1 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -8117,7 +8399,7 @@ struct attn_partial *_wrap_new_partials_sys_9e4ff49cabd26a7e(long long _swig_go_
 }
 
 
-void _wrap_delete_partials_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0) {
+void _wrap_delete_partials_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0) {
   attn_partial *arg1 = 0 ;
   
   arg1 = *(attn_partial **)&_swig_go_0; 
@@ -8127,7 +8409,7 @@ void _wrap_delete_partials_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0)
 }
 
 
-struct attn_partial *_wrap_partials_getitem_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+struct attn_partial *_wrap_partials_getitem_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial result;
@@ -8146,7 +8428,7 @@ struct attn_partial *_wrap_partials_getitem_sys_9e4ff49cabd26a7e(struct attn_par
 }
 
 
-void _wrap_partials_setitem_sys_9e4ff49cabd26a7e(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
+void _wrap_partials_setitem_sys_eceaf58d1f80ed6a(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial arg3 ;

@@ -13,6 +13,7 @@ pub const ATTN_ERROR_DEVICE: i32 = 3;
 pub const ATTN_ERROR_METADATA: i32 = 4;
 pub const ATTN_ERROR_OUT_OF_MEMORY: i32 = 5;
 pub const ATTN_ERROR_INTERNAL: i32 = 6;
+pub const ATTN_ERROR_FILE: i32 = 7;
 unsafe extern "C" {
     pub fn attn_version() -> i32;
 }
@@ -82,10 +83,11 @@ pub struct attn_backend_desc {
     pub multiprocessors: i32,
     pub shared_memory_bytes: i32,
     pub architecture: *const ::core::ffi::c_char,
+    pub profile: *const ::core::ffi::c_char,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of attn_backend_desc"][::core::mem::size_of::<attn_backend_desc>() - 32usize];
+    ["Size of attn_backend_desc"][::core::mem::size_of::<attn_backend_desc>() - 40usize];
     ["Alignment of attn_backend_desc"][::core::mem::align_of::<attn_backend_desc>() - 8usize];
     ["Offset of field: attn_backend_desc::struct_size"]
         [::core::mem::offset_of!(attn_backend_desc, struct_size) - 0usize];
@@ -101,6 +103,8 @@ const _: () = {
         [::core::mem::offset_of!(attn_backend_desc, shared_memory_bytes) - 20usize];
     ["Offset of field: attn_backend_desc::architecture"]
         [::core::mem::offset_of!(attn_backend_desc, architecture) - 24usize];
+    ["Offset of field: attn_backend_desc::profile"]
+        [::core::mem::offset_of!(attn_backend_desc, profile) - 32usize];
 };
 impl Default for attn_backend_desc {
     fn default() -> Self {
@@ -122,10 +126,12 @@ pub struct attn_device_info {
     pub threads: i32,
     pub name: [::core::ffi::c_char; 128usize],
     pub architecture: [::core::ffi::c_char; 32usize],
+    pub profile_entries: i32,
+    pub profile_note: [::core::ffi::c_char; 512usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of attn_device_info"][::core::mem::size_of::<attn_device_info>() - 184usize];
+    ["Size of attn_device_info"][::core::mem::size_of::<attn_device_info>() - 700usize];
     ["Alignment of attn_device_info"][::core::mem::align_of::<attn_device_info>() - 4usize];
     ["Offset of field: attn_device_info::struct_size"]
         [::core::mem::offset_of!(attn_device_info, struct_size) - 0usize];
@@ -143,6 +149,10 @@ const _: () = {
         [::core::mem::offset_of!(attn_device_info, name) - 24usize];
     ["Offset of field: attn_device_info::architecture"]
         [::core::mem::offset_of!(attn_device_info, architecture) - 152usize];
+    ["Offset of field: attn_device_info::profile_entries"]
+        [::core::mem::offset_of!(attn_device_info, profile_entries) - 184usize];
+    ["Offset of field: attn_device_info::profile_note"]
+        [::core::mem::offset_of!(attn_device_info, profile_note) - 188usize];
 };
 impl Default for attn_device_info {
     fn default() -> Self {
@@ -630,10 +640,12 @@ pub struct attn_plan_desc {
     pub reserved: i32,
     pub decode_kernel: *const ::core::ffi::c_char,
     pub prefill_kernel: *const ::core::ffi::c_char,
+    pub decode_workers: i32,
+    pub split_keys: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of attn_plan_desc"][::core::mem::size_of::<attn_plan_desc>() - 136usize];
+    ["Size of attn_plan_desc"][::core::mem::size_of::<attn_plan_desc>() - 144usize];
     ["Alignment of attn_plan_desc"][::core::mem::align_of::<attn_plan_desc>() - 8usize];
     ["Offset of field: attn_plan_desc::struct_size"]
         [::core::mem::offset_of!(attn_plan_desc, struct_size) - 0usize];
@@ -699,6 +711,10 @@ const _: () = {
         [::core::mem::offset_of!(attn_plan_desc, decode_kernel) - 120usize];
     ["Offset of field: attn_plan_desc::prefill_kernel"]
         [::core::mem::offset_of!(attn_plan_desc, prefill_kernel) - 128usize];
+    ["Offset of field: attn_plan_desc::decode_workers"]
+        [::core::mem::offset_of!(attn_plan_desc, decode_workers) - 136usize];
+    ["Offset of field: attn_plan_desc::split_keys"]
+        [::core::mem::offset_of!(attn_plan_desc, split_keys) - 140usize];
 };
 impl Default for attn_plan_desc {
     fn default() -> Self {
@@ -718,6 +734,9 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn attn_plan_destroy(plan: *mut attn_plan) -> attn_status;
+}
+unsafe extern "C" {
+    pub fn attn_plan_describe(plan: *const attn_plan, desc: *mut attn_plan_desc) -> attn_status;
 }
 unsafe extern "C" {
     pub fn attn_plan_workspace_size(plan: *const attn_plan, bytes: *mut u64) -> attn_status;
@@ -1068,6 +1087,43 @@ unsafe extern "C" {
         plan: *const attn_plan,
         cache: *const attn_cache,
         args: *const attn_run_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> attn_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct attn_capture_desc {
+    pub struct_size: u32,
+    pub tensors: i32,
+    pub path: *const ::core::ffi::c_char,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of attn_capture_desc"][::core::mem::size_of::<attn_capture_desc>() - 16usize];
+    ["Alignment of attn_capture_desc"][::core::mem::align_of::<attn_capture_desc>() - 8usize];
+    ["Offset of field: attn_capture_desc::struct_size"]
+        [::core::mem::offset_of!(attn_capture_desc, struct_size) - 0usize];
+    ["Offset of field: attn_capture_desc::tensors"]
+        [::core::mem::offset_of!(attn_capture_desc, tensors) - 4usize];
+    ["Offset of field: attn_capture_desc::path"]
+        [::core::mem::offset_of!(attn_capture_desc, path) - 8usize];
+};
+impl Default for attn_capture_desc {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn attn_capture(
+        plan: *const attn_plan,
+        cache: *const attn_cache,
+        batch: *const attn_batch,
+        args: *const attn_run_args,
+        desc: *const attn_capture_desc,
         stream: *mut ::core::ffi::c_void,
     ) -> attn_status;
 }

@@ -1,6 +1,7 @@
 //! Devices and streams.
 
 use std::ffi::c_void;
+use std::path::Path;
 use std::ptr;
 
 use crate::error::check;
@@ -48,6 +49,8 @@ pub struct BackendDesc<'a> {
     pub shared_memory_bytes: usize,
     /// Such as "sm_90" or "gfx942": a backend with no device, which can only list kernels.
     pub architecture: Option<&'a str>,
+    /// A tuning profile from `attn tune`. Default: $ATTN_PROFILE. Empty: none.
+    pub profile: Option<&'a Path>,
 }
 
 /// The device behind a [`Backend`].
@@ -68,6 +71,10 @@ pub struct DeviceInfo {
     pub name: String,
     /// Such as "sm_90".
     pub architecture: String,
+    /// The entries of the tuning profile that are for this device and version.
+    pub profile_entries: usize,
+    /// Whether the profile is applied, and if not why. Empty without one.
+    pub profile_note: String,
 }
 
 /// One device and its kernels. It is `Send` and `Sync`.
@@ -86,6 +93,7 @@ impl Backend {
     /// Opens a device.
     pub fn new(desc: &BackendDesc<'_>) -> Result<Self> {
         let architecture = Name::new("architecture", desc.architecture)?;
+        let profile = Name::path("profile", desc.profile)?;
         let desc = sys::attn_backend_desc {
             struct_size: struct_size::<sys::attn_backend_desc>(),
             device_type: desc.device_type as i32,
@@ -94,9 +102,10 @@ impl Backend {
             multiprocessors: int("multiprocessors", desc.multiprocessors)?,
             shared_memory_bytes: int("shared_memory_bytes", desc.shared_memory_bytes)?,
             architecture: architecture.as_ptr(),
+            profile: profile.as_ptr(),
         };
         let mut backend = Self { raw: ptr::null_mut(), info: DeviceInfo::default() };
-        // SAFETY: `desc` and its string outlive the call.
+        // SAFETY: `desc` and its strings outlive the call.
         check(unsafe { sys::attn_backend_create(&desc, &mut backend.raw) })?;
         backend.info = backend.read_info()?;
         Ok(backend)
@@ -128,6 +137,8 @@ impl Backend {
             threads,
             name,
             architecture,
+            profile_entries,
+            profile_note,
         } = info;
         Ok(DeviceInfo {
             device_type: device_type.try_into()?,
@@ -137,6 +148,8 @@ impl Backend {
             threads: threads as usize,
             name: text(&name),
             architecture: text(&architecture),
+            profile_entries: profile_entries as usize,
+            profile_note: text(&profile_note),
         })
     }
 }

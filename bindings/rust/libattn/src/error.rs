@@ -24,6 +24,8 @@ c_enum! {
         OutOfMemory = sys::ATTN_ERROR_OUT_OF_MEMORY,
         /// A bug in libattn.
         Internal = sys::ATTN_ERROR_INTERNAL,
+        /// A file cannot be read or written, or is damaged.
+        File = sys::ATTN_ERROR_FILE,
     }
 }
 

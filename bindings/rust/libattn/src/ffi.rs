@@ -1,6 +1,8 @@
 //! Conversions of scalars, strings and enums to and from C.
 
 use std::ffi::{CString, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::ptr;
 
 use crate::{Error, Result};
@@ -49,9 +51,13 @@ pub(crate) fn int<T: TryFrom<usize>>(name: &str, value: usize) -> Result<T> {
 pub(crate) struct Name(Option<CString>);
 
 impl Name {
-    pub(crate) fn new(name: &str, value: Option<&str>) -> Result<Self> {
+    pub(crate) fn new(name: &str, value: Option<impl Into<Vec<u8>>>) -> Result<Self> {
         let text = value.map(CString::new).transpose();
         text.map(Self).map_err(|_| Error::invalid(format!("{name} holds a NUL byte")))
+    }
+
+    pub(crate) fn path(name: &str, value: Option<&Path>) -> Result<Self> {
+        Self::new(name, value.map(|path| path.as_os_str().as_bytes()))
     }
 
     pub(crate) fn as_ptr(&self) -> *const c_char {

@@ -69,7 +69,7 @@ pub use merge::{MAX_PARTIALS, MergeArgs, Partial};
 pub use page_table::PageTable;
 pub use plan::{Plan, PlanDesc};
 pub use run_args::RunArgs;
-pub use step::{Batch, Step};
+pub use step::{Batch, CaptureDesc, Step};
 
 use libattn_sys as sys;
 

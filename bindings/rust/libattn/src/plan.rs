@@ -1,5 +1,6 @@
 //! One kind of layer, at given capacities.
 
+use std::ffi::{CStr, c_char};
 use std::ptr;
 
 use crate::dtype::or_default;
@@ -73,6 +74,10 @@ pub struct PlanDesc<'a> {
     pub decode_kernel: Option<&'a str>,
     /// Default: $ATTN_PREFILL_KERNEL, or else the best that fits.
     pub prefill_kernel: Option<&'a str>,
+    /// At most this many workers share decode work. 0: the tuning profile's, or else the kernel's.
+    pub decode_workers: usize,
+    /// Decode splits fall on multiples of this. 0: the tuning profile's, or else the kernel's.
+    pub split_keys: usize,
 }
 
 /// The C struct, with the strings that it points at.
@@ -117,6 +122,8 @@ impl PlanDesc<'_> {
             cp_interleave: int("cp_interleave", self.cp_interleave)?,
             decode_kernel: decode_kernel.as_ptr(),
             prefill_kernel: prefill_kernel.as_ptr(),
+            decode_workers: int("decode_workers", self.decode_workers)?,
+            split_keys: int("split_keys", self.split_keys)?,
             reserved: 0,
         };
         Ok(Lowered { desc, _names: [decode_kernel, prefill_kernel] })
@@ -152,12 +159,9 @@ impl Backend {
         let mut plan = Plan {
             raw: ptr::null_mut(),
             backend: self,
-            q_dtype: desc.q_dtype,
-            kv_dtype: desc.kv_dtype.unwrap_or(desc.q_dtype),
-            out_dtype: desc.out_dtype.unwrap_or(match desc.q_dtype {
-                DType::E4m3 | DType::E4m3Fnuz => DType::Bf16,
-                dtype => dtype,
-            }),
+            q_dtype: DType::default(),
+            kv_dtype: DType::default(),
+            out_dtype: DType::default(),
             workspace_size: 0,
         };
         let lowered = desc.lower()?;
@@ -165,6 +169,10 @@ impl Backend {
         check(unsafe { sys::attn_plan_create(self.raw, &lowered.desc, &mut plan.raw) })?;
         // SAFETY: the handle is live.
         check(unsafe { sys::attn_plan_workspace_size(plan.raw, &mut plan.workspace_size) })?;
+        let raw = plan.raw_desc()?;
+        plan.q_dtype = raw.q_dtype.try_into()?;
+        plan.kv_dtype = raw.kv_dtype.try_into()?;
+        plan.out_dtype = raw.out_dtype.try_into()?;
         Ok(plan)
     }
 }
@@ -173,6 +181,59 @@ impl Plan<'_> {
     /// The bytes that its [`Workspace`](crate::Workspace) needs.
     pub fn workspace_size(&self) -> usize {
         self.workspace_size as usize
+    }
+
+    /// Its descriptor with every default resolved: types, scale, kernels and split settings.
+    pub fn describe(&self) -> Result<PlanDesc<'static>> {
+        let raw = self.raw_desc()?;
+        let name = |text: *const c_char| {
+            // SAFETY: the library's kernel names are static strings.
+            (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?.to_str().ok()
+        };
+        Ok(PlanDesc {
+            q_heads: raw.q_heads as usize,
+            kv_heads: raw.kv_heads as usize,
+            dim_qk: raw.dim_qk as usize,
+            dim_v: raw.dim_v as usize,
+            q_dtype: raw.q_dtype.try_into()?,
+            kv_dtype: Some(raw.kv_dtype.try_into()?),
+            out_dtype: Some(raw.out_dtype.try_into()?),
+            page_size: raw.page_size as usize,
+            max_requests: raw.max_requests as usize,
+            max_tokens: raw.max_tokens as usize,
+            max_query_len: raw.max_query_len as usize,
+            max_kv_len: raw.max_kv_len as usize,
+            scale: raw.scale,
+            softcap: raw.softcap,
+            alibi: raw.alibi != 0,
+            causal: raw.causal != 0,
+            window: raw.window as usize,
+            window_right: raw.window_right as usize,
+            chunk_size: raw.chunk_size as usize,
+            max_tree_len: raw.max_tree_len as usize,
+            spans: raw.spans != 0,
+            top_k: raw.top_k as usize,
+            block_size: raw.block_size as usize,
+            shared_prefixes: raw.shared_prefixes != 0,
+            batch_invariant: raw.batch_invariant != 0,
+            cp_size: raw.cp_size as usize,
+            cp_rank: raw.cp_rank as usize,
+            cp_interleave: raw.cp_interleave as usize,
+            decode_kernel: name(raw.decode_kernel),
+            prefill_kernel: name(raw.prefill_kernel),
+            decode_workers: raw.decode_workers as usize,
+            split_keys: raw.split_keys as usize,
+        })
+    }
+
+    fn raw_desc(&self) -> Result<sys::attn_plan_desc> {
+        let mut raw = sys::attn_plan_desc {
+            struct_size: struct_size::<sys::attn_plan_desc>(),
+            ..Default::default()
+        };
+        // SAFETY: the handle is live, and `raw` is a sized struct.
+        check(unsafe { sys::attn_plan_describe(self.raw, &mut raw) })?;
+        Ok(raw)
     }
 }
 

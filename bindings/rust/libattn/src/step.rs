@@ -1,10 +1,11 @@
 //! A step: schedule once, then run each layer.
 
+use std::path::Path;
 use std::ptr;
 
 use crate::DType::I32;
 use crate::error::check;
-use crate::ffi::{int, struct_size};
+use crate::ffi::{Name, int, struct_size};
 use crate::{Backend, Buffer, Cache, Plan, Result, RunArgs, StatusRecord, Stream, Workspace, sys};
 
 /// The lengths and masks of a step's requests.
@@ -82,11 +83,28 @@ impl Batch<'_> {
     }
 }
 
+/// Where [`Step::capture`] writes, and how much.
+#[derive(Clone, Copy, Debug)]
+pub struct CaptureDesc<'a> {
+    /// The file is replaced whole, or not at all.
+    pub path: &'a Path,
+    /// Also records Q, the K and V that the run read, and its result.
+    pub tensors: bool,
+}
+
+impl<'a> CaptureDesc<'a> {
+    /// With tensors.
+    pub fn new(path: &'a (impl AsRef<Path> + ?Sized)) -> Self {
+        Self { path: path.as_ref(), tensors: true }
+    }
+}
+
 /// A scheduled batch. It borrows the plan, the workspace and the batch's arrays, which its runs
 /// read. It is `Send` and `Sync`.
 #[derive(Debug)]
 pub struct Step<'a> {
     plan: &'a Plan<'a>,
+    batch: Batch<'a>,
     workspace: &'a mut Workspace,
 }
 
@@ -110,11 +128,11 @@ impl Plan<'_> {
         workspace: &'a mut Workspace,
         stream: Stream,
     ) -> Result<Step<'a>> {
-        let batch = batch.lower(self.backend)?;
+        let raw = batch.lower(self.backend)?;
         let memory = self.backend.array("workspace", workspace.region, None)?;
         // SAFETY: the buffers are checked, and borrowed for as long as the step lives.
-        check(unsafe { sys::attn_schedule(self.raw, &batch, memory.ptr, memory.bytes, stream.0) })?;
-        Ok(Step { plan: self, workspace })
+        check(unsafe { sys::attn_schedule(self.raw, &raw, memory.ptr, memory.bytes, stream.0) })?;
+        Ok(Step { plan: self, batch: *batch, workspace })
     }
 }
 
@@ -132,5 +150,29 @@ impl Step<'_> {
         let args = args.lower(plan, self.workspace.region, page_table.as_ref())?;
         // SAFETY: the buffers are checked and borrowed, and the workspace holds this step.
         check(unsafe { sys::attn_run(plan.raw, cache, &args, stream.0) })
+    }
+
+    /// Writes a run and this step's batch to a file, for `attn replay`. Call it after
+    /// [`run`](Self::run), with the same arguments. It waits for the stream.
+    pub fn capture(
+        &self,
+        cache: Option<&Cache<'_>>,
+        args: RunArgs<'_>,
+        desc: &CaptureDesc<'_>,
+        stream: Stream,
+    ) -> Result<()> {
+        let plan = self.plan;
+        let cache = cache.map_or(ptr::null_mut(), |cache| cache.raw);
+        let batch = self.batch.lower(plan.backend)?;
+        let page_table = args.page_table.map(|table| table.lower(plan.backend)).transpose()?;
+        let args = args.lower(plan, self.workspace.region, page_table.as_ref())?;
+        let path = Name::path("path", Some(desc.path))?;
+        let desc = sys::attn_capture_desc {
+            struct_size: struct_size::<sys::attn_capture_desc>(),
+            tensors: desc.tensors.into(),
+            path: path.as_ptr(),
+        };
+        // SAFETY: the buffers are checked and borrowed, and are only read.
+        check(unsafe { sys::attn_capture(plan.raw, cache, &batch, &args, &desc, stream.0) })
     }
 }

@@ -220,3 +220,51 @@ fn a_gpu_is_never_given_a_slice() {
     let (backend, mut pages) = (backend.unwrap(), [0f32; 4 * DIM]);
     assert_invalid(backend.cache(cache_desc((&mut pages).into())), "k is host memory");
 }
+
+#[test]
+fn plan_resolves_its_defaults() {
+    let backend = Backend::cpu().unwrap();
+    let plan = backend.plan(&PlanDesc { split_keys: 1024, decode_workers: 1, ..plan_desc() });
+    let desc = plan.unwrap().describe().unwrap();
+    assert_eq!((desc.kv_heads, desc.dim_v, desc.out_dtype), (1, DIM, Some(DType::F32)));
+    assert_eq!((desc.decode_kernel, desc.prefill_kernel), (Some("cpu_decode"), None));
+    assert_eq!((desc.decode_workers, desc.split_keys), (1, 1024));
+    assert_close(&[desc.scale], &[0.353553]);
+}
+
+#[test]
+fn capture_holds_the_result_and_is_no_profile() {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("call.capture");
+    let backend = Backend::cpu().unwrap();
+    let plan = backend.plan(&plan_desc()).unwrap();
+    let (q, k, v, mut out) = (rows(&[1.0]), rows(&[0.0, 0.0]), rows(&[2.0, 4.0]), rows(&[0.0]));
+    let mut workspace = Workspace::host(plan.workspace_size());
+    let batch = Batch {
+        num_requests: 1,
+        q_offsets: (&[0, 1]).into(),
+        kv_lens: (&[2]).into(),
+        ..Default::default()
+    };
+    let inputs = || RunArgs {
+        num_tokens: 1,
+        kv_tokens: 2,
+        q: (&q).into(),
+        k: (&k).into(),
+        v: (&v).into(),
+        ..Default::default()
+    };
+    let mut step = plan.schedule(&batch, &mut workspace, NOW).unwrap();
+    step.run(None, RunArgs { out: (&mut out).into(), ..inputs() }, NOW).unwrap();
+    let result: Vec<u8> = rows(&[3.0]).iter().flat_map(|value| value.to_le_bytes()).collect();
+    for tensors in [true, false] {
+        let args = RunArgs { out: (&mut out).into(), ..inputs() };
+        step.capture(None, args, &CaptureDesc { tensors, ..CaptureDesc::new(&path) }, NOW).unwrap();
+        let file = std::fs::read(&path).unwrap();
+        assert_eq!(file.windows(result.len()).any(|bytes| bytes == result), tensors);
+    }
+
+    let error = Backend::new(&BackendDesc { profile: Some(&path), ..Default::default() });
+    let error = error.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::File);
+    assert!(error.message().contains("not a libattn tuning profile, but a capture"), "{error}");
+}

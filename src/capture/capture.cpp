@@ -1,0 +1,120 @@
+#include "src/capture/capture.h"
+
+#include <array>
+#include <cstring>
+
+#include "kernels/common/convert.h"
+#include "src/capture/metadata.h"
+#include "src/core/operands.h"
+#include "src/core/step.h"
+
+namespace attn {
+namespace {
+
+using formats::CaptureT;
+using formats::TensorT;
+
+constexpr std::array<int32_t, 1> kOnlyPage = {0};
+
+Pages one_page(const Rows& rows) { return {rows.data, 0, rows.token_stride, rows.head_stride}; }
+
+// All but the data.
+std::unique_ptr<TensorT> describe_tensor(DeviceReader& reader, const Pages& view, int32_t width,
+                                         Scales scales = {}, int32_t heads = 0) {
+  auto tensor = std::make_unique<TensorT>();
+  tensor->width = width;
+  tensor->scales = reader.array(scales.data, scales.step == 0 ? 1 : heads);
+  tensor->original_page_stride = view.page_stride;
+  tensor->original_token_stride = view.token_stride;
+  tensor->original_head_stride = view.head_stride;
+  return tensor;
+}
+
+void describe_tensors(DeviceReader& reader, const RunParams& run, CaptureT& c) {
+  const Problem& p = run.problem;
+  const KvView& kv = run.kv;
+  c.q = describe_tensor(reader, one_page(run.q), run.q_dim, run.q_scale, p.q_heads);
+  if (run.q_rope) c.q_rope = describe_tensor(reader, one_page(run.q_rope), p.dim_qk - run.q_dim);
+  c.k = describe_tensor(reader, kv.k, kv.k_dim, kv.k_scale, p.kv_heads);
+  if (kv.k_rope) c.k_rope = describe_tensor(reader, kv.k_rope, p.dim_qk - kv.k_dim);
+  const bool has_v = !v_in_k(kv) || p.dim_v > kv.k_dim;  // Empty tensors may both be NULL.
+  c.v = describe_tensor(reader, kv.v, has_v ? p.dim_v : 0, kv.v_scale, p.kv_heads);
+  c.out = describe_tensor(reader, one_page(run.out.values), p.dim_v, run.out.scale, p.q_heads);
+  if (run.out.lse) c.lse = describe_tensor(reader, one_page(run.out.lse), 1);
+}
+
+void record_tensors(DeviceReader& reader, const RunParams& run, CaptureT& c) {
+  for (const formats::ShapedTensor& shaped : tensors_of(c)) reader.reserve(shaped.bytes());
+  const Problem& p = run.problem;
+  const auto rows = [&](TensorT* tensor, const Rows& view, attn_dtype dtype) {
+    if (tensor == nullptr) return;
+    const Shape shape{run.num_tokens, p.q_heads, tensor->width, dtype};
+    tensor->data = reader.pages(one_page(view), shape, kOnlyPage);
+  };
+  const auto keys = [&](TensorT* tensor, const Pages& view) {
+    if (tensor == nullptr) return;
+    const Shape shape{run.kv.page_tokens, p.kv_heads, tensor->width, p.kv_dtype};
+    tensor->data = c.pages ? reader.pages(view, shape, c.pages->original_ids)
+                           : reader.pages(view, shape, kOnlyPage);
+  };
+  rows(c.q.get(), run.q, p.q_dtype);
+  rows(c.q_rope.get(), run.q_rope, p.q_dtype);
+  keys(c.k.get(), run.kv.k);
+  keys(c.k_rope.get(), run.kv.k_rope);
+  keys(c.v.get(), run.kv.v);
+  rows(c.out.get(), run.out.values, p.out_dtype);
+  rows(c.lse.get(), run.out.lse, ATTN_DTYPE_F32);
+  c.has_tensors = true;
+}
+
+void record_score_arrays(DeviceReader& reader, const RunParams& run, CaptureT& c) {
+  const Problem& p = run.problem;
+  c.alibi_slopes = reader.array(run.alibi_slopes, p.q_heads);
+  if (const Sinks& sinks = run.out.sinks; sinks.data != nullptr) {
+    const std::vector<char> stored =
+        reader.array(static_cast<const char*>(sinks.data), p.q_heads * dtype_bytes(sinks.dtype));
+    c.sinks_dtype = static_cast<formats::Dtype>(sinks.dtype);
+    for (int32_t head = 0; head < p.q_heads; ++head) {
+      c.sinks.push_back(load_value(stored.data(), sinks.dtype, head));
+    }
+  }
+  if (!p.sparse() || run.num_tokens == 0) return;
+  const uint64_t count = uint64_t{1} * run.num_tokens * p.kv_heads * p.top_k;
+  reader.reserve(count * sizeof(int32_t));
+  const std::vector<uint8_t> packed =
+      reader.pages(one_page(run.block_indices),
+                   {run.num_tokens, p.kv_heads, p.top_k, ATTN_DTYPE_I32}, kOnlyPage);
+  c.block_indices.resize(count);
+  std::memcpy(c.block_indices.data(), packed.data(), packed.size());
+}
+
+}  // namespace
+
+void capture(const Plan& plan, const Cache* cache, const attn_batch& batch,
+             const attn_run_args& args, const attn_capture_desc& desc, void* stream) {
+  require(desc.path != nullptr && *desc.path != '\0', "path is NULL or empty");
+  const bool with_tensors = switch_field("tensors", desc.tensors);
+  const RunParams run = plan.checked(cache, args);
+  const ScheduleParams schedule = schedule_params(run.problem, run.workspace, batch);
+  formats::require_writable(desc.path);
+
+  CaptureT c;
+  c.format_version = formats::kFormatVersion;
+  c.origin = formats::origin_of(plan.backend().info());
+  c.plan = formats::plan_of(plan.desc());
+  c.choice = formats::choice_of(plan.desc());
+  c.num_tokens = run.num_tokens;
+  c.kv_tokens = run.problem.paged ? 0 : run.kv.page_tokens;
+  c.keep_padding = run.keep_padding;
+
+  DeviceReader reader(plan.backend().executor(), stream);
+  c.batch = record_batch(reader, schedule, run.num_tokens);
+  if (run.status != nullptr) c.status = reader.array(run.status, 1)[0];
+  record_score_arrays(reader, run, c);
+  if (run.problem.paged) c.pages = record_pages(reader, run, c);
+  describe_tensors(reader, run, c);
+  if (with_tensors) record_tensors(reader, run, c);
+  formats::write_capture(c, desc.path);
+}
+
+}  // namespace attn

@@ -1,0 +1,166 @@
+#include "src/capture/metadata.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "kernels/common/paging.h"
+#include "kernels/schedule/ledger.h"
+
+namespace attn {
+namespace {
+
+using formats::BatchT;
+using formats::IndicesT;
+
+std::unique_ptr<IndicesT> make_indices(bool wide, std::vector<int64_t> values) {
+  auto indices = std::make_unique<IndicesT>();
+  indices->dtype = wide ? formats::Dtype::i64 : formats::Dtype::i32;
+  indices->values = std::move(values);
+  return indices;
+}
+
+IndexArray view_of(const std::vector<int64_t>& values) {
+  return {values.data(), std::ssize(values), true};
+}
+
+template <class T>
+const T* data_or_null(const std::vector<T>& values) {
+  return values.empty() ? nullptr : values.data();
+}
+
+// Reads the recorded requests as the schedule does. One that is at fault has no keys.
+class Requests {
+ public:
+  Requests(const RunParams& run, const BatchT& batch)
+      : params_{.problem = run.problem, .workspace = run.workspace} {
+    params_.num_requests = batch.num_requests;
+    params_.q_offsets = view_of(batch.q_offsets->values);
+    if (batch.kv_lens) params_.kv_lens = view_of(batch.kv_lens->values);
+    params_.tree_lens = data_or_null(batch.tree_lens);
+    params_.span_offsets = data_or_null(batch.span_offsets);
+    params_.masks = {data_or_null(batch.tree_mask), data_or_null(batch.tree_positions),
+                     batch.spans.data()};
+    params_.tree_mask_rows =
+        std::ssize(batch.tree_mask) / greater(ceil_div(run.problem.max_tree_len, 32), 1);
+    params_.num_spans = std::ssize(batch.spans) / 2;
+  }
+
+  Item operator[](int32_t r) const {
+    Tally unused{};
+    return read_request(NoBlock{}, params_, unused, r).whole;
+  }
+
+ private:
+  struct NoBlock {
+    static void max(int32_t* /*x*/, int32_t /*n*/) {}
+  };
+
+  ScheduleParams params_;
+};
+
+// The runs of keys that a request reads.
+std::vector<Range> used_keys(const RunParams& run, const Item& item,
+                             const std::vector<int32_t>& block_indices) {
+  const Problem& problem = run.problem;
+  if (item.stored.empty() || item.q_begin + item.q_len > run.num_tokens) return {};
+  if (!problem.sparse()) return {item.stored};
+  const int64_t per_token = int64_t{problem.kv_heads} * problem.top_k;
+  std::vector<Range> keys;
+  for (const int32_t block :
+       std::span(block_indices).subspan(item.q_begin * per_token, item.q_len * per_token)) {
+    if (block < 0 || block > problem.block_size.quotient(item.kv_len)) continue;
+    const int32_t size = problem.block_size.value;
+    const Range held = intersection(item.stored, {problem.shard.keys_before(block * size),
+                                                  problem.shard.keys_before((block + 1) * size)});
+    if (!held.empty()) keys.push_back(held);
+  }
+  return keys;
+}
+
+// Gives each page that is read a new id, in the order of first use.
+class Renumbering {
+ public:
+  Renumbering(int32_t num_pages, std::vector<int32_t>& original_ids)
+      : num_pages_(num_pages), original_ids_(original_ids) {}
+
+  int32_t operator()(int64_t page) {
+    if (page < 0 || page >= num_pages_) return -1;
+    const auto [place, is_new] = ids_.try_emplace(page, static_cast<int32_t>(ids_.size()));
+    if (is_new) original_ids_.push_back(static_cast<int32_t>(page));
+    return place->second;
+  }
+
+ private:
+  int32_t num_pages_;
+  std::vector<int32_t>& original_ids_;
+  std::unordered_map<int64_t, int32_t> ids_;
+};
+
+}  // namespace
+
+std::unique_ptr<BatchT> record_batch(DeviceReader& reader, const ScheduleParams& p,
+                                     int32_t num_tokens) {
+  const int64_t requests = p.num_requests;
+  const auto indices = [&](const IndexArray& array, int64_t count) {
+    return array ? make_indices(array.wide, reader.indices(array, 0, count)) : nullptr;
+  };
+  auto batch = std::make_unique<BatchT>();
+  batch->num_requests = p.num_requests;
+  batch->q_offsets = indices(p.q_offsets, requests + 1);
+  batch->kv_lens = indices(p.kv_lens, requests);
+  batch->kv_offsets = indices(p.kv_offsets, requests + 1);
+  batch->prefix_offsets = reader.array(p.prefix_offsets, p.num_prefixes + 1);
+  batch->prefix_lens = reader.array(p.prefix_lens, p.num_prefixes);
+
+  const int32_t tree_len = p.problem.max_tree_len;
+  const int64_t tree_rows = lesser<int64_t>(p.tree_mask_rows, num_tokens);
+  batch->tree_mask = reader.array(p.masks.tree_mask, tree_rows * ceil_div(tree_len, 32));
+  batch->tree_lens = reader.array(p.tree_lens, requests);
+  batch->tree_positions = reader.array(p.masks.tree_positions, requests * tree_len);
+
+  batch->span_offsets = reader.array(p.span_offsets, requests + 1);
+  if (batch->span_offsets.empty()) return batch;
+  const auto spans = clamped<int64_t>(std::ranges::max(batch->span_offsets), 0, p.num_spans);
+  batch->spans = reader.array(p.masks.spans, 2 * spans);
+  return batch;
+}
+
+std::unique_ptr<formats::PagesT> record_pages(DeviceReader& reader, const RunParams& run,
+                                              const formats::CaptureT& capture) {
+  const int32_t count = capture.batch->num_requests;
+  // The table with its row lookups on the host. Its entries stay on the device.
+  PageTable table = run.table;
+  const auto rows = reader.indices(table.rows, 0, lesser<int64_t>(table.rows.size, count));
+  const auto starts =
+      reader.indices(table.offsets, 0, lesser<int64_t>(table.offsets.size, count + 1));
+  if (!rows.empty()) table.rows = view_of(rows);
+  if (!starts.empty()) table.offsets = view_of(starts);
+
+  auto pages = std::make_unique<formats::PagesT>();
+  Renumbering renumber(run.kv.num_pages, pages->original_ids);
+  const Requests requests(run, *capture.batch);
+  const Divisor page_size = run.problem.page_size;
+  std::vector<int64_t> offsets = {0};
+  std::vector<int64_t> entries;
+  for (int32_t r = 0; r < count; ++r) {
+    const Item item = requests[r];
+    const TableRow row = table_row(table, r);
+    const int32_t columns =
+        lesser(ceil_div(greater(item.stored.end, 0), page_size.value), row.size);
+    const std::vector<int64_t> given = reader.indices(table.pages, row.begin, columns);
+    entries.resize(entries.size() + columns, -1);
+    for (const Range keys : used_keys(run, item, capture.block_indices)) {
+      const int32_t end = lesser(page_size.quotient(keys.end - 1) + 1, columns);
+      for (int32_t column = page_size.quotient(keys.begin); column < end; ++column) {
+        entries[offsets.back() + column] = renumber(given[column]);
+      }
+    }
+    offsets.push_back(std::ssize(entries));
+  }
+  reader.reserve(offsets.size() * sizeof(int64_t) + pages->original_ids.size() * sizeof(int32_t));
+  pages->offsets = make_indices(table.pages.wide, std::move(offsets));
+  pages->entries = make_indices(table.pages.wide, std::move(entries));
+  return pages;
+}
+
+}  // namespace attn

@@ -1,0 +1,16 @@
+// Records a batch, and finds the pages that its run reads.
+#pragma once
+
+#include "src/capture/reader.h"
+#include "src/formats/capture.h"
+
+namespace attn {
+
+std::unique_ptr<formats::BatchT> record_batch(DeviceReader& reader, const ScheduleParams& batch,
+                                              int32_t num_tokens);
+
+// `capture` already has its batch and its block indices.
+std::unique_ptr<formats::PagesT> record_pages(DeviceReader& reader, const RunParams& run,
+                                              const formats::CaptureT& capture);
+
+}  // namespace attn

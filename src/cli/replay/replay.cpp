@@ -1,0 +1,207 @@
+// attn replay: runs a capture again, compares it with float64 and times it.
+#include <algorithm>
+#include <cstdio>
+#include <map>
+
+#include "src/cli/bench/device.h"
+#include "src/cli/commands.h"
+#include "src/cli/error.h"
+#include "src/cli/explain/choice.h"
+#include "src/cli/replay/arguments.h"
+#include "src/cli/replay/audit.h"
+#include "src/cli/replay/show.h"
+#include "src/cli/text.h"
+
+namespace attn::cli {
+namespace {
+
+using formats::CaptureT;
+
+constexpr double kProductsPerThread = 3e9;  // A few seconds.
+constexpr int kRequestsShown = 10;
+
+struct Settings {
+  std::string path;
+  bool json = false;
+  bool all = false;
+  attn_backend_desc backend = sized<attn_backend_desc>();
+  KernelFlags kernels;
+};
+
+bool can_use(const attn_backend* backend, const attn_plan_desc& desc) {
+  try {
+    return Choice(backend, desc).refusal.empty();
+  } catch (const LibraryError&) {
+    return false;  // Another version's kernel.
+  }
+}
+
+// The captured kernels and split settings if they work here, unless flags ask for others.
+attn_plan_desc plan_for(const attn_backend* backend, const CaptureT& capture,
+                        const KernelFlags& flags) {
+  attn_plan_desc desc = formats::desc_of(*capture.plan);
+  attn_plan_desc captured = desc;
+  formats::apply(*capture.choice, captured);
+  if (flags.empty() && can_use(backend, captured)) return captured;
+  flags.apply(&desc);
+  return desc;
+}
+
+class Replay {
+ public:
+  Replay(const attn_backend* backend, const attn_plan* plan, const CaptureT& capture)
+      : device_(device_info(backend).device_type, device_info(backend).device_index),
+        plan_(plan),
+        arguments_(capture,
+                   [this](const void* data, uint64_t bytes) { return place(data, bytes); }) {
+    attn_run_args& args = arguments_.run;
+    require_ok(attn_plan_workspace_size(plan, &args.workspace_bytes));
+    args.workspace = device_.allocate(args.workspace_bytes);
+    if (!capture.pages) return;
+    attn_cache* cache = nullptr;
+    require_ok(attn_cache_create(backend, &arguments_.cache, &cache));
+    cache_.reset(cache);
+  }
+
+  // Returns the status record.
+  uint64_t step() {
+    const attn_run_args& args = arguments_.run;
+    const auto require_launched = [](attn_status status) {
+      if (status != ATTN_ERROR_METADATA) require_ok(status);
+    };
+    require_launched(attn_schedule(plan_, &arguments_.batch, args.workspace, args.workspace_bytes,
+                                   device_.stream()));
+    require_launched(run());
+    uint64_t record = 0;
+    device_.download(&record, args.status, sizeof record);
+    return record;
+  }
+
+  Outputs outputs() {
+    const attn_run_args& args = arguments_.run;
+    Outputs host{std::vector<uint8_t>(args.out_bytes), std::vector<uint8_t>(args.lse_bytes)};
+    device_.download(host.out.data(), args.out, args.out_bytes);
+    device_.download(host.lse.data(), args.lse, args.lse_bytes);
+    return host;
+  }
+
+  double microseconds() {
+    return device_.time_calls([&](int) { return run(); }, 1, /*rest=*/true);
+  }
+
+ private:
+  void* place(const void* data, uint64_t bytes) {
+    void* memory = device_.allocate(bytes);
+    if (data != nullptr) {
+      device_.upload(memory, data, bytes);
+    } else {
+      device_.fill(memory, 0xFF, bytes);
+    }
+    return memory;
+  }
+
+  attn_status run() { return attn_run(plan_, cache_.get(), &arguments_.run, device_.stream()); }
+
+  Device device_;
+  const attn_plan* plan_;
+  Arguments arguments_;
+  Cache cache_;
+};
+
+// Each of these two returns whether all is well.
+bool report_status(const char* label, uint64_t record) {
+  if (attn_fault_decode(record, nullptr) == ATTN_OK) return true;
+  const std::string message = attn_last_error();
+  std::printf("%-10sFAULT:%s\n", label, message.substr(message.find(':') + 1).c_str());
+  return false;
+}
+
+bool report_errors(const char* label, const std::vector<test::Comparison>& comparisons,
+                   double tolerance) {
+  double worst = 0;
+  std::map<int32_t, std::vector<int32_t>> wrong;
+  for (const test::Comparison& c : comparisons) {
+    worst = std::max(worst, c.error);
+    if (c.wrong(tolerance)) wrong[c.request].push_back(c.query);
+  }
+  const bool wrong_lse =
+      std::ranges::any_of(comparisons, [](const auto& c) { return !c.wrong_lse_heads.empty(); });
+  std::printf("%-10s%s: error %.1e, tolerance %.0e%s\n", label, wrong.empty() ? "right" : "WRONG",
+              worst, tolerance, wrong_lse ? ", and the LSE differs" : "");
+  int shown = 0;
+  for (const auto& [request, queries] : wrong) {
+    if (shown++ == kRequestsShown) {
+      std::printf("            and %zu more requests\n", wrong.size() - kRequestsShown);
+      break;
+    }
+    std::printf("            request %d, queries %s\n", request, test::ranges(queries).c_str());
+  }
+  return wrong.empty();
+}
+
+bool audit_results(const CaptureT& capture, Outputs replayed, bool all) {
+  std::vector<Outputs> results;
+  results.push_back(std::move(replayed));
+  if (capture.has_tensors) {
+    results.push_back(
+        {capture.out->data, capture.lse ? capture.lse->data : std::vector<uint8_t>()});
+  }
+  const Audit audit(capture);
+  const auto comparisons =
+      audit.compare(results, all ? INFINITY : kProductsPerThread * test::host_threads());
+  const int64_t compared = std::ssize(comparisons[0]);
+  std::printf("compared  %ld of %ld queries with float64%s\n", compared, audit.queries(),
+              compared < audit.queries() ? "; --all takes the rest" : "");
+
+  const attn_plan_desc plan = formats::desc_of(*capture.plan);
+  const bool replay_is_right = report_errors("replay", comparisons[0], ref_tolerance(&plan));
+  if (!capture.has_tensors) return replay_is_right;
+  const bool record_is_right = report_errors("recorded", comparisons[1], ref_tolerance(&plan));
+  std::printf("bits      %s\n", audit.same_bits(results[0], results[1]) ? "the same" : "differ");
+  return replay_is_right && record_is_right;
+}
+
+bool replay(const Settings& settings, CaptureT& capture) {
+  std::fputs(summary(capture).c_str(), stdout);
+  const Backend backend = create_backend(settings.backend);
+  const Plan plan = create_plan(backend.get(), plan_for(backend.get(), capture, settings.kernels));
+  const attn_device_info device = device_info(backend.get());
+  std::printf("replayed  on %s (%s), by %s\n", device.name, device.architecture,
+              KernelFlags(describe_plan(plan.get())).text().c_str());
+  print_profile_note(device);
+
+  uint64_t bytes = 0;
+  for (const formats::ShapedTensor& shaped : tensors_of(capture)) bytes += shaped.bytes();
+  require_host_memory(bytes);
+  if (!capture.has_tensors) invent_inputs(capture);
+  Replay replay(backend.get(), plan.get(), capture);
+  const bool had_no_fault = report_status("recorded", capture.status);
+  if (!report_status("replay", replay.step())) return false;
+  const bool right = audit_results(capture, replay.outputs(), settings.all);
+  std::printf("time      %.1f us for one attn_run\n", replay.microseconds());
+  return had_no_fault && right;
+}
+
+}  // namespace
+
+int run_replay(int argc, char** argv) {
+  Settings settings;
+  Options options(
+      "attn replay FILE [FLAGS]\n\nRuns a file from attn_capture again, compares it with float64 "
+      "and times it.");
+  options.add_operand("FILE", &settings.path);
+  options.add("json", "print the capture, without its tensors' values, and run nothing",
+              &settings.json);
+  options.add("all", "compare every query, however long that takes", &settings.all);
+  settings.kernels.add_flags(options);
+  add_device_flags(options, &settings.backend);
+  add_profile_flag(options, &settings.backend);
+  if (!options.parse(argc, argv)) return 0;
+
+  CaptureT capture = formats::read_capture(settings.path);
+  if (!settings.json) return replay(settings, capture) ? 0 : kExitFailure;
+  std::puts(to_json(std::move(capture)).c_str());
+  return 0;
+}
+
+}  // namespace attn::cli

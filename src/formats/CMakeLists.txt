@@ -1,0 +1,17 @@
+# The file formats. Of Flatbuffers they need the headers, and the compiler at build time.
+find_program(ATTN_FLATC flatc REQUIRED)
+find_path(ATTN_FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
+
+# Headers are made while configuring, since linters read a build folder that was never built.
+set(folder ${PROJECT_BINARY_DIR}/generated/flatc)
+foreach(name capture common profile)
+  set(schema ${CMAKE_CURRENT_SOURCE_DIR}/${name}.fbs)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${schema})
+  execute_process(COMMAND ${ATTN_FLATC} --cpp --gen-object-api --reflect-names --scoped-enums
+                          -o ${folder}/new ${schema} COMMAND_ERROR_IS_FATAL ANY)
+  file(COPY_FILE ${folder}/new/${name}_generated.h ${folder}/${name}_generated.h ONLY_IF_DIFFERENT)
+endforeach()
+
+# The command and the tests link these objects too, since the library does not export them.
+attn_host_sources(attn_formats capture.cpp common.cpp file.cpp profile.cpp)
+target_include_directories(attn_formats SYSTEM PUBLIC ${folder} ${ATTN_FLATBUFFERS_INCLUDE_DIR})

@@ -1,0 +1,171 @@
+#include "src/formats/capture.h"
+
+#include <algorithm>
+
+#include "kernels/common/problem.h"
+
+namespace attn::formats {
+namespace {
+
+constexpr int32_t kMaxHeadSize = 1 << 16;
+
+bool is_between(Dtype dtype, Dtype first, Dtype last) { return dtype >= first && dtype <= last; }
+
+int32_t width_of(const std::unique_ptr<TensorT>& tensor) { return tensor ? tensor->width : 0; }
+
+class CaptureChecker : public Checker {
+ public:
+  using Checker::Checker;
+
+  void check_contents(const CaptureT& capture) const {
+    check_plan(*capture.plan);
+    require(capture.num_tokens >= 0 && capture.kv_tokens >= 0, "a count of tokens is negative");
+    check_batch(capture);
+    check_pages(capture);
+    check_widths(capture);
+    for (const ShapedTensor& shaped : tensors_of(capture)) {
+      const TensorT& tensor = *shaped.tensor;
+      check_size(shaped.name, tensor.data, capture.has_tensors ? shaped.bytes() : 0);
+      if (tensor.scales.size() > 1) check_size("scales", tensor.scales, shaped.heads);
+    }
+    check_score_arrays(capture);
+  }
+
+ private:
+  template <class T>
+  void check_size(const char* name, const std::vector<T>& values, uint64_t size) const {
+    require(values.size() == size, name, " has ", values.size(), " elements, but needs ", size);
+  }
+
+  template <class T>
+  void check_optional(const char* name, const std::vector<T>& values, uint64_t size) const {
+    if (!values.empty()) check_size(name, values, size);
+  }
+
+  void check_indices(const char* name, const IndicesT* indices, uint64_t size) const {
+    if (indices == nullptr) return;
+    check_size(name, indices->values, size);
+    const auto is_narrow = [](int64_t value) { return value == static_cast<int32_t>(value); };
+    require(indices->dtype == Dtype::i64 ||
+                (indices->dtype == Dtype::i32 && std::ranges::all_of(indices->values, is_narrow)),
+            name, " is neither int32 nor int64");
+  }
+
+  // What sizes depend on.
+  void check_plan(const PlanT& plan) const {
+    for (const int32_t size : {plan.q_heads, plan.kv_heads, plan.dim_qk, plan.dim_v}) {
+      require(size > 0 && size <= kMaxHeadSize, "a head count or size is ", size);
+    }
+    for (const int32_t size : {plan.page_size, plan.max_tree_len, plan.top_k}) {
+      require(size >= 0 && size <= kMaxKvLen, "page_size, max_tree_len or top_k is ", size);
+    }
+    for (const Dtype dtype : {plan.q_dtype, plan.kv_dtype, plan.out_dtype}) {
+      require(is_between(dtype, Dtype::bf16, Dtype::e4m3fnuz), "a tensor's type is unknown");
+    }
+  }
+
+  void check_batch(const CaptureT& capture) const {
+    const BatchT& batch = *capture.batch;
+    require(batch.num_requests >= 0, "num_requests is negative");
+    const uint64_t requests = batch.num_requests;
+    check_indices("q_offsets", batch.q_offsets.get(), requests + 1);
+    check_indices("kv_lens", batch.kv_lens.get(), requests);
+    check_indices("kv_offsets", batch.kv_offsets.get(), requests + 1);
+    const size_t groups = batch.prefix_lens.size();
+    check_size("prefix_offsets", batch.prefix_offsets, groups > 0 ? groups + 1 : 0);
+    check_optional("tree_lens", batch.tree_lens, requests);
+    check_optional("tree_positions", batch.tree_positions, requests * capture.plan->max_tree_len);
+    check_optional("span_offsets", batch.span_offsets, requests + 1);
+  }
+
+  void check_pages(const CaptureT& capture) const {
+    const PagesT* pages = capture.pages.get();
+    require((pages != nullptr) == (capture.plan->page_size > 0), "page_size and pages disagree");
+    if (pages == nullptr) return;
+    check_indices("the page table's offsets", pages->offsets.get(),
+                  capture.batch->num_requests + uint64_t{1});
+    const std::vector<int64_t>& offsets = pages->offsets->values;
+    require(offsets.front() == 0 && std::ranges::is_sorted(offsets),
+            "the page table's offsets do not rise from 0");
+    check_indices("the page table", pages->entries.get(), offsets.back());
+    for (const int64_t page : pages->entries->values) {
+      require(page >= -1 && page < std::ssize(pages->original_ids), "it has no page ", page);
+    }
+  }
+
+  void check_widths(const CaptureT& c) const {
+    const PlanT& plan = *c.plan;
+    const auto make_a_head = [&](const auto& first, const auto& second) {
+      return first->width > 0 && (!second || second->width > 0) &&
+             int64_t{first->width} + width_of(second) == plan.dim_qk;
+    };
+    require(make_a_head(c.q, c.q_rope) && make_a_head(c.k, c.k_rope) && !(c.k_rope && c.pages) &&
+                (c.v->width == plan.dim_v || (c.v->width == 0 && plan.dim_v <= c.k->width)) &&
+                (!c.q_rope || !c.k_rope || c.q_rope->width == c.k_rope->width) &&
+                c.out->width == plan.dim_v && (!c.lse || c.lse->width == 1),
+            "the widths of its tensors do not fit its plan");
+  }
+
+  void check_score_arrays(const CaptureT& capture) const {
+    const PlanT& plan = *capture.plan;
+    check_optional("sinks", capture.sinks, plan.q_heads);
+    require(capture.sinks.empty() || is_between(capture.sinks_dtype, Dtype::bf16, Dtype::f32),
+            "the type of its sinks is unknown");
+    check_size("alibi_slopes", capture.alibi_slopes, plan.alibi ? plan.q_heads : 0);
+    const uint64_t rows = uint64_t{1} * capture.num_tokens * plan.kv_heads;
+    check_size("block_indices", capture.block_indices,
+               std::min<uint64_t>(rows, UINT32_MAX) * plan.top_k);
+  }
+};
+
+}  // namespace
+
+uint64_t ShapedTensor::bytes() const {
+  constexpr int64_t kTooLarge = int64_t{1} << 56;
+  int64_t bytes = int64_t{heads} * tensor->width * dtype_bytes(dtype);
+  return __builtin_mul_overflow(bytes, tokens, &bytes) ? kTooLarge : std::min(bytes, kTooLarge);
+}
+
+std::vector<ShapedTensor> tensors_of(const CaptureT& c) {
+  const PlanT& plan = *c.plan;
+  const auto q_dtype = static_cast<attn_dtype>(plan.q_dtype);
+  const auto kv_dtype = static_cast<attn_dtype>(plan.kv_dtype);
+  const auto out_dtype = static_cast<attn_dtype>(plan.out_dtype);
+  const int64_t keys = c.pages ? std::ssize(c.pages->original_ids) * plan.page_size : c.kv_tokens;
+  std::vector<ShapedTensor> all = {
+      {"q", c.q.get(), true, q_dtype, c.num_tokens, plan.q_heads},
+      {"q_rope", c.q_rope.get(), true, q_dtype, c.num_tokens, plan.q_heads},
+      {"k", c.k.get(), true, kv_dtype, keys, plan.kv_heads},
+      {"k_rope", c.k_rope.get(), true, kv_dtype, keys, plan.kv_heads},
+      {"v", c.v.get(), true, kv_dtype, keys, plan.kv_heads},
+      {"out", c.out.get(), false, out_dtype, c.num_tokens, plan.q_heads},
+      {"lse", c.lse.get(), false, ATTN_DTYPE_F32, c.num_tokens, plan.q_heads}};
+  std::erase_if(all, [](const ShapedTensor& shaped) { return shaped.tensor == nullptr; });
+  return all;
+}
+
+CaptureT parse_capture(Bytes flatbuffer, const std::string& path) {
+  const CaptureChecker checker(path);
+  const auto& root = checker.root<Capture>(kCaptureFile, flatbuffer);
+  checker.check(*root.origin());
+  checker.check(*root.choice());
+  CaptureT capture;
+  root.UnPackTo(&capture);
+  checker.check_contents(capture);
+  return capture;
+}
+
+CaptureT read_capture(const std::string& path) {
+  return parse_capture(read_file(kCaptureFile, path), path);
+}
+
+void write_capture(const CaptureT& capture, const std::string& path) {
+  // Growing would copy the tensors again and again.
+  size_t expected = 1 << 16;
+  for (const ShapedTensor& shaped : tensors_of(capture)) expected += shaped.tensor->data.size();
+  flatbuffers::FlatBufferBuilder builder(expected + expected / 64);
+  FinishSizePrefixedCaptureBuffer(builder, Capture::Pack(builder, &capture));
+  write_file(kCaptureFile, path, {builder.GetBufferPointer(), builder.GetSize()});
+}
+
+}  // namespace attn::formats

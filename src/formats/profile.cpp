@@ -1,0 +1,69 @@
+#include "src/formats/profile.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+namespace attn::formats {
+namespace {
+
+// Tables may be shared, so a small file could otherwise unpack to a huge one.
+constexpr size_t kMaxEntries = 1 << 16;
+
+int32_t rounded_up(int32_t capacity) {
+  return static_cast<int32_t>(std::bit_ceil<uint32_t>(std::clamp(capacity, 1, 1 << 30)));
+}
+
+}  // namespace
+
+attn_plan_desc tuning_key(attn_plan_desc plan) {
+  plan = desc_of(*plan_of(plan));
+  plan.max_requests = rounded_up(plan.max_requests);
+  plan.max_tokens = rounded_up(plan.max_tokens);
+  plan.max_query_len = rounded_up(plan.max_query_len);
+  // These change no kernel's speed.
+  plan.max_kv_len = plan.cp_rank = 0;
+  plan.scale = 0;
+  plan.softcap = plan.softcap > 0 ? 1 : 0;
+  return plan;
+}
+
+bool same_key(const attn_plan_desc& a, const attn_plan_desc& b) {
+  using Raw = std::array<char, sizeof a>;
+  return std::bit_cast<Raw>(a) == std::bit_cast<Raw>(b);
+}
+
+bool same_origin(const OriginT& a, const OriginT& b) {
+  return a.device == b.device && a.architecture == b.architecture &&
+         a.multiprocessors == b.multiprocessors && a.shared_memory_bytes == b.shared_memory_bytes &&
+         a.library_version == b.library_version;
+}
+
+ProfileT parse_profile(Bytes flatbuffer, const std::string& path) {
+  const Checker checker(path);
+  const auto& root = checker.root<Profile>(kProfileFile, flatbuffer);
+  size_t entries = 0;
+  for (size_t s = 0; s < flatbuffers::VectorLength(root.sections()); ++s) {
+    const Section& section = *root.sections()->Get(s);
+    checker.check(*section.origin());
+    const size_t count = flatbuffers::VectorLength(section.entries());
+    entries += count + 1;
+    checker.require(entries <= kMaxEntries, "it has more than ", kMaxEntries, " entries");
+    for (size_t e = 0; e < count; ++e) checker.check(*section.entries()->Get(e)->choice());
+  }
+  ProfileT profile;
+  root.UnPackTo(&profile);
+  return profile;
+}
+
+ProfileT read_profile(const std::string& path) {
+  return parse_profile(read_file(kProfileFile, path), path);
+}
+
+void write_profile(const ProfileT& profile, const std::string& path) {
+  flatbuffers::FlatBufferBuilder builder;
+  FinishSizePrefixedProfileBuffer(builder, Profile::Pack(builder, &profile));
+  write_file(kProfileFile, path, {builder.GetBufferPointer(), builder.GetSize()});
+}
+
+}  // namespace attn::formats
