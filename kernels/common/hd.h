@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define ATTN_HD __host__ __device__ __forceinline__
@@ -50,6 +51,22 @@ ATTN_HD constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+// a / b, to within two ulps, for b below 2^126.
+ATTN_HD float rough_ratio(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(a, b);
+#else
+  return a / b;
+#endif
+}
+
+// a / b, where neither is negative and b is usually 1. A GPU takes over 100 cycles to divide.
+template <class T>
+ATTN_HD T divided(T a, T b) {
+  using Unsigned = std::make_unsigned_t<T>;
+  return b == 1 ? a : static_cast<T>(static_cast<Unsigned>(a) / static_cast<Unsigned>(b));
+}
+
 // Divides numbers in [0, 2^31) by a run-time constant with one multiply and one shift.
 struct Divisor {
   int32_t value = 1;
@@ -65,6 +82,7 @@ struct Divisor {
   ATTN_HD int32_t quotient(int32_t n) const {
     return static_cast<int32_t>((uint64_t{static_cast<uint32_t>(n)} * multiplier) >> shift);
   }
+  ATTN_HD int32_t ceiling(int32_t n) const { return quotient(n + value - 1); }
   ATTN_HD int32_t remainder(int32_t n) const { return n - quotient(n) * value; }
 };
 

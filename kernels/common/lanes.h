@@ -16,9 +16,9 @@ ATTN_DEVICE T from_lane(T value, int lane) {
 #endif
 }
 
-ATTN_DEVICE const char* from_lane(const char* pointer, int lane) {
-  return reinterpret_cast<const char*>(
-      from_lane(reinterpret_cast<unsigned long long>(pointer), lane));
+template <class T>
+ATTN_DEVICE T* from_lane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(from_lane(reinterpret_cast<unsigned long long>(pointer), lane));
 }
 
 template <class T>

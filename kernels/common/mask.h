@@ -125,7 +125,7 @@ class TokenMask {
 ATTN_HD Range keys_for(const Problem& problem, const MaskArrays& masks, const Item& item,
                        Range tokens) {
   Range all;
-  if (item.tree_len > 0 && masks.tree_positions != nullptr) {
+  if (masks.tree_positions != nullptr && item.tree_len > 0) {
     for (int32_t token = tokens.begin; token < tokens.end; ++token) {
       all = hull(all, TokenMask(problem, masks, item, token).possible_keys(problem));
     }
@@ -134,7 +134,7 @@ ATTN_HD Range keys_for(const Problem& problem, const MaskArrays& masks, const It
   // Both ends of a query's range grow with its position.
   const Range last = plain_keys(problem, item, tokens.end - 1);
   all = {lesser(plain_keys(problem, item, tokens.begin).begin, last.begin), last.end};
-  if (item.spans.empty()) return all;
+  if (masks.spans == nullptr || item.spans.empty()) return all;
   const int32_t first = item.kv_len - item.q_len;
   const Range spans = detail::spans_over(masks, item, {first + tokens.begin, first + tokens.end});
   return hull(all, detail::to_keys(problem, spans));

@@ -15,7 +15,15 @@ struct IndexArray {
 
   ATTN_HD explicit operator bool() const { return data != nullptr; }
   ATTN_HD int64_t operator[](int64_t i) const {
+#if ATTN_ON_DEVICE
+    // Without a branch, so that several reads can be in flight together.
+    const int32_t* words = static_cast<const int32_t*>(data) + (wide ? 2 * i : i);
+    const int32_t low = words[0];
+    const int32_t high = words[wide ? 1 : 0];
+    return int64_t{wide ? high : low >> 31} << 32 | static_cast<uint32_t>(low);
+#else
     return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+#endif
   }
 };
 

@@ -4,6 +4,9 @@
 // line of cost, each a fixed charge followed by its granules of keys, and team t takes the stretch
 // [t * share, (t + 1) * share). A unit that crosses into the next stretch is split there, so T
 // teams leave at most 2(T - 1) partial results. The piece of unit u in team t is item u + t + 1.
+//
+// Where there are fewer units than teams, each is instead cut into even parts with a team each, if
+// that is about as fast. Every part then counts as a unit of cost 1.
 #pragma once
 
 #include "kernels/schedule/ledger.h"
@@ -15,46 +18,47 @@ class DecodePartition {
   ATTN_HD DecodePartition(const ScheduleParams& p, Entry* ledger)
       : p_(p),
         ledger_(ledger),
-        granule_(p.workspace.decode.keys),
-        charge_(ceil_div(kItemCharge, granule_)),
-        head_blocks_(p.problem.kv_heads / p.workspace.team_size) {}
+        granule_(p.workspace.decode_cuts.keys),
+        charge_(granule_.ceiling(kItemCharge)) {}
 
-  // Places the requests on the line. The same sum gives packed ragged requests their first rows.
+  // Places the requests on the line.
   template <class Block>
-  ATTN_HD void measure(const Block& block) {
-    Load total;
-    for (int32_t base = 0; base < p_.num_requests; base += block.threads()) {
-      const int32_t r = base + block.thread();
-      const Load before = block.scan(r < p_.num_requests ? weigh(ledger_[r]) : Load{}, total);
-      if (r >= p_.num_requests) continue;
-      Entry& entry = ledger_[r];
-      entry.cost_begin = before.of[kCost];
-      entry.first_unit = static_cast<int32_t>(before.of[kUnits]);
-      entry.partial = static_cast<int32_t>(before.of[kPartialRows]);
-      if (!p_.kv_offsets) {
-        entry.whole.kv_begin = static_cast<int32_t>(lesser<int64_t>(before.of[kKeys], INT32_MAX));
-      }
-    }
-    cost_ = total.of[kCost];
-    units_ = static_cast<int32_t>(total.of[kUnits]);
-    block.sync();
+  ATTN_HD void measure(const Block& block, Tally& tally) {
+    place(block, [&](Entry& entry) {
+      const Problem& problem = p_.problem;
+      const Item& whole = entry.whole;
+      const bool decodes = !entry.is_prefill && whole.q_len > 0;
+      if (entry.is_prefill) return;
+      entry.tiles = decode_row_tiles(problem, p_.workspace, whole.q_len);
+      entry.splits = problem.batch_invariant && decodes
+                         ? invariant_splits(problem, whole.q_len, whole.keys.size())
+                         : 1;
+      const int32_t granules = granules_of(whole.keys, granule_).size();
+      entry.unit_cost =
+          charge_ + (problem.batch_invariant ? ceil_div(granules, entry.splits) : granules);
+      block.max(&tally.longest_decode, decodes ? entry.unit_cost : 0);
+    });
+    longest_ = tally.longest_decode;
   }
 
   // The time that one worker would need for all of it.
   ATTN_HD float nanoseconds() const {
-    return static_cast<float>(cost_ * granule_ * p_.workspace.team_size) *
+    return static_cast<float>(cost_) * static_cast<float>(granule_.value * p_.workspace.team_size) *
            p_.workspace.decode.key_nanoseconds;
   }
 
   // Uses at most `teams` teams, and returns how many get work.
-  ATTN_HD int32_t choose_share(int32_t teams) {
+  template <class Block>
+  ATTN_HD int32_t deal(const Block& block, int32_t teams) {
     if (units_ == 0) return 0;
-    share_ = ceil_div<int64_t>(cost_, teams);
+    if (prefers_even_parts(teams)) return cut_even_parts(block, teams);
+    share_ = divided<int64_t>(cost_ + teams - 1, teams);
     // A few idle teams cost less than splits do, if whole average units then fill the others.
-    const int64_t unsplit = ceil_div(units_, teams) * ceil_div<int64_t>(cost_, units_);
+    const int64_t unsplit =
+        divided(units_ + teams - 1, teams) * divided<int64_t>(cost_ + units_ - 1, units_);
     if (unsplit <= share_ + share_ / 8) share_ = unsplit;
-    share_ = greater<int64_t>(share_, charge_ + ceil_div(kMinWorkerKeys, granule_));
-    teams_ = static_cast<int32_t>(ceil_div(cost_, share_));
+    share_ = greater<int64_t>(share_, charge_ + granule_.ceiling(kMinWorkerKeys));
+    teams_ = static_cast<int32_t>(divided(cost_ + share_ - 1, share_));
     return teams_;
   }
 
@@ -63,8 +67,9 @@ class DecodePartition {
     for (int32_t index = block.thread(); index < units_; index += block.threads()) {
       const Unit unit = find_unit(index);
       write_piece(unit, unit.first_team);
-      if (unit.splits.count > 0 && unit.split == 0)
-        add_merge(block, p_.workspace, tally, merge(unit));
+      if (unit.splits.count == 0 || unit.split > 0) continue;
+      const Merge merge = merge_of(unit);
+      *add_merges(block, p_.workspace, tally, merge, 1) = merge;
     }
     // From the other end of the block, so that small batches do both loops at once.
     for (int32_t t = block.threads() - 1 - block.thread(); t < teams_; t += block.threads()) {
@@ -73,9 +78,6 @@ class DecodePartition {
   }
 
  private:
-  enum { kCost, kUnits, kPartialRows, kKeys };
-  using Load = Sums<4>;
-
   struct Unit {
     const Entry* entry;
     int32_t index;
@@ -89,68 +91,104 @@ class DecodePartition {
   };
 
   ATTN_HD int32_t units(const Entry& entry) const {
-    return entry.is_prefill ? 0 : entry.tiles * head_blocks_ * entry.splits;
+    return entry.is_prefill ? 0 : entry.tiles * p_.workspace.head_blocks.value * entry.splits;
   }
 
-  ATTN_HD int64_t unit_cost(const Entry& entry) const {
-    return charge_ + ceil_div(granules_of(entry.whole.keys, granule_).size(), entry.splits);
+  ATTN_HD bool has_prefix(const Entry& entry) const {
+    return p_.num_prefixes > 0 && entry.prefix >= 0;
   }
 
   // Requests that always merge have partial rows of their own.
-  ATTN_HD static bool always_merges(const Entry& entry) {
-    return entry.splits > 1 || entry.prefix >= 0;
+  ATTN_HD bool always_merges(const Entry& entry) const {
+    return entry.splits > 1 || has_prefix(entry);
   }
 
-  ATTN_HD Load weigh(Entry& entry) const {
-    const Problem& problem = p_.problem;
-    const Item& whole = entry.whole;
-    Load sums;
-    sums.of[kKeys] = problem.paged ? 0 : problem.shard.keys_before(whole.kv_len);
-    entry.splits = 1;
-    if (entry.is_prefill || whole.q_len == 0) return sums;
-    entry.tiles = decode_row_tiles(problem, p_.workspace, whole.q_len);
-    if (problem.batch_invariant) {
-      entry.splits = invariant_splits(problem, whole.q_len, whole.keys.size());
-    }
-    sums.of[kUnits] = units(entry);
-    sums.of[kCost] = sums.of[kUnits] * unit_cost(entry);
-    if (always_merges(entry))
-      sums.of[kPartialRows] = int64_t{whole.q_len} * problem.q_heads * entry.splits;
-    return sums;
+  // Whether units are never cut where a team's stretch ends.
+  ATTN_HD bool has_fixed_splits() const { return p_.problem.batch_invariant || even_parts_; }
+
+  // `size_up` gives each decode request its splits and their cost.
+  template <class Block, class SizeUp>
+  ATTN_HD void place(const Block& block, SizeUp size_up) {
+    const auto [cost, count, rows] = block.scan(
+        p_.num_requests,
+        [&](int32_t r) {
+          Entry& entry = ledger_[r];
+          size_up(entry);
+          const bool merges = !entry.is_prefill && always_merges(entry);
+          return Sums{int64_t{units(entry)} * entry.unit_cost, units(entry),
+                      merges ? entry.whole.q_len * p_.problem.q_heads * entry.splits : 0};
+        },
+        [&](int32_t r, const Sums& before) {
+          Entry& entry = ledger_[r];
+          entry.cost_begin = before.large;
+          entry.first_unit = before.first;
+          if (!entry.is_prefill) entry.partial = before.second;
+        });
+    cost_ = cost;
+    units_ = count;
+  }
+
+  ATTN_HD bool prefers_even_parts(int32_t teams) const {
+    if (p_.problem.batch_invariant || units_ >= teams) return false;
+    // Equal units leave fewer teams idle than others may.
+    const bool equal = int64_t{longest_} * units_ == cost_;
+    const int32_t busy = equal ? divided(teams, units_) * units_ : teams - units_;
+    const float share = rough_ratio(static_cast<float>(cost_), static_cast<float>(teams));
+    const float part = rough_ratio(static_cast<float>(cost_), static_cast<float>(busy));
+    return part - share <= greater(share / 16, static_cast<float>(granule_.ceiling(kStraddleKeys)));
+  }
+
+  // Each unit gets one team, and its share of the others, rounded down.
+  template <class Block>
+  ATTN_HD int32_t cut_even_parts(const Block& block, int32_t teams) {
+    const float spare = static_cast<float>(teams - units_) + 1.0F / 64;  // Against rounding errors.
+    const float teams_per_cost = rough_ratio(spare, static_cast<float>(cost_));
+    place(block, [&](Entry& entry) {
+      if (entry.is_prefill) return;
+      const int32_t keys = entry.whole.keys.size();
+      const int32_t most = keys > kWholeKeys ? ceil_div(keys, kMinWorkerKeys) : 1;
+      const float more = static_cast<float>(entry.unit_cost) * teams_per_cost;
+      entry.splits = lesser(1 + static_cast<int32_t>(more), most);
+      entry.unit_cost = 1;
+    });
+    even_parts_ = true;
+    teams_ = units_;
+    return teams_;
   }
 
   ATTN_HD Range tile_rows(const Item& whole, int32_t tile) const {
     const int32_t height = p_.workspace.decode.rows;
     if (!p_.problem.sparse()) return {tile * height, lesser(whole.row_count, (tile + 1) * height)};
     const int32_t group = p_.problem.group.value;
-    const int32_t per_token = ceil_div(group, height);
-    const int32_t token_rows = tile / per_token * group;
-    const int32_t begin = token_rows + tile % per_token * height;
+    const int32_t per_token = p_.workspace.decode_cuts.rows.ceiling(group);
+    const int32_t token = divided(tile, per_token);
+    const int32_t token_rows = token * group;
+    const int32_t begin = token_rows + (tile - token * per_token) * height;
     return {begin, lesser(token_rows + group, begin + height)};
   }
 
   ATTN_HD Unit unit_of(const Entry& entry, int32_t local) const {
     const Workspace& ws = p_.workspace;
-    const int64_t cost = unit_cost(entry);
-    const int32_t tile_and_heads = local / entry.splits;
+    const int64_t cost = entry.unit_cost;
+    const int32_t tile_and_heads = divided(local, entry.splits);
     Unit unit{};
     unit.entry = &entry;
     unit.index = entry.first_unit + local;
-    unit.split = local % entry.splits;
-    unit.head_begin = tile_and_heads % head_blocks_ * ws.team_size;
-    unit.rows = tile_rows(entry.whole, tile_and_heads / head_blocks_);
+    unit.split = local - tile_and_heads * entry.splits;
+    unit.head_begin = ws.head_blocks.remainder(tile_and_heads) * ws.team_size;
+    unit.rows = tile_rows(entry.whole, ws.head_blocks.quotient(tile_and_heads));
     // A unit without keys has only its charge, and must still start inside the line.
     unit.anchor = entry.cost_begin + local * cost + lesser<int64_t>(charge_, cost - 1);
-    unit.first_team = unit.last_team = static_cast<int32_t>(unit.anchor / share_);
-    if (!p_.problem.batch_invariant && entry.whole.keys.size() > kWholeKeys) {
-      unit.last_team = static_cast<int32_t>((unit.anchor + cost - charge_ - 1) / share_);
+    unit.first_team = unit.last_team = static_cast<int32_t>(divided(unit.anchor, share_));
+    if (!has_fixed_splits() && entry.whole.keys.size() > kWholeKeys) {
+      unit.last_team = static_cast<int32_t>(divided(unit.anchor + cost - charge_ - 1, share_));
     }
     if (!always_merges(entry) && unit.last_team == unit.first_team) return unit;
 
     const int32_t height = unit.rows.size();
     const int32_t rows_before = unit.rows.begin * p_.problem.kv_heads + unit.head_begin * height;
     const int32_t own = entry.partial + (always_merges(entry) ? rows_before * entry.splits : 0);
-    if (p_.problem.batch_invariant) {
+    if (has_fixed_splits()) {
       unit.splits = {own, entry.splits, ws.team_size * height, height};
     } else {
       // The piece in team t takes slot first_team + t, which no other unit's piece does.
@@ -184,7 +222,7 @@ class DecodePartition {
       const auto key_at = [&](int32_t t) {
         return (all.begin +
                 static_cast<int32_t>(clamped<int64_t>(t * share_ - unit.anchor, 0, all.size()))) *
-               granule_;
+               granule_.value;
       };
       item.keys = intersection(item.keys, {key_at(team), key_at(team + 1)});
     }
@@ -203,7 +241,7 @@ class DecodePartition {
     p_.workspace.decode_items[unit.index + team + 1] = item;
   }
 
-  ATTN_HD Merge merge(const Unit& unit) const {
+  ATTN_HD Merge merge_of(const Unit& unit) const {
     const Item& whole = unit.entry->whole;
     Merge merge{whole.q_begin,
                 unit.rows.begin,
@@ -213,7 +251,7 @@ class DecodePartition {
                 {},
                 unit.splits,
                 {}};
-    if (unit.entry->prefix >= 0) {
+    if (has_prefix(*unit.entry)) {
       const Entry& prefix = ledger_[unit.entry->prefix];
       const int32_t rows = prefix.whole.row_count;
       const int32_t row =
@@ -227,13 +265,17 @@ class DecodePartition {
   // Finds the boundary between team t and the one before, and the unit that crosses it, if any.
   ATTN_HD void start_team(int32_t t) const {
     Range* teams = p_.workspace.team_items;
+    if (even_parts_) {
+      teams[t] = {2 * t + 1, 2 * t + 2};
+      return;
+    }
     const int64_t start = t * share_;
     const Entry& entry =
         ledger_[count_while(p_.num_requests,
                             [&](int32_t i) { return ledger_[i].cost_begin <= start; }) -
                 1];
-    const Unit unit =
-        unit_of(entry, static_cast<int32_t>((start - entry.cost_begin) / unit_cost(entry)));
+    const Unit unit = unit_of(
+        entry, static_cast<int32_t>(divided<int64_t>(start - entry.cost_begin, entry.unit_cost)));
     const int32_t started = unit.index + (unit.first_team < t ? 1 : 0);
     const bool crosses = unit.first_team < t && t <= unit.last_team;
     if (crosses) write_piece(unit, t);
@@ -244,9 +286,10 @@ class DecodePartition {
 
   const ScheduleParams& p_;
   Entry* ledger_;
-  int32_t granule_;
-  int32_t charge_;  // In granules, as is all cost.
-  int32_t head_blocks_;
+  const Divisor& granule_;
+  int32_t charge_;       // In granules, as is all cost.
+  int32_t longest_ = 0;  // The cost of a unit.
+  bool even_parts_ = false;
   int64_t cost_ = 0;
   int32_t units_ = 0;
   int64_t share_ = 1;

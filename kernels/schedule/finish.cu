@@ -1,7 +1,6 @@
 // The finish kernel. It is bound by latency, so it finds its first task while the attention kernel
 // still runs, and it is small enough to wait beside a decode block on one SM.
 #include "kernels/common/dependent_launch.h"
-#include "kernels/common/lanes.h"
 #include "kernels/schedule/finish.h"
 #include "kernels/schedule/schedule.h"
 #include "src/backends/gpu.h"
@@ -11,56 +10,80 @@ namespace {
 
 constexpr int kBlocks = 128;  // Each further 128 would add 0.15 us to every run.
 constexpr int kMaxThreads = 512;
-constexpr int kMaxWays = 16;
+constexpr int kMaxWays = 32;
+constexpr int kThreadBytes = sizeof(Float4) + sizeof(float2);  // Of shared memory.
 
-// How many lanes share a task's splits: more while that shortens their chains of loads and there
+// How many threads share a task's splits: more while that shortens their chains of loads and there
 // are threads to spare. It decides the order of the sum, so batch invariance fixes it.
-ATTN_DEVICE int ways_for(const RunParams& p, const Header& header, int64_t tasks, int threads) {
-  if (p.problem.batch_invariant) return 2;
+ATTN_DEVICE int ways_for(const RunParams& p, const Header& header, int64_t tasks) {
+  if (p.problem.batch_invariant) return 4;
   int ways = 1;
-  while (ways < kMaxWays && header.merge_splits > 4 * ways && 2 * ways * tasks <= threads)
+  while (ways < kMaxWays && header.merge_splits > 4 * ways &&
+         2 * ways * tasks <= int64_t{gridDim.x} * blockDim.x) {
     ways *= 2;
+  }
   return ways;
 }
 
-// Every lane ends with the blend of the lanes that differ from it in the bits from `low` up.
-ATTN_DEVICE void blend_lanes(Blend& blend, int low) {
-  float top = blend.max2;
-  for (int bit = low; bit < kLanes; bit *= 2) top = fmaxf(top, from_lane_xor(top, bit));
-  blend.rebase(top);
-  for (int bit = low; bit < kLanes; bit *= 2) {
-    const Float4 v = blend.values;
-    blend.sum += from_lane_xor(blend.sum, bit);
-    blend.add(1, {from_lane_xor(v.x, bit), from_lane_xor(v.y, bit), from_lane_xor(v.z, bit),
-                  from_lane_xor(v.w, bit)});
+// The block's first `tasks` threads end with the blend of all that have their task.
+ATTN_DEVICE void blend_ways(Blend& blend, int tasks) {
+  extern __shared__ float4 memory[];
+  auto* const values = reinterpret_cast<Float4*>(memory);
+  auto* const totals = reinterpret_cast<float2*>(memory + blockDim.x);
+  const auto thread = static_cast<int>(threadIdx.x);
+  const auto threads = static_cast<int>(blockDim.x);
+  values[thread] = blend.values;
+  totals[thread] = {blend.max2, blend.sum};
+  __syncthreads();  // Publishes them.
+  if (thread >= tasks) return;
+  float top = -INFINITY;
+  for (int other = thread; other < threads; other += 2 * tasks) {
+    top = fmaxf(top, fmaxf(totals[other].x, totals[other + tasks].x));
+  }
+  blend = {top};
+  const auto add = [&](int other) {
+    const float weight = top == -INFINITY ? 0 : weight_of(totals[other].x - top);
+    blend.sum += weight * totals[other].y;
+    blend.add(weight, values[other]);
+  };
+  for (int other = thread; other < threads; other += 2 * tasks) {
+    add(other);
+    add(other + tasks);
   }
 }
 
-ATTN_DEVICE void merge_splits(const RunParams& p, const Header& header, int thread, int threads) {
+ATTN_DEVICE void merge_splits(const RunParams& p, const Header& header) {
   const int row_tasks = p.problem.dim_v / 4;
   const int64_t tasks = int64_t{header.merges} * header.merge_rows * row_tasks;
-  const int ways = ways_for(p, header, tasks, threads);
-  const int warp_tasks = kLanes / ways;
-  const int lane = thread % kLanes;
-  for (int64_t first = thread / kLanes * warp_tasks; first < tasks; first += threads / ways) {
-    const int64_t task = first + lane % warp_tasks;
-    const MergeRow row(p, header, static_cast<int32_t>(lesser(task, tasks - 1) / row_tasks));
-    const int column = static_cast<int>(task % row_tasks) * 4;
-    const bool exists = task < tasks && row.exists();
+  if (tasks == 0) return;
+  const int ways = ways_for(p, header, tasks);
+  const int block_tasks = static_cast<int>(blockDim.x) / ways;
+  const int way = static_cast<int>(threadIdx.x) / block_tasks;
+  for (int64_t first = int64_t{blockIdx.x} * block_tasks; first < tasks;
+       first += int64_t{gridDim.x} * block_tasks) {
+    const int64_t wanted = first + threadIdx.x % block_tasks;
+    const int64_t task = lesser(wanted, tasks - 1);
+    const int64_t row_index = divided<int64_t>(task, row_tasks);
+    const MergeRow row(p, header, static_cast<int32_t>(row_index));
+    const int column = static_cast<int>(task - row_index * row_tasks) * 4;
+    const SplitReader splits(p, row, column, way, ways);
+    const MergeTarget target(p, row);
     wait_for_prior_kernel();
-    Blend blend = exists ? blend_splits(p, row, column, lane / warp_tasks, ways) : Blend{};
-    blend_lanes(blend, warp_tasks);
-    if (exists && lane < warp_tasks) store_blend(p, row, column, blend);
+    Blend blend = splits.blend();
+    if (ways > 1) blend_ways(blend, block_tasks);
+    if (way == 0 && wanted < tasks && row.exists()) target.store(p, column, blend);
+    if (ways > 1) __syncthreads();  // Shared memory has been read.
   }
 }
 
-__global__ void __launch_bounds__(kMaxThreads, 2) finish_kernel(const ATTN_GRID_CONSTANT RunParams p) {
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    finish_kernel(const ATTN_GRID_CONSTANT RunParams p) {
   allow_next_kernel();
   const Header header = *p.workspace.header;
   const auto thread = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
   const auto threads = static_cast<int>(gridDim.x * blockDim.x);
   const bool usable = p.can_follow(header);
-  if (usable) merge_splits(p, header, thread, threads);
+  if (usable) merge_splits(p, header);
 
   const int row_tasks = p.problem.dim_v / 4;
   const int64_t padding = usable ? padding_rows(p, header) * row_tasks : 0;
@@ -84,7 +107,9 @@ void load_finish_kernel() { gpu::load(finish_kernel); }
 void launch_finish(const RunParams& params, void* stream) {
   const int64_t floats = int64_t{params.workspace.partial_rows} * params.problem.dim_v;
   const bool large = params.workspace.prefill.rows > 0 || floats > (1 << 20);
-  gpu::launch_dependent(finish_kernel, kBlocks, large ? kMaxThreads : kMaxThreads / 4, 0, stream, params);
+  const int threads = large ? kMaxThreads : kMaxThreads / 4;
+  gpu::launch_dependent(finish_kernel, kBlocks, threads, size_t{kThreadBytes} * threads, stream,
+                        params);
 }
 
 }  // namespace attn

@@ -20,32 +20,57 @@ struct MergeRow {
         row(index % header.merge_rows % merge.row_count) {}
 
   ATTN_HD bool exists() const { return head < merge.head_count; }
-  ATTN_HD int32_t splits() const { return merge.own.count + merge.prefix.count; }
-
-  ATTN_HD int32_t partial(int32_t split) const {
-    const bool own = split < merge.own.count;
-    const Splits from = own ? merge.own : merge.prefix;
-    return from.first + (own ? split : split - merge.own.count) * from.split_stride +
-           head * from.head_stride + row;
-  }
 };
 
-// Blends splits way, way + ways, ... in that order, with a batch of loads in flight at a time.
-ATTN_HD Blend blend_splits(const RunParams& p, const MergeRow& row, int32_t column, int32_t way,
-                           int32_t ways) {
-  constexpr int kBatch = 6;
-  Blend blend;
-  for (int32_t first = way; first < row.splits(); first += kBatch * ways) {
+// Reads four columns of splits way, way + ways, ... of a row. Making one reads nothing.
+class SplitReader {
+ public:
+  ATTN_HD SplitReader(const RunParams& p, const MergeRow& row, int32_t column, int32_t way,
+                      int32_t ways)
+      : lses_(p.workspace.partial_lse),
+        values_(p.workspace.partial_out + column),
+        width_(p.problem.dim_v),
+        ways_(ways),
+        own_(share_of(row.merge.own, row, way)),
+        prefix_(share_of(row.merge.prefix, row, way)) {}
+
+  // Blends them in order, with a batch of loads in flight at a time.
+  ATTN_HD Blend blend() const {
+    Blend blend;
+    for (Share share = own_, next = prefix_; share.left > 0 || next.left > 0;) {
+      if (share.left <= 0) {
+        share = next;
+        next.left = 0;
+      }
+      add_batch(blend, share);
+    }
+    return blend;
+  }
+
+ private:
+  static constexpr int kBatch = 5;
+
+  struct Share {
+    int32_t partial;
+    int32_t step;
+    int32_t left;  // Splits from this one on, those of other ways included.
+  };
+
+  ATTN_HD Share share_of(const Splits& splits, const MergeRow& row, int32_t way) const {
+    return {splits.first + way * splits.split_stride + row.head * splits.head_stride + row.row,
+            ways_ * splits.split_stride, row.exists() ? splits.count - way : 0};
+  }
+
+  ATTN_HD void add_batch(Blend& blend, Share& share) const {
     float lse2[kBatch];
     Float4 values[kBatch];
-    float top = blend.max2;
-    for (int i = 0; i < kBatch; ++i) {
-      const bool exists = first + i * ways < row.splits();
-      const int64_t partial = row.partial(exists ? first + i * ways : first);
-      const float* from = p.workspace.partial_out + partial * p.problem.dim_v + column;
-      lse2[i] = exists ? p.workspace.partial_lse[partial] : -INFINITY;
-      values[i] = exists ? load_as<Float4>(from) : Float4{};
+    for (int i = 0; i < kBatch; ++i, share.left -= ways_) {
+      lse2[i] = share.left > 0 ? lses_[share.partial] : -INFINITY;
+      values[i] =
+          share.left > 0 ? load_as<Float4>(values_ + int64_t{share.partial} * width_) : Float4{};
+      if (share.left > ways_) share.partial += share.step;
     }
+    float top = blend.max2;
     for (const float lse : lse2) top = fmaxf(top, lse);
     blend.rebase(top);
     for (int i = 0; i < kBatch; ++i) {
@@ -54,18 +79,34 @@ ATTN_HD Blend blend_splits(const RunParams& p, const MergeRow& row, int32_t colu
       blend.add(weight, values[i]);
     }
   }
-  return blend;
-}
 
-ATTN_HD void store_blend(const RunParams& p, const MergeRow& row, int32_t column,
-                         const Blend& blend) {
-  const QueryRow query = query_row(p.problem, row.merge.q_begin, row.merge.head_begin + row.head,
-                                   row.merge.row_begin + row.row);
-  const RowEnd end = end_row(blend.max2, blend.sum, sink_log2(p.out.sinks, query.head));
-  store4(p.out.values.at(query.token, query.head), p.out.dtype, column,
-         blend.scaled(end.factor / p.out.scale[query.head]));
-  if (column == 0 && p.out.lse) *p.out.lse.at<float>(query.token, query.head) = end.lse2 * kLn2;
-}
+  const float* lses_;
+  const float* values_;
+  int32_t width_;
+  int32_t ways_;
+  Share own_;
+  Share prefix_;
+};
+
+// Where a merged row goes. Making one reads nothing.
+class MergeTarget {
+ public:
+  ATTN_HD MergeTarget(const RunParams& p, const MergeRow& row)
+      : query_(query_row(p.problem, row.merge.q_begin, row.merge.head_begin + row.head,
+                         row.merge.row_begin + row.row)),
+        values_(p.out.values.at(query_.token, query_.head)) {}
+
+  ATTN_HD void store(const RunParams& p, int32_t column, const Blend& blend) const {
+    const RowEnd end = end_row(blend.max2, blend.sum, sink_log2(p.out.sinks, query_.head));
+    store4(values_, p.out.dtype, column,
+           blend.scaled(rough_ratio(end.factor, p.out.scale[query_.head])));
+    if (column == 0 && p.out.lse) *p.out.lse.at<float>(query_.token, query_.head) = end.lse2 * kLn2;
+  }
+
+ private:
+  QueryRow query_;
+  char* values_;
+};
 
 ATTN_HD int64_t padding_rows(const RunParams& p, const Header& header) {
   return p.keep_padding ? 0 : int64_t{p.num_tokens - header.token_end} * p.problem.q_heads;

@@ -16,11 +16,15 @@ struct OneThread {
   static void min(int32_t* x, int32_t n) { *x = lesser(*x, n); }
   static void max(int32_t* x, int32_t n) { *x = greater(*x, n); }
 
-  template <int N>
-  static Sums<N> scan(const Sums<N>& sums, Sums<N>& total) {
-    const Sums<N> before = total;
-    for (int i = 0; i < N; ++i) total.of[i] += sums.of[i];
-    return before;
+  template <class Weigh, class Place>
+  static Sums scan(int32_t count, Weigh weigh, Place place) {
+    Sums total;
+    for (int32_t i = 0; i < count; ++i) {
+      const Sums own = weigh(i);
+      place(i, total);
+      total += own;
+    }
+    return total;
   }
 };
 
@@ -28,7 +32,7 @@ struct OneThread {
 
 void schedule_on_host(const ScheduleParams& params) {
   Tally tally{};
-  partition(OneThread{}, params, params.workspace.ledger, tally);
+  partition(OneThread{}, params, params.workspace.ledger, params.workspace.prefill_order, tally);
 }
 
 void finish_on_host(const RunParams& params) {
@@ -41,7 +45,8 @@ void finish_on_host(const RunParams& params) {
   for (int32_t index = 0; index < header.merges * header.merge_rows; ++index) {
     const MergeRow row(params, header, index);
     for (int32_t column = 0; row.exists() && column < params.problem.dim_v; column += 4) {
-      store_blend(params, row, column, blend_splits(params, row, column, 0, 1));
+      MergeTarget(params, row)
+          .store(params, column, SplitReader(params, row, column, 0, 1).blend());
     }
   }
   for (int64_t row = 0; row < padding_rows(params, header); ++row) {

@@ -16,6 +16,10 @@ int32_t team_size_for(int32_t kv_heads, int32_t workers) {
   return 1;
 }
 
+Cuts cuts_of(const Tiling& tiling) {
+  return {Divisor(greater(tiling.rows, 1)), Divisor(greater(tiling.keys, 1))};
+}
+
 // FNV-1a over all that shapes a schedule.
 uint32_t signature_of(const Problem& p, const Tiling& decode, const Tiling& prefill) {
   uint32_t hash = 2166136261U;
@@ -43,10 +47,13 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, Tiling decode, Tiling p
   ws.prefill = prefill;
   ws.team_size = team_size_for(problem.kv_heads, decode.workers);
   ws.teams = decode.workers / ws.team_size;
+  ws.decode_cuts = cuts_of(decode);
+  ws.prefill_cuts = cuts_of(prefill);
+  ws.head_blocks = Divisor(problem.kv_heads / ws.team_size);
   prefixes_ = problem.shared_prefixes ? requests_ : 0;
 
   const int64_t group = problem.group.value;
-  const int64_t head_blocks = problem.kv_heads / ws.team_size;
+  const int64_t head_blocks = ws.head_blocks.value;
   const int32_t query_limit = decode_query_limit(problem, ws);
   const int64_t tokens = lesser<int64_t>(problem.max_tokens, requests_ * query_limit);
   const int64_t token_tiles = ceil_div<int64_t>(group, decode.rows);
@@ -57,7 +64,7 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, Tiling decode, Tiling p
   const int64_t shared_rows = hints ? tokens * problem.q_heads : 0;
 
   int64_t decode_rows = 0;
-  decode_items_ = units + ws.teams + 1;
+  decode_items_ = units + int64_t{2} * ws.teams + 1;
   if (problem.batch_invariant) {
     const int64_t split_tokens = lesser(requests_, tokens) * invariant_partial_tokens(problem);
     decode_items_ += split_tokens * token_tiles * head_blocks;

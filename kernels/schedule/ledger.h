@@ -3,8 +3,8 @@
 // The schedule is written for a Block of cooperating threads: a GPU block, or one host thread.
 //   block.thread(), block.threads(), block.sync()
 //   block.add(&x, n), block.min(&x, n), block.max(&x, n)   atomic; add returns the old value
-//   block.scan(sums, total)   all threads call it; returns `total` plus the sums of lower threads,
-//                             then adds everyone's to `total`
+//   block.scan(n, weigh, place)   for each i below n calls weigh(i), and then place(i, before) with
+//                                 the Sums of all lower i; syncs, and returns the total
 #pragma once
 
 #include "kernels/common/fault.h"
@@ -24,13 +24,14 @@ struct Entry {
   int32_t partial;  // Its first partial row.
 
   int32_t first_unit;  // Decode.
+  int32_t unit_cost;
   int64_t cost_begin;
 
   int32_t first_item;  // Prefill.
   int32_t longest;     // The keys of its longest tile.
 
   // An odd number of 16-byte words, so that neighbours lie in different banks of shared memory.
-  int32_t unused[4];
+  int32_t unused[2];
 };
 static_assert(sizeof(Entry) % 32 == 16);
 
@@ -40,17 +41,27 @@ struct PrefixGroup {
   int32_t first_member;
 };
 
-// Several numbers for one block.scan.
-template <int N>
-struct Sums {
-  int64_t of[N] = {};
+// Up to three numbers for one block.scan.
+struct alignas(16) Sums {
+  int64_t large = 0;
+  int32_t first = 0;
+  int32_t second = 0;
+
+  ATTN_HD void operator+=(const Sums& more) {
+    large += more.large;
+    first += more.first;
+    second += more.second;
+  }
 };
 
 // What the threads of a block tell each other.
 struct Tally {
   int32_t unsound_offsets;
   int32_t unsound_prefixes;
+  int32_t token_end;
+  int32_t has_decode;
   int32_t has_prefill;
+  int32_t longest_decode;
   int32_t longest_prefill;
   int32_t merges;
   int32_t merge_rows;
@@ -72,17 +83,27 @@ ATTN_HD int32_t count_while(int32_t count, Test test) {
   return low;
 }
 
+// Makes room for `count` merges of this one's size.
 template <class Block>
-ATTN_HD void add_merge(const Block& block, const Workspace& ws, Tally& tally, const Merge& merge) {
-  ws.merges[block.add(&tally.merges, 1)] = merge;
-  block.max(&tally.merge_rows, merge.head_count * merge.row_count);
-  block.max(&tally.merge_splits, merge.own.count + merge.prefix.count);
+ATTN_HD Merge* add_merges(const Block& block, const Workspace& ws, Tally& tally, const Merge& like,
+                          int32_t count) {
+  block.max(&tally.merge_rows, like.head_count * like.row_count);
+  block.max(&tally.merge_splits, like.own.count + like.prefix.count);
+  return ws.merges + block.add(&tally.merges, count);
+}
+
+// This thread's number when they are counted from the middle of the block, so that it can do a
+// second job while the lowest threads do the first.
+template <class Block>
+ATTN_HD int32_t thread_from_middle(const Block& block) {
+  return (block.thread() + block.threads() / 2) % block.threads();
 }
 
 namespace detail {
 
 ATTN_HD attn_fault_kind read_keys(const ScheduleParams& p, Item& item) {
   const int32_t r = item.request;
+  const int64_t given = p.kv_lens ? p.kv_lens[r] : 0;
   int64_t room = INT32_MAX;
   if (p.kv_offsets) {
     const int64_t begin = p.kv_offsets[r];
@@ -91,7 +112,7 @@ ATTN_HD attn_fault_kind read_keys(const ScheduleParams& p, Item& item) {
     item.kv_begin = static_cast<int32_t>(begin);
     room = end - begin;
   }
-  const int64_t length = p.kv_lens ? p.kv_lens[r] : room;
+  const int64_t length = p.kv_lens ? given : room;
   if (length < 0 || length > p.problem.max_kv_len ||
       p.problem.shard.keys_before(static_cast<int32_t>(length)) > room) {
     return ATTN_FAULT_KV_LEN;
@@ -148,7 +169,8 @@ ATTN_HD Entry read_request(const Block& block, const ScheduleParams& p, Tally& t
     item.q_len = static_cast<int32_t>(end - begin);
     item.row_count = item.q_len * problem.group.value;
     entry.is_prefill = item.q_len > decode_query_limit(problem, p.workspace);
-    if (entry.is_prefill) block.max(&tally.has_prefill, 1);
+    block.max(&tally.has_prefill, entry.is_prefill ? 1 : 0);
+    block.max(&tally.has_decode, entry.is_prefill ? 0 : 1);
     if (fault == ATTN_FAULT_NONE && !detail::read_masks(p, item)) fault = ATTN_FAULT_MASK;
     if (fault == ATTN_FAULT_NONE) item.stored = keys_for(problem, p.masks, item, {0, item.q_len});
     item.keys = item.stored;
@@ -156,6 +178,7 @@ ATTN_HD Entry read_request(const Block& block, const ScheduleParams& p, Tally& t
       item.keys = {0, problem.top_k * problem.block_size.value};
     }
   }
+  if (r == p.num_requests - 1) tally.token_end = static_cast<int32_t>(end);
   if (fault != ATTN_FAULT_NONE) report_fault(p.status, fault, r);
   return entry;
 }

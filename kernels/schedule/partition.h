@@ -12,59 +12,78 @@ namespace attn {
 // decode leaves prefill its share of the SMs. Prefill takes over the others as they come free.
 ATTN_HD int32_t decode_team_limit(const Workspace& ws, float decode_time, float prefill_time) {
   if (decode_time == 0 || prefill_time == 0) return ws.teams;
-  const float workers =
-      static_cast<float>(ws.prefill.workers) * decode_time / (decode_time + prefill_time);
-  return clamped(static_cast<int32_t>(ceilf(workers / static_cast<float>(ws.team_size))), 1,
-                 ws.teams);
+  const float part = rough_ratio(decode_time, decode_time + prefill_time);
+  return clamped(static_cast<int32_t>(ceilf(part * static_cast<float>(ws.teams))), 1, ws.teams);
 }
 
-// `ledger` has room for the requests and prefixes. `tally` is shared by the block.
+// Gives packed ragged requests their first rows.
 template <class Block>
-ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledger, Tally& tally) {
-  const Workspace& ws = p.workspace;
-  Header header{};
-  header.signature = ws.signature;
-  header.token_end = -1;
-  header.section_heads = 1;
-  header.num_requests = p.num_requests;
-  header.q_offsets = p.q_offsets;
-  header.masks = p.masks;
+ATTN_HD void pack_keys(const Block& block, const ScheduleParams& p, Entry* ledger) {
+  block.scan(
+      p.num_requests,
+      [&](int32_t r) { return Sums{p.problem.shard.keys_before(ledger[r].whole.kv_len)}; },
+      [&](int32_t r, const Sums& before) {
+        ledger[r].whole.kv_begin = static_cast<int32_t>(lesser<int64_t>(before.large, INT32_MAX));
+      });
+}
 
-  if (block.thread() == 0) tally = {};
+// `ledger` and `order` have room for the requests and prefixes. `tally` is shared by the block.
+template <class Block>
+ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledger, int32_t* order,
+                       Tally& tally) {
+  const Workspace& ws = p.workspace;
+  // A thread that seldom has items to write.
+  const bool writes_header = thread_from_middle(block) == block.threads() - 1;
+  Header& header = *ws.header;
+  if (writes_header) {
+    tally = {};
+    header = {.signature = ws.signature,
+              .token_end = -1,
+              .num_requests = p.num_requests,
+              .q_offsets = p.q_offsets,
+              .masks = p.masks};
+  }
   block.sync();
-  const int64_t token_end = p.q_offsets ? p.q_offsets[p.num_requests] : 0;
+  int64_t token_end = 0;
+  if (p.num_requests == 0 && p.q_offsets) token_end = p.q_offsets[0];
   for (int32_t r = block.thread(); r < p.num_requests; r += block.threads()) {
     ledger[r] = read_request(block, p, tally, r);
   }
   block.sync();
 
   // Unsound offsets may overlap, and then no capacity bounds the work.
-  if (tally.unsound_offsets == 0 && token_end >= 0 && token_end <= p.problem.max_tokens) {
-    const int32_t entries = enter_prefixes(block, p, ledger, tally);
-    DecodePartition decode(p, ledger);
-    PrefillPartition prefill(p, ledger, entries);
-    decode.measure(block);
-    if (tally.has_prefill != 0 || entries > p.num_requests) prefill.measure(block, tally);
-
-    header.token_end = static_cast<int32_t>(token_end);
-    header.decode_teams =
-        decode.choose_share(decode_team_limit(ws, decode.nanoseconds(), prefill.nanoseconds()));
-    if (!prefill.empty()) {
-      const bool side_by_side = decode.nanoseconds() > 0 && prefill.nanoseconds() > 0;
-      const int32_t taken = side_by_side ? header.decode_teams * ws.team_size : 0;
-      header.prefill_items = prefill.place(block, greater(ws.prefill.workers - taken, 1));
-      header.section_heads = prefill.section_heads();
-      prefill.write_items(block, tally);
-    }
-    decode.write_items(block, tally);
-    block.sync();
-    header.merges = tally.merges;
-    header.merge_rows = tally.merge_rows;
-    header.merge_splits = tally.merge_splits;
-  } else if (p.num_requests == 0 && block.thread() == 0) {
-    report_fault(p.status, ATTN_FAULT_OFFSETS, 0);
+  if (tally.unsound_offsets != 0) return;
+  if (token_end < 0 || token_end > p.problem.max_tokens) {
+    if (writes_header) report_fault(p.status, ATTN_FAULT_OFFSETS, 0);
+    return;
   }
-  if (block.thread() == 0) *ws.header = header;
+  if (!p.problem.paged && !p.kv_offsets) pack_keys(block, p, ledger);
+  const int32_t entries = enter_prefixes(block, p, ledger, tally);
+  DecodePartition decode(p, ledger);
+  PrefillPartition prefill(p, ledger, order, entries);
+  if (tally.has_decode != 0) decode.measure(block, tally);
+  if (tally.has_prefill != 0 || entries > p.num_requests) prefill.measure(block, tally);
+
+  const int32_t teams =
+      decode.deal(block, decode_team_limit(ws, decode.nanoseconds(), prefill.nanoseconds()));
+  if (!prefill.empty()) {
+    const bool side_by_side = decode.nanoseconds() > 0 && prefill.nanoseconds() > 0;
+    const int32_t taken = side_by_side ? teams * ws.team_size : 0;
+    const int32_t items = prefill.place(block, greater(ws.prefill.workers - taken, 1));
+    if (writes_header) {
+      header.prefill_items = items;
+      header.section_heads = prefill.section_heads();
+    }
+    prefill.write_items(block, tally);
+  }
+  decode.write_items(block, tally);
+  block.sync();
+  if (!writes_header) return;
+  header.token_end = p.num_requests > 0 ? tally.token_end : static_cast<int32_t>(token_end);
+  header.decode_teams = teams;
+  header.merges = tally.merges;
+  header.merge_rows = tally.merge_rows;
+  header.merge_splits = tally.merge_splits;
 }
 
 }  // namespace attn

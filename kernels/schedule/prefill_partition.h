@@ -10,34 +10,30 @@ namespace attn {
 
 class PrefillPartition {
  public:
-  ATTN_HD PrefillPartition(const ScheduleParams& p, Entry* ledger, int32_t entries)
-      : p_(p), ledger_(ledger), entries_(entries), order_(p.workspace.prefill_order) {}
+  ATTN_HD PrefillPartition(const ScheduleParams& p, Entry* ledger, int32_t* order, int32_t entries)
+      : p_(p), ledger_(ledger), entries_(entries), order_(order) {}
 
   // Counts the work, and orders the entries that have some.
   template <class Block>
   ATTN_HD void measure(const Block& block, Tally& tally) {
-    enum { kKeys, kTiles, kEntries };
-    Sums<3> total;
-    for (int32_t base = 0; base < entries_; base += block.threads()) {
-      const int32_t e = base + block.thread();
-      const bool mine = e < entries_ && ledger_[e].is_prefill;
-      Sums<3> sums;
-      if (mine) {
-        Entry& entry = ledger_[e];
-        entry.tiles = ceil_div(entry.whole.row_count, p_.workspace.prefill.rows);
-        const int32_t first = tile_keys(entry, 0).size();
-        entry.longest = greater(first, tile_keys(entry, entry.tiles - 1).size());
-        block.max(&tally.longest_prefill, entry.longest);
-        const int32_t mean = (first + entry.longest) / 2 + p_.workspace.prefill.keys;
-        sums = {{int64_t{entry.tiles} * mean, entry.tiles, 1}};
-      }
-      const Sums<3> before = block.scan(sums, total);
-      if (mine) order_[before.of[kEntries]] = e;
-    }
-    block.sync();
-    count_ = static_cast<int32_t>(total.of[kEntries]);
-    keys_ = static_cast<float>(total.of[kKeys] * p_.problem.kv_heads);
-    works_ = static_cast<float>(total.of[kTiles] * p_.problem.kv_heads);
+    const auto [keys, tiles, count] = block.scan(
+        entries_,
+        [&](int32_t e) {
+          Entry& entry = ledger_[e];
+          if (!entry.is_prefill) return Sums{};
+          entry.tiles = p_.workspace.prefill_cuts.rows.ceiling(entry.whole.row_count);
+          const int32_t first = tile_keys(entry, 0).size();
+          entry.longest = greater(first, tile_keys(entry, entry.tiles - 1).size());
+          block.max(&tally.longest_prefill, entry.longest);
+          const int32_t mean = (first + entry.longest) / 2 + kPrefillWorkCharge;
+          return Sums{int64_t{entry.tiles} * mean, entry.tiles, 1};
+        },
+        [&](int32_t e, const Sums& before) {
+          if (ledger_[e].is_prefill) order_[before.second] = e;
+        });
+    count_ = count;
+    keys_ = static_cast<float>(keys * p_.problem.kv_heads);
+    works_ = static_cast<float>(tiles * p_.problem.kv_heads);
     longest_ = tally.longest_prefill;
     if (count_ > 1 && count_ <= kMaxSorted) sort(block);
   }
@@ -53,31 +49,27 @@ class PrefillPartition {
     const Workspace& ws = p_.workspace;
     const int32_t room = ws.partial_rows - ws.prefill_partial_begin;
     for (int32_t target = split_length(workers);; target *= 2) {
-      Needs total;
-      for (int32_t base = 0; base < count_; base += block.threads()) {
-        const int32_t i = base + block.thread();
-        const Needs before = block.scan(i < count_ ? split(order_[i], target) : Needs{}, total);
-        if (i >= count_) continue;
-        Entry& entry = ledger_[order_[i]];
-        entry.first_item = static_cast<int32_t>(before.of[kItems]);
-        entry.partial = ws.prefill_partial_begin + static_cast<int32_t>(before.of[kPartialRows]);
-      }
-      items_ = static_cast<int32_t>(total.of[kItems]);
-      if (total.of[kPartialRows] <= room &&
-          total.of[kSplitWorks] <= kPrefillSplitRounds * ws.prefill.workers)
-        break;
+      const auto [rows, items, split_works] = block.scan(
+          count_, [&](int32_t i) { return split(order_[i], target); },
+          [&](int32_t i, const Sums& before) {
+            Entry& entry = ledger_[order_[i]];
+            entry.partial = ws.prefill_partial_begin + static_cast<int32_t>(before.large);
+            entry.first_item = before.first;
+          });
+      items_ = items;
+      if (rows <= room && split_works <= kPrefillSplitRounds * ws.prefill.workers) return items_;
     }
-    block.sync();
-    return items_;
   }
 
   // As many KV heads as keep the longest request's K and V in the L2 cache.
   ATTN_HD int32_t section_heads() const {
     const Problem& problem = p_.problem;
-    const int64_t head_bytes =
-        int64_t{longest_} * (problem.dim_qk + problem.dim_v) * dtype_bytes(problem.kv_dtype);
-    auto heads = static_cast<int32_t>(
-        clamped<int64_t>(kSectionBytes / greater<int64_t>(head_bytes, 1), 1, problem.kv_heads));
+    const float head_bytes =
+        static_cast<float>(greater(longest_, 1)) *
+        static_cast<float>((problem.dim_qk + problem.dim_v) * dtype_bytes(problem.kv_dtype));
+    const auto fitting = static_cast<int32_t>(rough_ratio(kSectionBytes, head_bytes));
+    if (fitting >= problem.kv_heads) return problem.kv_heads;
+    int32_t heads = greater(fitting, 1);
     while (problem.kv_heads % heads != 0) --heads;
     return heads;
   }
@@ -85,39 +77,38 @@ class PrefillPartition {
   template <class Block>
   ATTN_HD void write_items(const Block& block, Tally& tally) const {
     const Workspace& ws = p_.workspace;
-    for (int32_t index = block.thread(); index < items_; index += block.threads()) {
+    for (int32_t index = thread_from_middle(block); index < items_; index += block.threads()) {
       const int32_t e =
           order_[count_while(count_,
                              [&](int32_t i) { return ledger_[order_[i]].first_item <= index; }) -
                  1];
       const Entry& entry = ledger_[e];
-      const int32_t tile = entry.tiles - 1 - (index - entry.first_item) / entry.splits;
-      const int32_t split = (index - entry.first_item) % entry.splits;
+      const int32_t from_last = divided(index - entry.first_item, entry.splits);
+      const int32_t tile = entry.tiles - 1 - from_last;
+      const int32_t split = index - entry.first_item - from_last * entry.splits;
       const int32_t rows = entry.whole.row_count;
       Item item = entry.whole;
       item.row_begin = tile * ws.prefill.rows;
       item.row_count = lesser(ws.prefill.rows, rows - item.row_begin);
-      item.keys = even_split(tile_keys(entry, tile), ws.prefill.keys, split, entry.splits);
+      item.keys = even_split(tile_keys(entry, tile), ws.prefill_cuts.keys, split, entry.splits);
       if (has_partials(e)) {
         item.partial = entry.partial + split * p_.problem.kv_heads * rows + item.row_begin;
         item.partial_head_stride = rows;
       }
       ws.prefill_items[index] = item;
       if (entry.splits == 1 || split > 0 || e >= p_.num_requests) continue;
-      for (int32_t head = 0; head < p_.problem.kv_heads; ++head) {
-        const Splits own{item.partial + head * rows, entry.splits, p_.problem.kv_heads * rows, 0};
-        add_merge(block, ws, tally,
-                  {item.q_begin, item.row_begin, item.row_count, head, 1, {}, own, {}});
+      const Splits own{item.partial, entry.splits, p_.problem.kv_heads * rows, 0};
+      Merge merge{item.q_begin, item.row_begin, item.row_count, 0, 1, {}, own, {}};
+      Merge* merges = add_merges(block, ws, tally, merge, p_.problem.kv_heads);
+      for (; merge.head_begin < p_.problem.kv_heads; ++merge.head_begin, merge.own.first += rows) {
+        merges[merge.head_begin] = merge;
       }
     }
   }
 
  private:
-  enum { kItems, kPartialRows, kSplitWorks };
-  using Needs = Sums<3>;
-
   static constexpr int32_t kMaxSorted = 64;  // More requests than this balance out by themselves.
-  static constexpr int64_t kSectionBytes = 24 << 20;
+  static constexpr float kSectionBytes = 24 << 20;
 
   ATTN_HD bool has_partials(int32_t e) const {
     return ledger_[e].splits > 1 || e >= p_.num_requests;
@@ -157,28 +148,32 @@ class PrefillPartition {
     if (p_.problem.batch_invariant) return best;
     const auto all = static_cast<float>(workers);
     const auto longest = static_cast<float>(best);
-    const float long_works = clamped(keys_ / longest, 1.0F, works_);
+    const float long_works = clamped(rough_ratio(keys_, longest), 1.0F, works_);
+    const auto most_works = static_cast<float>(kPrefillSplitRounds * p_.workspace.prefill.workers);
+    if (2 * long_works > most_works) return best;
     // Splitting must gain a tenth.
-    float best_time = 0.9F * greater(longest, ceilf(works_ / all) * keys_ / works_);
+    const float whole_rounds = ceilf(rough_ratio(works_ - 0.5F, all));
+    float best_time = 0.9F * greater(longest, whole_rounds * rough_ratio(keys_, works_));
+    float best_length = longest;
     for (int32_t rounds = 1; rounds <= 2 * kPrefillSplitRounds; ++rounds) {
-      if (rounds * workers > kPrefillSplitRounds * p_.workspace.prefill.workers) break;
-      const float splits = floorf(static_cast<float>(rounds) * all / long_works);
-      if (splits < 2) continue;
-      const float time = static_cast<float>(rounds) * (longest / splits + kPrefillSplitCharge);
-      if (time >= best_time) continue;
-      best_time = time;
-      best = static_cast<int32_t>(ceilf(longest / splits));
+      const float works = static_cast<float>(rounds) * all;
+      const float splits = floorf(rough_ratio(works + 0.5F, long_works));
+      const float length = rough_ratio(longest, splits);
+      const float time = static_cast<float>(rounds) * (length + kPrefillSplitCharge);
+      const bool better = works <= most_works && splits >= 2 && time < best_time;
+      best_time = better ? time : best_time;
+      best_length = better ? length : best_length;
     }
-    return best;
+    return best_length < longest ? static_cast<int32_t>(best_length * 1.001F) + 1 : best;
   }
 
-  ATTN_HD Needs split(int32_t e, int32_t target) const {
+  // Returns its partial rows, its items, and its works if they are split.
+  ATTN_HD Sums split(int32_t e, int32_t target) const {
     Entry& entry = ledger_[e];
-    entry.splits = greater(ceil_div(entry.longest, target), 1);
-    const int64_t items = int64_t{entry.tiles} * entry.splits;
+    entry.splits = entry.longest <= target ? 1 : divided(entry.longest + target - 1, target);
+    const int32_t items = entry.tiles * entry.splits;
     const int64_t rows = int64_t{entry.whole.q_len} * p_.problem.q_heads * entry.splits;
-    const int64_t works = entry.splits > 1 ? items * p_.problem.kv_heads : 0;
-    return {{items, has_partials(e) ? rows : 0, works}};
+    return {has_partials(e) ? rows : 0, items, entry.splits > 1 ? items * p_.problem.kv_heads : 0};
   }
 
   const ScheduleParams& p_;

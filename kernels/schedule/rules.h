@@ -7,11 +7,16 @@ namespace attn {
 
 // Starting and ending a decode item costs about as much as this many keys.
 constexpr int32_t kItemCharge = 64;
+// A short run loses about this many keys' time if a worker has parts of two units.
+constexpr int32_t kStraddleKeys = 256;
 // A decode worker is not woken for fewer keys than this.
 constexpr int32_t kMinWorkerKeys = 128;
 // Decode work on at most this many keys is never split.
 constexpr int32_t kWholeKeys = 256;
 
+// Starting and ending a prefill work, and filling its last tile, cost about as much as this many
+// keys.
+constexpr int32_t kPrefillWorkCharge = 192;
 // Writing and merging a prefill split costs about as much as this many keys.
 constexpr int32_t kPrefillSplitCharge = 384;
 // Split prefill work fills the workers at most this many times.
@@ -34,8 +39,9 @@ ATTN_HD bool follows_prefix_hints(const Problem& problem, const Workspace& ws) {
 
 // Row tiles of a decode request. A sparse tile holds rows of one token only.
 ATTN_HD int32_t decode_row_tiles(const Problem& problem, const Workspace& ws, int32_t q_len) {
-  return problem.sparse() ? q_len * ceil_div(problem.group.value, ws.decode.rows)
-                          : ceil_div(q_len * problem.group.value, ws.decode.rows);
+  const Divisor& height = ws.decode_cuts.rows;
+  return problem.sparse() ? q_len * height.ceiling(problem.group.value)
+                          : height.ceiling(q_len * problem.group.value);
 }
 
 // Partial rows that one team writes for one item, at most.
@@ -56,20 +62,20 @@ ATTN_HD int32_t invariant_splits(const Problem& problem, int32_t q_len, int32_t 
 }
 
 // Keys are cut on multiples of a tiling's `keys`, into granules. These are the ones `keys` touches.
-ATTN_HD Range granules_of(Range keys, int32_t granule) {
-  if (keys.empty()) return {};
-  return {keys.begin / granule, ceil_div(keys.end, granule)};
+ATTN_HD Range granules_of(Range keys, const Divisor& granule) {
+  const int32_t begin = granule.quotient(keys.begin);
+  return {begin, keys.empty() ? begin : granule.ceiling(keys.end)};
 }
 
 // Part `part` of `parts` near-equal ones.
-ATTN_HD Range even_split(Range keys, int32_t granule, int32_t part, int32_t parts) {
+ATTN_HD Range even_split(Range keys, const Divisor& granule, int32_t part, int32_t parts) {
   if (parts == 1) return keys;
   const Range all = granules_of(keys, granule);
-  const int32_t share = all.size() / parts;
-  const int32_t extra = all.size() % parts;
+  const int32_t share = divided(all.size(), parts);
+  const int32_t extra = all.size() - share * parts;
   const int32_t begin = all.begin + part * share + lesser(part, extra);
   const int32_t end = begin + share + (part < extra ? 1 : 0);
-  return intersection(keys, {begin * granule, end * granule});
+  return intersection(keys, {begin * granule.value, end * granule.value});
 }
 
 }  // namespace attn

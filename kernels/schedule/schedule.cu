@@ -1,4 +1,5 @@
-// The schedule kernel: one block, bound by latency.
+// The schedule kernel: one block, bound by the latency of instructions that each run once. So
+// batches without rare features have an instance of their own, with far fewer of them.
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/lanes.h"
 #include "kernels/schedule/partition.h"
@@ -8,14 +9,12 @@
 namespace attn {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kLanes;
-constexpr int kMaxSums = 4;
+constexpr int kThreads = 512;
 // A ledger up to this long stays in shared memory, where searching it is several times faster.
-constexpr int kSharedEntries = 288;
+constexpr int kSharedEntries = 320;
 
 struct GpuBlock {
-  int64_t (*warp_sums)[kMaxSums];
+  Sums* warp_sums;
 
   ATTN_DEVICE static int32_t thread() { return static_cast<int32_t>(threadIdx.x); }
   ATTN_DEVICE static int32_t threads() { return kThreads; }
@@ -24,55 +23,94 @@ struct GpuBlock {
   ATTN_DEVICE static void min(int32_t* x, int32_t n) { atomicMin(x, n); }
   ATTN_DEVICE static void max(int32_t* x, int32_t n) { atomicMax(x, n); }
 
-  template <int N>
-  ATTN_DEVICE Sums<N> scan(const Sums<N>& sums, Sums<N>& total) const {
+  template <class Weigh, class Place>
+  ATTN_DEVICE Sums scan(int32_t count, Weigh weigh, Place place) const {
+    Sums total;
+#pragma unroll 1
+    for (int32_t first = 0; first < count; first += kThreads) {
+      const int32_t i = first + thread();
+      const int warps = ceil_div(lesser(count - first, kThreads), kLanes);
+      const int warp = thread() / kLanes;
+      Sums before;
+      if (warp < warps) before = scan_warp(i < count ? weigh(i) : Sums{});
+      sync();  // Publishes warp_sums.
+#pragma unroll 1
+      for (int w = 0; w < warps; ++w) {
+        if (w == warp) before += total;
+        total += warp_sums[w];
+      }
+      if (i < count) place(i, before);
+      sync();  // All have read warp_sums, and placed their own.
+    }
+    return total;
+  }
+
+  // Returns the sums of the lower lanes, and leaves those of all in warp_sums.
+  ATTN_DEVICE Sums scan_warp(const Sums& own) const {
     const int lane = thread() % kLanes;
-    const int warp = thread() / kLanes;
-    Sums<N> running = sums;
+    Sums sums = own;
+#pragma unroll 1
     for (int distance = 1; distance < kLanes; distance *= 2) {
-      for (int64_t& sum : running.of) {
-        const int64_t lower = from_lane(static_cast<long long>(sum), lane - distance);
-        if (lane >= distance) sum += lower;
-      }
+      const Sums lower{from_lane(static_cast<long long>(sums.large), lane - distance),
+                       from_lane(sums.first, lane - distance),
+                       from_lane(sums.second, lane - distance)};
+      if (lane >= distance) sums += lower;
     }
-    sync();  // The last scan's readers are done with warp_sums.
-    if (lane == kLanes - 1) {
-      for (int i = 0; i < N; ++i) warp_sums[warp][i] = running.of[i];
-    }
-    sync();
-    Sums<N> before;
-    for (int w = 0; w < kWarps; ++w) {
-      for (int i = 0; i < N; ++i) {
-        if (w == warp) before.of[i] = total.of[i] + running.of[i] - sums.of[i];
-        total.of[i] += warp_sums[w][i];
-      }
-    }
-    return before;
+    if (lane == kLanes - 1) warp_sums[thread() / kLanes] = sums;
+    return {sums.large - own.large, sums.first - own.first, sums.second - own.second};
   }
 };
 
+bool is_plain(const ScheduleParams& p) {
+  const Problem& problem = p.problem;
+  return p.num_requests <= kSharedEntries && p.num_prefixes == 0 && p.span_offsets == nullptr &&
+         p.masks.tree_mask == nullptr && !problem.chunked && !problem.batch_invariant &&
+         problem.shard.size.value == 1;
+}
+
+// Spells out what is_plain has found, so that the compiler drops the code for all else.
+ATTN_DEVICE ScheduleParams as_plain(ScheduleParams p) {
+  p.num_prefixes = 0;
+  p.span_offsets = nullptr;
+  p.masks = {};
+  p.problem.chunked = false;
+  p.problem.batch_invariant = false;
+  p.problem.shard = {};
+  return p;
+}
+
+template <bool kPlain>
 __global__ void __launch_bounds__(kThreads)
     schedule_kernel(const ATTN_GRID_CONSTANT ScheduleParams p) {
   // Bytes, since clang refuses shared memory of a type that has initialisers.
   alignas(Entry) __shared__ char ledger_bytes[kSharedEntries * sizeof(Entry)];
+  alignas(Sums) __shared__ char sums_bytes[kThreads / kLanes * sizeof(Sums)];
+  __shared__ int32_t order[kSharedEntries];
   __shared__ Tally tally;
-  __shared__ int64_t warp_sums[kWarps][kMaxSums];
-  wait_for_prior_kernel();
+  const GpuBlock block{reinterpret_cast<Sums*>(sums_bytes)};
   auto* const ledger = reinterpret_cast<Entry*>(ledger_bytes);
-  const bool fits = p.num_requests + p.num_prefixes <= kSharedEntries;
-  partition(GpuBlock{warp_sums}, p, fits ? ledger : p.workspace.ledger, tally);
+  wait_for_prior_kernel();
+  if constexpr (kPlain) {
+    partition(block, as_plain(p), ledger, order, tally);
+  } else {
+    const bool fits = p.num_requests + p.num_prefixes <= kSharedEntries;
+    partition(block, p, fits ? ledger : p.workspace.ledger,
+              fits ? order : p.workspace.prefill_order, tally);
+  }
   __threadfence();  // The next kernel reads the schedule before it waits for this one.
 }
 
 }  // namespace
 
 void load_schedule_kernels() {
-  gpu::load(schedule_kernel);
+  gpu::load(schedule_kernel<true>);
+  gpu::load(schedule_kernel<false>);
   load_finish_kernel();
 }
 
 void launch_schedule(const ScheduleParams& params, void* stream) {
-  gpu::launch_dependent(schedule_kernel, 1, kThreads, 0, stream, params);
+  gpu::launch_dependent(is_plain(params) ? schedule_kernel<true> : schedule_kernel<false>, 1,
+                        kThreads, 0, stream, params);
 }
 
 }  // namespace attn

@@ -110,6 +110,12 @@ struct alignas(16) Header {
 struct Entry;
 struct PrefixGroup;
 
+// A tiling's sizes, for the schedule to divide by.
+struct Cuts {
+  Divisor rows;
+  Divisor keys;
+};
+
 // The parts of a workspace, and the constants of the plan that shape them.
 struct Workspace {
   uint32_t signature = 0;
@@ -130,7 +136,10 @@ struct Workspace {
   float* partial_lse = nullptr;  // [partial_rows], base 2, -inf when empty.
   float* partial_out = nullptr;  // [partial_rows, dim_v], normalised.
 
-  // The schedule's own scratch.
+  // The schedule's own constants and scratch.
+  Cuts decode_cuts;
+  Cuts prefill_cuts;
+  Divisor head_blocks;  // kv_heads / team_size
   Entry* ledger = nullptr;
   PrefixGroup* prefix_groups = nullptr;
   int32_t* prefill_order = nullptr;

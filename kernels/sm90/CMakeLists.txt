@@ -33,5 +33,5 @@ instance(mla F16)
 
 attn_cuda_sources(attn_sm90 SM90 common/kv_maps.cu ${instances})
 if(TARGET attn_sm90)
-  target_compile_options(attn_sm90 PRIVATE -Xptxas=--warn-on-spills)
+  target_compile_options(attn_sm90 PRIVATE -ftz=true -Xptxas=--warn-on-spills)
 endif()

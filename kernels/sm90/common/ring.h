@@ -33,6 +33,14 @@ struct Ring {
     }
   }
 
+  // Before it is initialised again.
+  ATTN_DEVICE void invalidate() {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].invalidate();
+      empty[stage].invalidate();
+    }
+  }
+
   ATTN_DEVICE void wait_full(Place<kStages> at) { full[at.stage].wait(at.lap); }
 
   // Passes at once on the first lap.

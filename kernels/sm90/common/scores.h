@@ -45,6 +45,19 @@ class VisibleKeys {
   // Keys that every row of the warp sees.
   ATTN_DEVICE Range to_all() const { return all_; }
 
+  // Prepares for mask_run, and ends the use of mask. Tiles start a multiple of 8 keys from
+  // `origin`.
+  ATTN_DEVICE void start_run(int origin) {
+    // From here on, rows_ counts this thread's values of a row, and four keys make one.
+    const auto values_before = [origin](int key) {
+      const uint32_t columns = greater(key - origin - first_column(), 0);
+      return static_cast<int>(columns / 8 * 2 + lesser(columns % 8, 2U)) + (origin >> 2);
+    };
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      rows_[h] = {values_before(rows_[h].begin), values_before(rows_[h].end)};
+  }
+
   // Column c is key first_key + c.
   template <int kValues>
   ATTN_DEVICE void mask_run(float (&s)[kValues], int first_key) const {
@@ -54,8 +67,8 @@ class VisibleKeys {
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
       for (int first = 0; first < kValues / 2; first += 32) {
-        const int key = first_key + first_column() + column_of(in_half(first, 0));
-        const uint32_t seen = bits_before(rows_[h].end - key) & ~bits_before(rows_[h].begin - key);
+        const int base = (first_key >> 2) + first;
+        const uint32_t seen = low_bits(rows_[h].end - base) & ~low_bits(rows_[h].begin - base);
 #pragma unroll
         for (int n = first; n < lesser(first + 32, kValues / 2); ++n) {
           s[in_half(n, h)] = (seen & 1U << (n - first)) != 0 ? s[in_half(n, h)] : -INFINITY;
@@ -74,10 +87,8 @@ class VisibleKeys {
   }
 
  private:
-  // Bit n is set if the nth value of a half lies fewer than `columns` after the first.
-  ATTN_DEVICE static uint32_t bits_before(int columns) {
-    const uint32_t limit = greater(columns, 0);
-    return __funnelshift_lc(~0U, 0, limit / 8 * 2 + lesser(limit % 8, 2U));
+  ATTN_DEVICE static uint32_t low_bits(int count) {
+    return __funnelshift_lc(~0U, 0, greater(count, 0));
   }
 
   Range rows_[2];

@@ -27,18 +27,33 @@ class Softmax {
       sum_[h] = 0;
     }
     huge_ = false;
+    positive_ = false;
   }
 
   // Turns scores into weights. Returns whether the warp must then multiply its output by `rescale`.
   template <int kValues>
   ATTN_DEVICE bool weigh(float (&s)[kValues], float (&rescale)[2]) {
     float top[2];
+    if (kValues > 16 && positive_) {
+      // Integers have a maximum of three. It is right unless it is negative, and so below the peak.
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        int tops[2] = {0, 0};
+#pragma unroll
+        for (int i = 2 * h; i < kValues; i += 4) {
+          tops[i / 4 % 2] =
+              __vimax3_s32(tops[i / 4 % 2], __float_as_int(s[i]), __float_as_int(s[i + 1]));
+        }
+        top[h] = __int_as_float(greater(tops[0], tops[1]));
+      }
+    } else {
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        top[h] = reduce_row<4>(s, h, [](float a, float b) { return fmaxf(a, b); });
+    }
     bool passed = false;
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      top[h] = reduce_row<4>(s, h, [](float a, float b) { return fmaxf(a, b); });
-      passed |= (top[h] - peak_[h]) * scale2_[h] > kHeadroom;
-    }
+    for (int h = 0; h < 2; ++h) passed |= (top[h] - peak_[h]) * scale2_[h] > kHeadroom;
     // One branch for both rare cases.
     const bool raised = __any_sync(kAllLanes, passed || huge_);
     if (raised) raise(s, top, rescale);
@@ -100,6 +115,7 @@ class Softmax {
       offset_[h] = is_huge(h) ? kLift : kLift - peak_logit(h);
     }
     huge_ = __any_sync(kAllLanes, is_huge(0) || is_huge(1));
+    positive_ = __all_sync(kAllLanes, peak_[0] >= 0 && peak_[1] >= 0);
   }
 
   template <int kValues>
@@ -116,6 +132,7 @@ class Softmax {
   float offset_[2];
   float sum_[2];  // This thread's share.
   bool huge_;
+  bool positive_;  // Whether all of the warp's peaks are.
 };
 
 template <int kValues>

@@ -58,40 +58,37 @@ ATTN_DEVICE void store_floats(char* row, const float (&o)[kValues], int h, float
 
 }  // namespace detail
 
-// The thread's two rows of an accumulator, ended and ready to be stored. Few warps run at once, so
-// there are few branches here: the two rows hide each other's latency.
+// The thread's two rows of an accumulator, ended and ready to be stored.
 class RowPair {
  public:
   // The warp has the item's 16 rows from `first` on, and their columns from `column` on.
   ATTN_DEVICE RowPair(const RunParams& p, const Item& item, int kv_head, int first, int column,
                       const RowTotal (&totals)[2]) {
-    const int row = first + lane_id() / 4;
-    RowTarget targets[2];
-    float sinks2[2] = {-INFINITY, -INFINITY};
-    float out_scales[2] = {1, 1};
-    const float value_scale = p.kv.v_scale[kv_head];
+    // Four lanes share two rows, so each ends only one.
+    const bool lower = lane_id() % 2 == 1;
+    const int row = first + lane_id() / 4 + (lower ? 8 : 0);
+    RowTarget target;
+    float sink2 = -INFINITY;
+    float scale = p.kv.v_scale[kv_head];
     if (item.partial >= 0) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) targets[h] = partial_target(p, item, kv_head, row + 8 * h);
+      target = partial_target(p, item, kv_head, row);
     } else {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const QueryRow query =
-            query_row(p.problem, item.q_begin, kv_head, item.row_begin + row + 8 * h);
-        targets[h] = output_target(p, query);
-        sinks2[h] = sink_log2(p.out.sinks, query.head);
-        out_scales[h] = p.out.scale[query.head];
-      }
+      const QueryRow query = query_row(p.problem, item.q_begin, kv_head, item.row_begin + row);
+      target = output_target(p, query);
+      sink2 = sink_log2(p.out.sinks, query.head);
+      scale = __fdividef(scale, p.out.scale[query.head]);
     }
-    dtype_ = targets[0].dtype;
+    const RowEnd end = end_row(lower ? totals[1].base2 : totals[0].base2,
+                               lower ? totals[1].sum : totals[0].sum, sink2);
+    if (row < item.row_count && column == 0 && lane_id() % 4 < 2) target.store_lse(end.lse2);
+    dtype_ = target.dtype;
+    char* const values = target.values + column * dtype_bytes(dtype_);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const bool exists = row + 8 * h < item.row_count;
-      const RowEnd end = end_row(totals[h].base2, totals[h].sum, sinks2[h]);
-      values_[h] = targets[h].values + column * dtype_bytes(dtype_);
-      factors_[h] = __fdividef(end.factor * value_scale, out_scales[h]);
-      widths_[h] = exists ? p.problem.dim_v - column : 0;
-      if (exists && column == 0 && lane_id() % 4 == 0) targets[h].store_lse(end.lse2);
+      const int lane = (lane_id() & ~1) + h;
+      values_[h] = from_lane(values, lane);
+      factors_[h] = from_lane(end.factor * scale, lane);
+      widths_[h] = first + lane_id() / 4 + 8 * h < item.row_count ? p.problem.dim_v - column : 0;
     }
   }
 

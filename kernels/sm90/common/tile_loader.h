@@ -84,7 +84,7 @@ class TileLoader {
   }
 
   // Fills `tile` with the prepared keys, and arrives once on `full`.
-  ATTN_DEVICE void load(TileType& tile, Barrier& full) {
+  ATTN_DEVICE void load(TileType& tile, Barrier& full, bool read_once = false) {
     const int box = maps_.box.value;
     const uint32_t target = shared_address(&tile);
     if (box > 1) {
@@ -92,7 +92,7 @@ class TileLoader {
       const int rows = TileType::kRows - __popc(row_boxes_) * box;
       if (elect_one()) full.expect_bytes(rows * panels_.size() * kPanelRow);
       for_each_box([&](int offset, const CUtensorMap& map, int x, int y, int z, int w) {
-        copy_box(target + offset, map, full, x, y, z, w);
+        copy_box(target + offset, map, full, x, y, z, w, read_once);
       });
     }
     const int height = box > 1 ? box : TileType::kRows;

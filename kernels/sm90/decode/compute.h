@@ -1,11 +1,12 @@
-// A computing warp: an online softmax for 16 rows over its share of an item's keys. At the item's end
-// the warps add up their results.
+// A computing warp: an online softmax for 16 rows over its share of an item's keys. At the item's
+// end the warps add up their results.
 //
 // A warp drains its own stream. Where an item has more than 16 rows, warps pair up: each takes one
 // tile of rows, and both read both streams.
 #pragma once
 
 #include "kernels/common/blend.h"
+#include "kernels/common/dependent_launch.h"
 #include "kernels/sm90/common/scores.h"
 #include "kernels/sm90/decode/products.h"
 
@@ -16,20 +17,41 @@ template <class C, bool kGeneral>
 class Computer {
  public:
   ATTN_DEVICE Computer(const RunParams& p, Shared<C>& shared, int warp, int head_in_team)
-      : p_(p), shared_(shared), warp_(warp), head_in_team_(head_in_team) {}
+      : p_(p),
+        shared_(shared),
+        gang_(uniform(shared.gangs), warp),
+        warp_(warp),
+        head_in_team_(head_in_team) {}
 
-  ATTN_DEVICE void run(const Item& item) {
+  // Takes its gang's share of the first `count` of shared.items.
+  ATTN_DEVICE void run(int count) {
+    if (gang_.rank == 0) prefetch_queries(shared_.items[gang_.index]);
+    wait_for_prior_kernel();
+    allow_next_kernel();
+    for (int i = gang_.index; i < count; i += gang_.count) take(shared_.items[i]);
+  }
+
+ private:
+  ATTN_DEVICE void prefetch_queries(const Item& item) const {
+    const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item),
+                                     item.row_begin + lesser(lane_id(), item.row_count - 1));
+    prefetch_row(p_.q.at(query.token, query.head), p_.q_dim * dtype_bytes(p_.problem.q_dtype));
+  }
+
+  ATTN_DEVICE void take(const Item& item) {
     paired_ = C::kRows > kTileRows && item.row_count > kTileRows;
     start(item);
+    has_output_ = false;
     for (int keys_left = item.keys.size();; place_.advance()) {
 #pragma unroll 1
       for (int stream = paired_ ? warp_ ^ 1 : warp_;; stream = warp_) {
         shared_.streams[stream].ring.wait_full(place_);
         attend(item, stream);
+        has_output_ = true;
         if (stream == warp_) break;
         release(stream);
       }
-      if ((keys_left -= C::kStepKeys) <= 0) break;
+      if ((keys_left -= gang_.step_keys()) <= 0) break;
       release(warp_);
     }
     finish(item);  // In the last stage, which is released only now.
@@ -37,7 +59,6 @@ class Computer {
     place_.advance();
   }
 
- private:
   ATTN_DEVICE int first_row() const { return paired_ ? warp_ % 2 * kTileRows : 0; }
   ATTN_DEVICE int head_of(const Item& item) const { return item.head_begin + head_in_team_; }
 
@@ -45,7 +66,7 @@ class Computer {
     shared_.streams[stream].ring.empty[place_.stage].arrive_as_warp(paired_ ? 1 : kStageReaders);
   }
 
-  ATTN_DEVICE static void sync_computers() { sync_named(1, C::kStreamThreads); }
+  ATTN_DEVICE void sync_gang() const { sync_named(1 + gang_.index, gang_.size * kLanes); }
 
   // Lane r keeps the constants of row r. Most items have the same heads as the one before.
   ATTN_DEVICE void load_constants(const Item& item) {
@@ -65,13 +86,15 @@ class Computer {
     visible_.find<kGeneral>(p_.problem, shared_.masks, item, first_row(), {0, INT32_MAX});
 #pragma unroll
     for (int i = 0; i < C::kDim / 2; ++i) o_[i] = 0;
-    shared_.query_ring.wait_full(query_place_);
-    queries_.load(shared_.queries[query_place_.stage] + first_row(), item.row_count - first_row(), p_.problem.q_dtype);
-    shared_.query_ring.release(query_place_);
+    shared_.query_rings[gang_.index].wait_full(query_place_);
+    queries_.load(shared_.queries[query_place_.stage] + gang_.query_row() + first_row(),
+                  item.row_count - first_row(), p_.problem.q_dtype);
+    shared_.query_rings[gang_.index].release(query_place_);
     float scale[2];
     row_scales(scale);
 #pragma unroll
-    for (float& value : scale) value = kGeneral && changes_scores(p_.problem) ? kLog2e : value * kLog2e;
+    for (float& value : scale)
+      value = kGeneral && changes_scores(p_.problem) ? kLog2e : value * kLog2e;
     softmax_.start(scale);
   }
 
@@ -105,7 +128,7 @@ class Computer {
     }
 
     float rescale[2];
-    if (softmax_.weigh(s, rescale)) scale_rows(o_, rescale);
+    if (softmax_.weigh(s, rescale) && has_output_) scale_rows(o_, rescale);
     add_values<C>(o_, s, k_tile + C::kTileBytes);
   }
 
@@ -116,7 +139,7 @@ class Computer {
   ATTN_DEVICE void finish(const Item& item) {
     const int rows = item.row_count;
     // Every reader is done with the stage that becomes the scratch.
-    if (paired_) sync_computers();
+    if (paired_) sync_gang();
     __syncwarp();
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -127,55 +150,79 @@ class Computer {
       if (lane_id() % 4 == 0) shared_.totals[warp_][row] = total;
       if (total.base2 != -INFINITY) spill_row<C>(scratch(warp_), o_, h);
     }
-    sync_computers();  // All have spilled.
-    constexpr int kRowTasks = C::kDim / 4;
-#pragma unroll 1
-    for (int first = warp_ * kLanes; first < rows * kRowTasks; first += C::kStreamThreads) {
-      const int task = first + lane_id();
-      store_sum(item, lesser(task / kRowTasks, rows - 1), task % kRowTasks * 4,
-                task < rows * kRowTasks);
+    // The last warps take the first sums, as they have had the fewest keys.
+    int first = (gang_.size - 1 - gang_.rank) * kLanes;
+    Sum sum = plan_sum(item, first + lane_id());
+    sync_gang();  // All have spilled.
+    while (first < rows * kRowSums) {
+      store_sum(sum);
+      first += gang_.size * kLanes;
+      if (first < rows * kRowSums) sum = plan_sum(item, first + lane_id());
     }
-    sync_computers();  // All have read what the others spilled.
+    sync_gang();  // All have read what the others spilled.
   }
 
-  // Adds up four values of a row over the warps that saw any of its keys.
-  ATTN_DEVICE void store_sum(const Item& item, int row, int column, bool exists) const {
+  // Four values of a row, to be added up over the warps.
+  struct Sum {
+    int row;
+    int column;
+    bool exists;
+    float sink2;
+    float scale;
+    RowTarget target;
+  };
+  static constexpr int kRowSums = C::kDim / 4;
+
+  ATTN_DEVICE Sum plan_sum(const Item& item, unsigned index) const {
+    const int row = lesser<int>(index / kRowSums, item.row_count - 1);
+    const int column = static_cast<int>(index % kRowSums * 4);
+    const bool exists = index < item.row_count * kRowSums && column < p_.problem.dim_v;
+    if (item.partial >= 0) {
+      return {row,       column,       exists,
+              -INFINITY, value_scale_, partial_target(p_, item, head_of(item), row)};
+    }
+    const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
+    return {row,
+            column,
+            exists,
+            from_lane(sink2_, row),
+            __fdividef(value_scale_, from_lane(out_scale_, row)),
+            output_target(p_, query)};
+  }
+
+  ATTN_DEVICE void store_sum(const Sum& sum) const {
+    const int first_warp = warp_ - gang_.rank;
     RowTotal totals[C::kStreams];
     float top = -INFINITY;
 #pragma unroll
     for (int warp = 0; warp < C::kStreams; ++warp) {
-      totals[warp] = shared_.totals[warp][row];
+      totals[warp] =
+          warp < gang_.size ? shared_.totals[first_warp + warp][sum.row] : RowTotal{-INFINITY, 0};
       top = fmaxf(top, totals[warp].base2);
     }
     Blend blend{top};
-    const int index = scratch_index<C>(row % kTileRows, column);
+    const int index = scratch_index<C>(sum.row % kTileRows, sum.column);
 #pragma unroll
     for (int warp = 0; warp < C::kStreams; ++warp) {
       const bool saw = totals[warp].base2 != -INFINITY;
       const float weight = saw ? weight_of(totals[warp].base2 - top) : 0;
       blend.sum += weight * totals[warp].sum;
-      blend.add(weight, saw ? load_as<Float4>(scratch(warp) + index) : Float4{});
+      blend.add(weight, saw ? load_as<Float4>(scratch(first_warp + warp) + index) : Float4{});
     }
 
-    const float sink2 = from_lane(sink2_, row);
-    const float out_scale = from_lane(out_scale_, row);
-    if (!exists || column >= p_.problem.dim_v) return;
-    const bool partial = item.partial >= 0;
-    const RowEnd end = end_row(top, blend.sum, partial ? -INFINITY : sink2);
-    const float factor = __fdividef(end.factor * value_scale_, partial ? 1.0F : out_scale);
-    const RowTarget target =
-        partial ? partial_target(p_, item, head_of(item), row)
-                : output_target(p_, query_row(p_.problem, item.q_begin, head_of(item),
-                                              item.row_begin + row));
-    store4(target.values, target.dtype, column, blend.scaled(factor));
-    if (column == 0) target.store_lse(end.lse2);
+    const RowEnd end = end_row(top, blend.sum, sum.sink2);
+    if (!sum.exists) return;
+    store4(sum.target.values, sum.target.dtype, sum.column, blend.scaled(end.factor * sum.scale));
+    if (sum.column == 0) sum.target.store_lse(end.lse2);
   }
 
   const RunParams& p_;
   Shared<C>& shared_;
+  Gang<C> gang_;
   int warp_;
   int head_in_team_;
   bool paired_ = false;
+  bool has_output_ = false;
   Place<C::kStages> place_;
   Place<C::kQueryStages> query_place_;
 

@@ -9,7 +9,7 @@
 
 namespace attn::sm90::decode {
 
-constexpr int kRoundItems = 32;
+constexpr int kRoundItems = 26;
 constexpr int kStageReaders = 2;  // A warp that reads a stage alone releases it twice.
 
 // kDim is the padded head size.
@@ -24,8 +24,7 @@ struct Config {
 
   // Pairs of a loading warp and a computing warp: as many as there are registers for.
   static constexpr int kStreams = kDim <= 128 ? 8 : 4;
-  static constexpr int kTileKeys = kRowBytes <= 128 || kFp8 ? 32 : 16;
-  static constexpr int kStepKeys = kStreams * kTileKeys;
+  static constexpr int kTileKeys = kFp8 || kDim == 64 ? 32 : 16;
   static constexpr int kTileBytes = kTileKeys * kRowBytes;
 
   static constexpr int kStages = kRowBytes == 64 ? 4 : 3;
@@ -62,6 +61,26 @@ struct Config {
   };
 };
 
+// The streams that share an item. Starting and ending an item takes over a microsecond, so where a
+// round has many short ones, two gangs of half the streams take them alternately.
+template <class C>
+struct Gang {
+  int count;  // Of gangs.
+  int size;
+  int index;
+  int rank;  // Of this stream in its gang.
+
+  ATTN_DEVICE Gang(int gangs, int stream)
+      : count(gangs),
+        size(gangs == 1 ? C::kStreams : C::kStreams / 2),
+        index(stream < size ? 0 : 1),
+        rank(stream - index * size) {}
+
+  ATTN_DEVICE int step_keys() const { return size * C::kTileKeys; }
+  // Where its queries start in a stage of them.
+  ATTN_DEVICE int query_row() const { return index * kTileRows; }
+};
+
 template <class C>
 struct Shared {
   // A warp's share of an item's output, on its way to be added to the others'. It takes the place
@@ -84,8 +103,10 @@ struct Shared {
   alignas(16) char queries[C::kQueryStages][C::kRows][C::kQueryPitch];
   RowTotal totals[C::kStreams][C::kRows];
   Stream streams[C::kStreams];
-  Ring<C::kQueryStages> query_ring;
+  Ring<C::kQueryStages> query_rings[2];  // Of each gang.
 
+  int unread;
+  int gangs;
   Item items[kRoundItems];
   TableRow table_rows[kRoundItems];
   MaskArrays masks;

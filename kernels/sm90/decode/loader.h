@@ -13,46 +13,37 @@ namespace attn::sm90::decode {
 template <class C, bool kSparse>
 class Loader {
  public:
-  ATTN_DEVICE Loader(const RunParams& p, Shared<C>& shared, int stream, int head_in_team)
+  // Loads its gang's share of the first `count` of shared.items.
+  ATTN_DEVICE Loader(const RunParams& p, Shared<C>& shared, int stream, int head_in_team, int count)
       : p_(p),
         shared_(shared),
         mine_(shared.streams[stream]),
+        gang_(uniform(shared.gangs), stream),
         stream_(stream),
-        head_in_team_(head_in_team) {}
+        head_in_team_(head_in_team),
+        count_(count) {}
 
-  // Loads the first `count` of shared.items. `allow_next` lets the next kernel start near the end.
-  ATTN_DEVICE void run(int count, bool allow_next_at_once, bool allow_next) {
-    count_ = count;
-    blocks_item_ = -1;
-    prefetch_queries();
-    if constexpr (kSparse) {
-      // Another kernel may still be writing block indices, but not page tables.
-      prefetch_selection();
-      wait_for_prior_kernel();
-    }
-    __syncwarp();  // Lets the compiler keep what follows in uniform registers.
-    ahead_ = first_step();
-    Place<C::kStages> place = place_;
-#pragma unroll 1
-    for (int n = 0; n < C::kStages; ++n, place.advance()) look_up(place.stage);
-    wait_for_copies();
-    if constexpr (!kSparse) prefetch_first_tile();
-    __syncwarp();
-    wait_for_prior_kernel();
-    if (allow_next_at_once) allow_next_kernel();
-
-    for (int i = 0; i < count; ++i) {
+  ATTN_DEVICE void run() {
+    look_up_first_lap(/*guess=*/kSparse);
+    bool waited = false;
+    for (int i = gang_.index; i < count_; i += gang_.count) {
       const Item& item = shared_.items[i];
-      load_queries(item);
       int keys_left = item.keys.size();
       do {
-        if (allow_next && ahead_.item == count) allow_next_kernel();
         mine_.ring.wait_empty(place_);
-        load_tile(i, place_.stage);
+        Row row = find_row(i);
+        if (!waited) {
+          prefetch(row);
+          wait_for_prior_kernel();
+          if (kSparse && look_up_first_lap(/*guess=*/false)) row = find_row(i);
+          waited = true;
+        }
+        if (keys_left == item.keys.size()) load_queries(item);
+        load_tile(item, row);
         look_up(place_.stage);
         mine_.ring.full[place_.stage].arrive_after_copies();
         mine_.ring.publish(place_);  // For `keys`.
-      } while ((keys_left -= C::kStepKeys) > 0);
+      } while ((keys_left -= gang_.step_keys()) > 0);
     }
   }
 
@@ -60,60 +51,90 @@ class Loader {
   static constexpr int kRowLanes = lesser(C::kRowBytes / kChunk, 8);
   static constexpr int kPassRows = kLanes / kRowLanes;
 
-  // A step covers the first kStepKeys of `keys`. Even an item with no keys has one.
+  // A step covers the first step_keys() of `keys`. Even an item with no keys has one.
   struct Cursor {
     int item;
     Range keys;
   };
 
-  ATTN_DEVICE Cursor first_step() const { return {0, shared_.items[0].keys}; }
+  ATTN_DEVICE Cursor first_step() const { return {gang_.index, shared_.items[gang_.index].keys}; }
 
   // Past the last item it stays at count_, with no keys.
   ATTN_DEVICE void advance(Cursor& at) const {
-    at.keys.begin += C::kStepKeys;
+    at.keys.begin += gang_.step_keys();
     if (!at.keys.empty()) return;
-    at.item = lesser(at.item + 1, count_);
+    at.item = lesser(at.item + gang_.count, count_);
     at.keys = at.item < count_ ? shared_.items[at.item].keys : Range{};
   }
 
   ATTN_DEVICE int head_of(const Item& item) const { return item.head_begin + head_in_team_; }
 
   // The key at `index` of a sparse item. The lanes keep 32 of its block indices.
-  ATTN_DEVICE int sparse_key(int item_index, int index) {
+  ATTN_DEVICE int sparse_key(int item_index, int index, bool guess) {
     const Item& item = shared_.items[item_index];
-    const int entry = lesser(p_.problem.block_size.quotient(index), p_.problem.top_k - 1);
-    const int lowest = from_lane(entry, 0);
+    const Problem& problem = p_.problem;
+    const auto entry_of = [&](int i) {
+      return lesser(problem.block_size.quotient(i), problem.top_k - 1);
+    };
+    const int first = index - lane_id() % C::kTileKeys;
     if (item_index != blocks_item_ ||
-        from_lane(entry, C::kTileKeys - 1) >= blocks_begin_ + kLanes) {
+        entry_of(first + C::kTileKeys - 1) >= blocks_begin_ + kLanes) {
       blocks_item_ = item_index;
-      blocks_begin_ = lowest;
-      block_ = selected_blocks(p_, item,
-                               head_of(item))[lesser(lowest + lane_id(), p_.problem.top_k - 1)];
+      blocks_begin_ = entry_of(first);
+      // Past L1, which would keep what a guess has read.
+      block_ = __ldcg(selected_blocks(p_, item, head_of(item)) +
+                      lesser(blocks_begin_ + lane_id(), problem.top_k - 1));
     }
-    const int block = from_lane(block_, entry - blocks_begin_);
-    return selected_key(p_, item, item.stored, block, index);
+    const int block = from_lane(block_, entry_of(index) - blocks_begin_);
+    return selected_key(p_, item, item.stored, guess ? greater(block, -1) : block, index);
   }
 
-  // Starts to fetch the page table entries of this stream's tile at ahead_, and moves that on.
-  ATTN_DEVICE void look_up(int stage) {
-    const int row = lane_id() % C::kTileKeys;
-    const int index = ahead_.keys.begin + stream_ * C::kTileKeys + row;
-    const TableRow table = shared_.table_rows[lesser(ahead_.item, count_ - 1)];
-    int key = kSparse && !ahead_.keys.empty() ? sparse_key(ahead_.item, index) : index;
-    if (index >= ahead_.keys.end || lane_id() >= C::kTileKeys) key = -1;
+  // This lane's key in this stream's tile at ahead_, or -1.
+  ATTN_DEVICE int key_ahead(bool guess) {
+    const int first = ahead_.keys.begin + gang_.rank * C::kTileKeys;
+    const int index = first + lane_id() % C::kTileKeys;
+    const int key =
+        kSparse && first < ahead_.keys.end ? sparse_key(ahead_.item, index, guess) : index;
+    return index < ahead_.keys.end && lane_id() < C::kTileKeys ? key : -1;
+  }
+
+  // Starts to fetch the page table entry of a key at ahead_, unless it is `known`, and moves on.
+  ATTN_DEVICE void look_up(int stage, int key, bool known) {
 #pragma unroll
     for (int n = 1; n < C::kStages; ++n) next_keys_[n - 1] = next_keys_[n];
     next_keys_[C::kStages - 1] = key;
 
-    int64_t* page = &mine_.next_pages[stage][row];
+    const TableRow table = shared_.table_rows[lesser(ahead_.item, count_ - 1)];
+    int64_t* page = &mine_.next_pages[stage][lane_id() % C::kTileKeys];
     const int column = p_.problem.page_size.quotient(key);
-    const bool listed = key >= 0 && column < table.size;
-    const bool fetched = listed && p_.problem.paged;
+    const bool wanted = key >= 0 && !known;
+    const bool fetched = wanted && column < table.size && p_.problem.paged;
     const char* entry = table_entry(table.begin + column);
-    if (key >= 0 && !fetched) *page = listed ? 0 : -1;
+    if (wanted && !fetched) *page = column < table.size ? 0 : -1;
     copy_word<8>(page, entry, fetched && p_.table.pages.wide);
     copy_word<4>(page, entry, fetched && !p_.table.pages.wide);
     advance(ahead_);
+  }
+
+  ATTN_DEVICE void look_up(int stage) { look_up(stage, key_ahead(false), false); }
+
+  // The prior kernel writes no page tables, but may still be writing block indices. What they hold
+  // until then is only a guess at what to prefetch. Returns whether any key differs from the guess.
+  ATTN_DEVICE bool look_up_first_lap(bool guess) {
+    __syncwarp();  // Lets the compiler keep what follows in uniform registers.
+    blocks_item_ = -1;
+    ahead_ = first_step();
+    Place<C::kStages> place = place_;
+    bool differs = false;
+#pragma unroll 1
+    for (int n = 0; n < C::kStages; ++n, place.advance()) {
+      const int key = key_ahead(guess);
+      const bool known = kSparse && !guess && key == next_keys_[0];
+      differs |= !known;
+      look_up(place.stage, key, known);
+    }
+    wait_for_copies();
+    return __any_sync(kAllLanes, differs);
   }
 
   ATTN_DEVICE const char* table_entry(int64_t index) const {
@@ -126,51 +147,42 @@ class Loader {
     return p_.table.pages.wide ? page : static_cast<int32_t>(page);
   }
 
-  // Memory is idle while the prior kernel ends, so start on what the first item will read.
-  ATTN_DEVICE void prefetch_queries() const {
-    const Item& first = shared_.items[0];
-    if (stream_ == C::kStreams - 1 && lane_id() < first.row_count) {
-      const QueryRow query =
-          query_row(p_.problem, first.q_begin, head_of(first), first.row_begin + lane_id());
-      prefetch_row(p_.q.at(query.token, query.head), p_.q_dim * dtype_bytes(p_.problem.q_dtype));
-    }
-  }
+  // This lane's row of the next tile.
+  struct Row {
+    Slot slot;
+    const char* k;
+  };
 
-  ATTN_DEVICE void prefetch_selection() const {
-    const Item& first = shared_.items[0];
-    if (first.keys.empty()) return;
-    const int thread = stream_ * kLanes + lane_id();
-    if (8 * thread < p_.problem.top_k)
-      prefetch_line(selected_blocks(p_, first, head_of(first)) + 8 * thread);
-    const TableRow table = shared_.table_rows[0];
-    const int columns = lesser(table.size, p_.problem.page_size.quotient(first.stored.end) + 1);
-    if (p_.problem.paged && 8 * thread < columns)
-      prefetch_line(table_entry(table.begin + 8 * thread));
-  }
-
-  ATTN_DEVICE void prefetch_first_tile() const {
+  ATTN_DEVICE Row find_row(int item) const {
     const int key = next_keys_[0];
-    const Slot slot = checked_slot(p_, shared_.table_rows[0], key, found_page(place_.stage));
-    if (key < 0 || !slot.valid() || !twin_rows_ || !p_.problem.paged) return;
-    const char* k = p_.kv.k.at(slot, head_of(shared_.items[0]));
+    const Slot slot =
+        checked_slot(p_, shared_.table_rows[item], key, key < 0 ? -1 : found_page(place_.stage));
+    return {slot, p_.kv.k.at(slot, head_of(shared_.items[item]))};
+  }
+
+  // Memory is idle while the prior kernel ends.
+  ATTN_DEVICE void prefetch(const Row& row) const {
+    const bool wanted = row.slot.valid() && twin_rows_;
 #pragma unroll
-    for (int offset = 0; offset < C::kRowBytes; offset += 64) {
-      prefetch_line(k + offset);
-      prefetch_line(k + offset + (p_.kv.v.data - p_.kv.k.data));
+    for (int offset = 0; offset < C::kRowBytes; offset += 128) {
+      prefetch_line(row.k + offset, wanted);
+      prefetch_line(row.k + offset + (p_.kv.v.data - p_.kv.k.data), wanted);
     }
   }
 
-  // Each stream copies four rows at a time, as they are.
+  // Each stream copies four rows at a time, as they are. The last streams start, as they have the
+  // fewest keys.
   ATTN_DEVICE void load_queries(const Item& item) {
-    shared_.query_ring.wait_empty(query_place_);
+    shared_.query_rings[gang_.index].wait_empty(query_place_);
     const int bytes = p_.problem.dim_qk * dtype_bytes(p_.problem.q_dtype);
 #pragma unroll 1
-    for (int first_row = 4 * stream_; first_row < item.row_count; first_row += 4 * C::kStreams) {
+    for (int first_row = 4 * (gang_.size - 1 - gang_.rank); first_row < item.row_count;
+         first_row += 4 * gang_.size) {
       const int row = lesser(first_row + lane_id() / 8, item.row_count - 1);
       const QueryRow query =
           query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
-      const uint32_t target =
-          shared_address(shared_.queries[query_place_.stage][first_row + lane_id() / 8]);
+      const uint32_t target = shared_address(
+          shared_.queries[query_place_.stage][gang_.query_row() + first_row + lane_id() / 8]);
 #pragma unroll
       for (int first = 0; first < 2 * C::kDim; first += 8 * kChunk) {
         const int offset = first + lane_id() % 8 * kChunk;
@@ -178,7 +190,7 @@ class Loader {
                    offset < bytes);
       }
     }
-    shared_.query_ring.full[query_place_.stage].arrive_after_copies();
+    shared_.query_rings[gang_.index].full[query_place_.stage].arrive_after_copies();
     query_place_.advance();
   }
 
@@ -226,11 +238,10 @@ class Loader {
     }
   }
 
-  ATTN_DEVICE void load_tile(int item_index, int stage) {
-    const Item& item = shared_.items[item_index];
+  ATTN_DEVICE void load_tile(const Item& item, const Row& row) {
+    const int stage = place_.stage;
     const int key = next_keys_[0];
-    const Slot slot =
-        checked_slot(p_, shared_.table_rows[item_index], key, key < 0 ? -1 : found_page(stage));
+    const Slot slot = row.slot;
     if (key >= 0 && !slot.valid()) report_bad_slot(p_, item.request);
     if (lane_id() < C::kTileKeys) mine_.keys[stage][lane_id()] = slot.valid() ? key : -1;
     const unsigned real_rows = __ballot_sync(kAllLanes, slot.valid());
@@ -240,11 +251,11 @@ class Loader {
     const int head = head_of(item);
     const uint32_t k = shared_address(shared_.stages[stream_][stage].k);
     if (twin_rows_) {
-      copy_twin_rows(k, kv.k.at(slot, head), real_rows);
+      copy_twin_rows(k, row.k, real_rows);
       return;
     }
     const int k_bytes = kv.k_dim * C::kValueBytes;
-    copy_rows(k, kv.k.at(slot, head), real_rows, 0, k_bytes, !kv.k_rope);
+    copy_rows(k, row.k, real_rows, 0, k_bytes, !kv.k_rope);
     if (kv.k_rope) {
       copy_rows(k, kv.k_rope.at(slot, head), real_rows, k_bytes, p_.problem.dim_qk * C::kValueBytes,
                 true);
@@ -256,10 +267,11 @@ class Loader {
   const RunParams& p_;
   Shared<C>& shared_;
   typename Shared<C>::Stream& mine_;
+  Gang<C> gang_;
   int stream_;
   int head_in_team_;
+  int count_;
   bool twin_rows_ = has_twin_rows();
-  int count_ = 0;
   Cursor ahead_;  // The next step to look up.
   Place<C::kStages> place_;
   Place<C::kQueryStages> query_place_;

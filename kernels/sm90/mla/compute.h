@@ -17,16 +17,19 @@ class Computer {
 
   ATTN_DEVICE void run() {
     int index = mine_.next(p_, mine_.items.begin);
+    prefetch_queries(index);
     wait_for_prior_kernel();
     if (index < mine_.items.end) copy_queries(p_.workspace.decode_items[index]);
     while (index < mine_.items.end) {
       const Item& item = p_.workspace.decode_items[index];
+      index = mine_.next(p_, index + 1);
+      prefetch_queries(index);
       Outputs o = {};
       attend(item, o);
       RowTotal totals[2];
       add_sums(totals);
-      index = mine_.next(p_, index + 1);
       if (index < mine_.items.end) copy_queries(p_.workspace.decode_items[index]);
+      if (first_row() >= item.row_count) continue;
       RowPair(p_, item, head_of(item), first_row(), group_ * kDimV / 2, totals).store(o);
     }
   }
@@ -43,6 +46,19 @@ class Computer {
   ATTN_DEVICE int first_row() const { return mine_.first_row + 16 * warp_; }
   ATTN_DEVICE int thread() const { return warp_ * kLanes + lane_id(); }
   ATTN_DEVICE int head_of(const Item& item) const { return item.head_begin + mine_.head_in_team; }
+
+  ATTN_DEVICE void prefetch_queries(int index) const {
+    if (index >= mine_.items.end) return;
+    const Item& item = p_.workspace.decode_items[index];
+    const int row = mine_.first_row + thread() / 2;
+    if (row >= item.row_count) return;
+    const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
+    constexpr int kQuarter = 2 * kDimQk / 4;
+#pragma unroll 1
+    for (int offset = 0; offset < kQuarter; offset += 32) {
+      prefetch_line(query_bytes(p_, query, (2 * group_ + thread() % 2) * kQuarter + offset));
+    }
+  }
 
   ATTN_DEVICE void copy_queries(const Item& item) {
 #pragma unroll 1
@@ -65,6 +81,7 @@ class Computer {
     const int tiles = uniform(run.tiles);
     key_ = run.origin + group_ * kKeys;
     visible_.find<false>(p_.problem, {}, item, first_row(), item.keys);
+    visible_.start_run(run.origin);
     float scale[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {

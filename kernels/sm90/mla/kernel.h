@@ -18,6 +18,7 @@ constexpr int kThreads = 3 * kWarpgroup;
 
 ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& shared,
                            const Assignment& mine, int stage, int part) {
+  const bool alone = p.workspace.decode.rows == kBlockRows;  // No other block reads these keys.
   uint32_t parity = 1;
   for (int index = mine.next(p, mine.items.begin); index < mine.items.end;
        index = mine.next(p, index + 1)) {
@@ -26,11 +27,11 @@ ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& share
     TileLoader<LatentTile, 2, false> loader(p, maps, item, run, {stage, 2, panels_of(stage, part)});
     for (int tile = stage; tile < run.tiles; tile += 2, parity ^= 1) {
       loader.prepare();
-      // The wait for a part to come free is too short to cover a trip to memory.
-      if (mine.first_row == 0) loader.prefetch();
+      // With many rows, the time until a free part is needed is too short for a trip to memory.
+      if (!alone && mine.first_row == 0) loader.prefetch();
       wait_for_prior_kernel();
       shared.empty[stage][part].wait(parity);
-      loader.load(shared.stages[stage], shared.full[stage][part]);
+      loader.load(shared.stages[stage], shared.full[stage][part], alone);
     }
   }
 }
@@ -46,8 +47,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Header header = *p.workspace.header;
   const Assignment mine{p.workspace.team_items[team], worker % p.workspace.team_size,
                         static_cast<int>(blockIdx.x) % blocks * kBlockRows};
-  // A prefill kernel that follows would take this to mean that the prior kernel is done.
-  if (p.workspace.prefill.rows == 0) allow_next_kernel();
   if (!p.can_follow(header) || team >= header.decode_teams) {
     if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();
     return;
@@ -63,6 +62,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     shrink_registers<40>();
     load_part(p, maps, shared, mine, warp / 2, warp % 2);
+    // Not sooner, or the finish kernel's blocks would crowd onto the first SMs that come free. A
+    // prefill kernel takes this to mean that the prior kernel is done.
+    wait_for_prior_kernel();
+    allow_next_kernel();
   } else {
     grow_registers<232>();
     Computer<kType>(p, maps, shared, mine, warp - 4).run();

@@ -22,8 +22,10 @@ class Computer {
     Scores s;
     Weights w;
     Outputs o = {};
+    if (group_ == C::kGroups - 1) pass_turn();
     if (!next_work(q)) return;
     issue_scores(s, q);
+    pass_turn();
     start_rows();
     weigh_scores</*kPending=*/0>(s);
     pack_operands<C::kPvType>(w, s);
@@ -35,6 +37,7 @@ class Computer {
       }
       issue_scores(s, q);
       issue_values(o, w);
+      pass_turn();
       if (between_works) {
         const RowPair rows = end_rows();
         start_rows();
@@ -48,7 +51,9 @@ class Computer {
       has_output_ = !between_works;
       if (raised && has_output_) scale_rows(o, rescale_);
     }
+    await_turn();
     issue_values(o, w);
+    pass_turn();
     const RowPair rows = end_rows();
     await_values(o, w);
     rows.store(o);
@@ -86,6 +91,7 @@ class Computer {
   ATTN_DEVICE void start_rows() {
     const Item& item = work().item;
     visible_.find<C::kGeneral>(p_.problem, shared_.masks, item, first_row_, item.keys);
+    visible_.start_run(key_);
     float scale[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -112,10 +118,16 @@ class Computer {
     return rows;
   }
 
+  // The warpgroups take the tensor cores in turn, through named barriers from 1 on.
+  ATTN_DEVICE void pass_turn() { arrive_named(1 + (group_ + 1) % C::kGroups, 2 * kWarpgroup); }
+
+  ATTN_DEVICE void await_turn() { sync_named(1 + group_, 2 * kWarpgroup); }
+
   ATTN_DEVICE void issue_scores(Scores& s, const Queries& q) {
     const Operand q_tile(shared_.q[group_][q_place_.stage]);
     const Operand k(shared_.k[k_place_.stage]);
     shared_.k_ring.wait_full(k_place_);
+    await_turn();
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < kQkSteps; ++i) {

@@ -45,8 +45,9 @@ ATTN_DEVICE void copy_word(void* target, const void* source, bool wanted) {
 ATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // L2 is where writes meet, so this is safe even while another kernel may still write there.
-ATTN_DEVICE void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+ATTN_DEVICE void prefetch_line(const void* address, bool wanted = true) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(wanted ? 1 : 0));
 }
 
 ATTN_DEVICE void prefetch_row(const char* row, int bytes) {
@@ -57,7 +58,15 @@ ATTN_DEVICE void prefetch_row(const char* row, int bytes) {
 // Copies the box at these coordinates by TMA, and counts its bytes on `barrier`. What lies outside
 // the tensor arrives as zeros.
 ATTN_DEVICE void copy_box(uint32_t target, const CUtensorMap& map, Barrier& barrier, int x, int y,
-                          int z, int w) {
+                          int z, int w, bool read_once) {
+  if (read_once) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
+        "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(z), "r"(w), "l"(evict_first_policy())
+        : "memory");
+    return;
+  }
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
