@@ -65,6 +65,17 @@ void check_every_fp8_value(Target& target) {
   }
 }
 
+// Q, K, V and the output in the device's own FP8, each with its scales.
+void check_fp8_throughout(Target& target) {
+  for (const Scaling scaling : {Scaling::kPerTensor, Scaling::kPerHead}) {
+    Case c;
+    c.plan.q_dtype = c.plan.kv_dtype = c.plan.out_dtype = target.fp8();
+    c.layout.scaling = scaling;
+    c.requests = {{70, 100}, {1, 200}};
+    expect_right(target, c);
+  }
+}
+
 void check_random_cases(Target& target, uint64_t salt) {
   for (int i = first_seed; i < first_seed + random_cases; ++i) {
     const attn_phase phase = i % 2 == 0 ? ATTN_PHASE_DECODE : ATTN_PHASE_PREFILL;
@@ -79,6 +90,7 @@ void test_configuration(void** state) {
   Target target(emulated(configuration.device, configuration.shared_memory_bytes));
   check_every_shape(target);
   check_every_fp8_value(target);
+  check_fp8_throughout(target);
   check_random_cases(target, &configuration - kConfigurations.data());
 }
 
