@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define ATTN_HD __host__ __device__ __forceinline__
@@ -20,8 +19,10 @@
 
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define ATTN_ON_DEVICE 1
+#define ATTN_ROLLED _Pragma("unroll 1")
 #else
 #define ATTN_ON_DEVICE 0
+#define ATTN_ROLLED
 #endif
 
 namespace attn {
@@ -60,11 +61,33 @@ ATTN_HD float rough_ratio(float a, float b) {
 #endif
 }
 
-// a / b, where neither is negative and b is usually 1. A GPU takes over 100 cycles to divide.
+// a / b, for 0 <= a < 2^48 and b > 0. A GPU's integer division has branches, and this has none, so
+// that several can overlap.
 template <class T>
 ATTN_HD T divided(T a, T b) {
-  using Unsigned = std::make_unsigned_t<T>;
-  return b == 1 ? a : static_cast<T>(static_cast<Unsigned>(a) / static_cast<Unsigned>(b));
+#ifdef __CUDA_ARCH__
+  const auto divisor = static_cast<double>(b);
+  double inverse;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(divisor));
+  // It starts with 20 good bits, and this step triples them.
+  const double error = fma(-divisor, inverse, 1.0);
+  inverse = fma(inverse, fma(error, error, error), inverse);
+  return static_cast<T>((static_cast<double>(a) + 0.5) * inverse);
+#else
+  return a / b;
+#endif
+}
+
+// Makes the compiler work `value` out before this point, and not where it is first used.
+template <class T>
+ATTN_HD void settle([[maybe_unused]] T& value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
 }
 
 // Divides numbers in [0, 2^31) by a run-time constant with one multiply and one shift.

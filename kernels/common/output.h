@@ -18,12 +18,21 @@ ATTN_HD float weight_of(float x) {
 #endif
 }
 
+// A sink as it is stored. Reading one does not wait for the load.
+ATTN_HD uint32_t sink_bits(const Sinks& sinks, int q_head) {
+  if (sinks.data == nullptr) return 0;
+  return sinks.dtype == ATTN_DTYPE_BF16 ? static_cast<const uint16_t*>(sinks.data)[q_head]
+                                        : bits_of(static_cast<const float*>(sinks.data)[q_head]);
+}
+
 // -inf when there are no sinks.
+ATTN_HD float sink_from_bits(const Sinks& sinks, uint32_t bits) {
+  const float sink = float_from_bits(sinks.dtype == ATTN_DTYPE_BF16 ? bits << 16 : bits);
+  return sinks.data == nullptr ? -INFINITY : kLog2e * sink;
+}
+
 ATTN_HD float sink_log2(const Sinks& sinks, int q_head) {
-  if (sinks.data == nullptr) return -INFINITY;
-  return kLog2e * (sinks.dtype == ATTN_DTYPE_BF16
-                       ? bf16_to_float(static_cast<const uint16_t*>(sinks.data)[q_head])
-                       : static_cast<const float*>(sinks.data)[q_head]);
+  return sink_from_bits(sinks, sink_bits(sinks, q_head));
 }
 
 struct RowEnd {

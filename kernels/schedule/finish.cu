@@ -10,48 +10,49 @@ namespace {
 
 constexpr int kBlocks = 128;  // Each further 128 would add 0.15 us to every run.
 constexpr int kMaxThreads = 512;
+constexpr int kMinWays = 4;  // Where there are several.
 constexpr int kMaxWays = 32;
 constexpr int kThreadBytes = sizeof(Float4) + sizeof(float2);  // Of shared memory.
 
 // How many threads share a task's splits: more while that shortens their chains of loads and there
 // are threads to spare. It decides the order of the sum, so batch invariance fixes it.
 ATTN_DEVICE int ways_for(const RunParams& p, const Header& header, int64_t tasks) {
-  if (p.problem.batch_invariant) return 4;
-  int ways = 1;
-  while (ways < kMaxWays && header.merge_splits > 4 * ways &&
-         2 * ways * tasks <= int64_t{gridDim.x} * blockDim.x) {
+  if (p.problem.batch_invariant) return kMinWays;
+  const int64_t threads = int64_t{gridDim.x} * blockDim.x;
+  if (header.merge_splits <= 5 || kMinWays * tasks > threads) return 1;
+  int ways = kMinWays;
+  while (ways < kMaxWays && header.merge_splits > 5 * ways && 2 * ways * tasks <= threads)
     ways *= 2;
-  }
   return ways;
 }
 
 // The block's first `tasks` threads end with the blend of all that have their task.
-ATTN_DEVICE void blend_ways(Blend& blend, int tasks) {
+ATTN_DEVICE void blend_ways(Blend& blend, int tasks, int ways) {
   extern __shared__ float4 memory[];
   auto* const values = reinterpret_cast<Float4*>(memory);
   auto* const totals = reinterpret_cast<float2*>(memory + blockDim.x);
   const auto thread = static_cast<int>(threadIdx.x);
-  const auto threads = static_cast<int>(blockDim.x);
   values[thread] = blend.values;
   totals[thread] = {blend.max2, blend.sum};
   __syncthreads();  // Publishes them.
   if (thread >= tasks) return;
-  float top = -INFINITY;
-  for (int other = thread; other < threads; other += 2 * tasks) {
-    top = fmaxf(top, fmaxf(totals[other].x, totals[other + tasks].x));
-  }
-  blend = {top};
-  const auto add = [&](int other) {
-    const float weight = top == -INFINITY ? 0 : weight_of(totals[other].x - top);
-    blend.sum += weight * totals[other].y;
-    blend.add(weight, values[other]);
-  };
-  for (int other = thread; other < threads; other += 2 * tasks) {
-    add(other);
-    add(other + tasks);
+  blend = {};
+#pragma unroll 1
+  for (int way = 0; way < ways; way += kMinWays) {
+    const int first = thread + way * tasks;
+    float top = blend.max2;
+    for (int i = 0; i < kMinWays; ++i) top = fmaxf(top, totals[first + i * tasks].x);
+    blend.rebase(top);
+    for (int i = 0; i < kMinWays; ++i) {
+      const float2 total = totals[first + i * tasks];
+      const float weight = top == -INFINITY ? 0 : weight_of(total.x - top);
+      blend.sum += weight * total.y;
+      blend.add(weight, values[first + i * tasks]);
+    }
   }
 }
 
+template <bool kPrefixes>
 ATTN_DEVICE void merge_splits(const RunParams& p, const Header& header) {
   const int row_tasks = p.problem.dim_v / 4;
   const int64_t tasks = int64_t{header.merges} * header.merge_rows * row_tasks;
@@ -65,17 +66,20 @@ ATTN_DEVICE void merge_splits(const RunParams& p, const Header& header) {
     const int64_t task = lesser(wanted, tasks - 1);
     const int64_t row_index = divided<int64_t>(task, row_tasks);
     const MergeRow row(p, header, static_cast<int32_t>(row_index));
-    const int column = static_cast<int>(task - row_index * row_tasks) * 4;
-    const SplitReader splits(p, row, column, way, ways);
-    const MergeTarget target(p, row);
-    wait_for_prior_kernel();
-    Blend blend = splits.blend();
-    if (ways > 1) blend_ways(blend, block_tasks);
-    if (way == 0 && wanted < tasks && row.exists()) target.store(p, column, blend);
+    int column = static_cast<int>(task - row_index * row_tasks) * 4;
+    int stores = way == 0 && wanted < tasks && row.exists() ? 1 : 0;
+    settle(column);
+    settle(stores);
+    MergeTarget target(p, row);
+    Blend blend =
+        blend_splits<kPrefixes>(p, row, target, column, way, ways, [] { wait_for_prior_kernel(); });
+    if (ways > 1) blend_ways(blend, block_tasks, ways);
+    if (stores != 0) target.store(p, column, blend);
     if (ways > 1) __syncthreads();  // Shared memory has been read.
   }
 }
 
+template <bool kPrefixes>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     finish_kernel(const ATTN_GRID_CONSTANT RunParams p) {
   allow_next_kernel();
@@ -83,7 +87,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const auto thread = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
   const auto threads = static_cast<int>(gridDim.x * blockDim.x);
   const bool usable = p.can_follow(header);
-  if (usable) merge_splits(p, header);
+  if (usable) merge_splits<kPrefixes>(p, header);
 
   const int row_tasks = p.problem.dim_v / 4;
   const int64_t padding = usable ? padding_rows(p, header) * row_tasks : 0;
@@ -102,14 +106,17 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
 }  // namespace
 
-void load_finish_kernel() { gpu::load(finish_kernel); }
+void load_finish_kernel() {
+  gpu::load(finish_kernel<false>);
+  gpu::load(finish_kernel<true>);
+}
 
 void launch_finish(const RunParams& params, void* stream) {
   const int64_t floats = int64_t{params.workspace.partial_rows} * params.problem.dim_v;
   const bool large = params.workspace.prefill.rows > 0 || floats > (1 << 20);
   const int threads = large ? kMaxThreads : kMaxThreads / 4;
-  gpu::launch_dependent(finish_kernel, kBlocks, threads, size_t{kThreadBytes} * threads, stream,
-                        params);
+  gpu::launch_dependent(params.problem.shared_prefixes ? finish_kernel<true> : finish_kernel<false>,
+                        kBlocks, threads, size_t{kThreadBytes} * threads, stream, params);
 }
 
 }  // namespace attn

@@ -22,91 +22,101 @@ struct MergeRow {
   ATTN_HD bool exists() const { return head < merge.head_count; }
 };
 
-// Reads four columns of splits way, way + ways, ... of a row. Making one reads nothing.
+// Four columns of splits way, way + ways, ... of a row. Making one reads nothing.
 class SplitReader {
  public:
-  ATTN_HD SplitReader(const RunParams& p, const MergeRow& row, int32_t column, int32_t way,
-                      int32_t ways)
-      : lses_(p.workspace.partial_lse),
-        values_(p.workspace.partial_out + column),
-        width_(p.problem.dim_v),
-        ways_(ways),
-        own_(share_of(row.merge.own, row, way)),
-        prefix_(share_of(row.merge.prefix, row, way)) {}
+  ATTN_HD SplitReader(const RunParams& p, const MergeRow& row, const Splits& splits, int32_t column,
+                      int32_t way, int32_t ways)
+      : ways_(ways),
+        left_(row.exists() ? splits.count - way : 0),
+        first_(splits.first + way * splits.split_stride + row.head * splits.head_stride + row.row),
+        step_(ways * splits.split_stride),
+        column_(column) {
+    settle(left_);
+    settle(first_);
+    settle(step_);
+  }
 
-  // Blends them in order, with a batch of loads in flight at a time.
-  ATTN_HD Blend blend() const {
-    Blend blend;
-    for (Share share = own_, next = prefix_; share.left > 0 || next.left > 0;) {
-      if (share.left <= 0) {
-        share = next;
-        next.left = 0;
+  // Adds them in order, with a batch of loads in flight at a time.
+  ATTN_HD void add_to(Blend& blend, const RunParams& p) const {
+    const float* const columns = p.workspace.partial_out + column_;
+    const auto width = static_cast<uint32_t>(p.problem.dim_v);
+    uint32_t partial = first_;
+    ATTN_ROLLED
+    for (int32_t left = left_; left > 0; left -= kBatch * ways_, partial += kBatch * step_) {
+      float lse2[kBatch];
+      Float4 values[kBatch];
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t split = i * ways_ < left ? partial + i * step_ : partial;
+        values[i] = load_as<Float4>(columns + uint64_t{split} * width);
+        lse2[i] = p.workspace.partial_lse[split];
       }
-      add_batch(blend, share);
+      for (int i = 1; i < kBatch; ++i) lse2[i] = i * ways_ < left ? lse2[i] : -INFINITY;
+      float top = blend.max2;
+      for (const float lse : lse2) top = fmaxf(top, lse);
+      blend.rebase(top);
+      for (int i = 0; i < kBatch; ++i) {
+        const float weight = lse2[i] == -INFINITY ? 0 : weight_of(lse2[i] - top);
+        blend.sum += weight;
+        blend.add(weight, values[i]);
+      }
     }
-    return blend;
   }
 
  private:
   static constexpr int kBatch = 5;
 
-  struct Share {
-    int32_t partial;
-    int32_t step;
-    int32_t left;  // Splits from this one on, those of other ways included.
-  };
-
-  ATTN_HD Share share_of(const Splits& splits, const MergeRow& row, int32_t way) const {
-    return {splits.first + way * splits.split_stride + row.head * splits.head_stride + row.row,
-            ways_ * splits.split_stride, row.exists() ? splits.count - way : 0};
-  }
-
-  ATTN_HD void add_batch(Blend& blend, Share& share) const {
-    float lse2[kBatch];
-    Float4 values[kBatch];
-    for (int i = 0; i < kBatch; ++i, share.left -= ways_) {
-      lse2[i] = share.left > 0 ? lses_[share.partial] : -INFINITY;
-      values[i] =
-          share.left > 0 ? load_as<Float4>(values_ + int64_t{share.partial} * width_) : Float4{};
-      if (share.left > ways_) share.partial += share.step;
-    }
-    float top = blend.max2;
-    for (const float lse : lse2) top = fmaxf(top, lse);
-    blend.rebase(top);
-    for (int i = 0; i < kBatch; ++i) {
-      const float weight = lse2[i] == -INFINITY ? 0 : weight_of(lse2[i] - top);
-      blend.sum += weight;
-      blend.add(weight, values[i]);
-    }
-  }
-
-  const float* lses_;
-  const float* values_;
-  int32_t width_;
   int32_t ways_;
-  Share own_;
-  Share prefix_;
+  int32_t left_;    // Splits from its first on, those of other ways included.
+  uint32_t first_;  // Partial rows.
+  uint32_t step_;
+  int32_t column_;
 };
 
 // Where a merged row goes. Making one reads nothing.
 class MergeTarget {
  public:
-  ATTN_HD MergeTarget(const RunParams& p, const MergeRow& row)
-      : query_(query_row(p.problem, row.merge.q_begin, row.merge.head_begin + row.head,
-                         row.merge.row_begin + row.row)),
-        values_(p.out.values.at(query_.token, query_.head)) {}
+  ATTN_HD MergeTarget(const RunParams& p, const MergeRow& row) {
+    const QueryRow query = query_row(p.problem, row.merge.q_begin, row.merge.head_begin + row.head,
+                                     row.merge.row_begin + row.row);
+    head_ = row.exists() ? query.head : 0;
+    values_ = p.out.values.at(query.token, query.head);
+    lse_ = p.out.lse ? p.out.lse.at<float>(query.token, query.head) : nullptr;
+    settle(values_);
+    settle(lse_);
+  }
+
+  ATTN_HD void read_constants(const RunParams& p) {
+    sink_ = sink_bits(p.out.sinks, head_);
+    scale_ = p.out.scale[head_];
+  }
 
   ATTN_HD void store(const RunParams& p, int32_t column, const Blend& blend) const {
-    const RowEnd end = end_row(blend.max2, blend.sum, sink_log2(p.out.sinks, query_.head));
-    store4(values_, p.out.dtype, column,
-           blend.scaled(rough_ratio(end.factor, p.out.scale[query_.head])));
-    if (column == 0 && p.out.lse) *p.out.lse.at<float>(query_.token, query_.head) = end.lse2 * kLn2;
+    const RowEnd end = end_row(blend.max2, blend.sum, sink_from_bits(p.out.sinks, sink_));
+    if (column == 0 && lse_ != nullptr) *lse_ = end.lse2 * kLn2;
+    store4(values_, p.out.dtype, column, blend.scaled(rough_ratio(end.factor, scale_)));
   }
 
  private:
-  QueryRow query_;
+  int32_t head_;
   char* values_;
+  float* lse_;
+  uint32_t sink_ = 0;
+  float scale_ = 1;
 };
+
+// Blends one way's share of a row's splits. `wait` returns when they may be read.
+template <bool kPrefixes, class Wait>
+ATTN_HD Blend blend_splits(const RunParams& p, const MergeRow& row, MergeTarget& target,
+                           int32_t column, int32_t way, int32_t ways, Wait wait) {
+  const SplitReader own(p, row, row.merge.own, column, way, ways);
+  wait();
+  target.read_constants(p);
+  Blend blend;
+  own.add_to(blend, p);
+  if (kPrefixes) SplitReader(p, row, row.merge.prefix, column, way, ways).add_to(blend, p);
+  return blend;
+}
 
 ATTN_HD int64_t padding_rows(const RunParams& p, const Header& header) {
   return p.keep_padding ? 0 : int64_t{p.num_tokens - header.token_end} * p.problem.q_heads;

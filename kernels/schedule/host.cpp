@@ -45,8 +45,9 @@ void finish_on_host(const RunParams& params) {
   for (int32_t index = 0; index < header.merges * header.merge_rows; ++index) {
     const MergeRow row(params, header, index);
     for (int32_t column = 0; row.exists() && column < params.problem.dim_v; column += 4) {
-      MergeTarget(params, row)
-          .store(params, column, SplitReader(params, row, column, 0, 1).blend());
+      MergeTarget target(params, row);
+      const Blend blend = blend_splits<true>(params, row, target, column, 0, 1, [] {});
+      target.store(params, column, blend);
     }
   }
   for (int64_t row = 0; row < padding_rows(params, header); ++row) {

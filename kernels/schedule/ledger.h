@@ -71,14 +71,17 @@ struct Tally {
 // How many of the first `count` integers pass `test`, which holds up to some point and then fails.
 template <class Test>
 ATTN_HD int32_t count_while(int32_t count, Test test) {
+  // Three tests at a time, which a GPU overlaps.
   int32_t low = 0;
-  while (low < count) {
-    const int32_t middle = (low + count) / 2;
-    if (test(middle)) {
-      low = middle + 1;
-    } else {
-      count = middle;
+  while (count > 0) {
+    const int32_t step = (count + 3) / 4;
+    int32_t passed = 0;
+    for (int32_t i = 1; i < 4; ++i) {
+      passed += static_cast<int32_t>(i * step <= count) &
+                static_cast<int32_t>(test(low + lesser(i * step, count) - 1));
     }
+    low += passed * step;
+    count = passed == 3 ? count - 3 * step : lesser(step - 1, count - passed * step);
   }
   return low;
 }

@@ -34,15 +34,12 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledge
   const Workspace& ws = p.workspace;
   // A thread that seldom has items to write.
   const bool writes_header = thread_from_middle(block) == block.threads() - 1;
-  Header& header = *ws.header;
-  if (writes_header) {
-    tally = {};
-    header = {.signature = ws.signature,
-              .token_end = -1,
-              .num_requests = p.num_requests,
-              .q_offsets = p.q_offsets,
-              .masks = p.masks};
-  }
+  Header header{.signature = ws.signature,
+                .token_end = -1,
+                .num_requests = p.num_requests,
+                .q_offsets = p.q_offsets,
+                .masks = p.masks};
+  if (writes_header) tally = {};
   block.sync();
   int64_t token_end = 0;
   if (p.num_requests == 0 && p.q_offsets) token_end = p.q_offsets[0];
@@ -52,9 +49,10 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledge
   block.sync();
 
   // Unsound offsets may overlap, and then no capacity bounds the work.
-  if (tally.unsound_offsets != 0) return;
-  if (token_end < 0 || token_end > p.problem.max_tokens) {
-    if (writes_header) report_fault(p.status, ATTN_FAULT_OFFSETS, 0);
+  const bool bad_end = token_end < 0 || token_end > p.problem.max_tokens;
+  if (tally.unsound_offsets != 0 || bad_end) {
+    if (writes_header) *ws.header = header;
+    if (writes_header && bad_end) report_fault(p.status, ATTN_FAULT_OFFSETS, 0);
     return;
   }
   if (!p.problem.paged && !p.kv_offsets) pack_keys(block, p, ledger);
@@ -69,11 +67,8 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledge
   if (!prefill.empty()) {
     const bool side_by_side = decode.nanoseconds() > 0 && prefill.nanoseconds() > 0;
     const int32_t taken = side_by_side ? teams * ws.team_size : 0;
-    const int32_t items = prefill.place(block, greater(ws.prefill.workers - taken, 1));
-    if (writes_header) {
-      header.prefill_items = items;
-      header.section_heads = prefill.section_heads();
-    }
+    header.prefill_items = prefill.place(block, greater(ws.prefill.workers - taken, 1));
+    if (writes_header) header.section_heads = prefill.section_heads();
     prefill.write_items(block, tally);
   }
   decode.write_items(block, tally);
@@ -84,6 +79,7 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledge
   header.merges = tally.merges;
   header.merge_rows = tally.merge_rows;
   header.merge_splits = tally.merge_splits;
+  *ws.header = header;
 }
 
 }  // namespace attn

@@ -69,7 +69,6 @@ ATTN_HD Range granules_of(Range keys, const Divisor& granule) {
 
 // Part `part` of `parts` near-equal ones.
 ATTN_HD Range even_split(Range keys, const Divisor& granule, int32_t part, int32_t parts) {
-  if (parts == 1) return keys;
   const Range all = granules_of(keys, granule);
   const int32_t share = divided(all.size(), parts);
   const int32_t extra = all.size() - share * parts;

@@ -35,9 +35,12 @@ struct GpuBlock {
       if (warp < warps) before = scan_warp(i < count ? weigh(i) : Sums{});
       sync();  // Publishes warp_sums.
 #pragma unroll 1
-      for (int w = 0; w < warps; ++w) {
-        if (w == warp) before += total;
-        total += warp_sums[w];
+      for (int low = 0; low < warps; low += 4) {
+#pragma unroll
+        for (int w = low; w < low + 4; ++w) {
+          if (w == warp) before += total;
+          if (w < warps) total += warp_sums[w];
+        }
       }
       if (i < count) place(i, before);
       sync();  // All have read warp_sums, and placed their own.
@@ -49,7 +52,7 @@ struct GpuBlock {
   ATTN_DEVICE Sums scan_warp(const Sums& own) const {
     const int lane = thread() % kLanes;
     Sums sums = own;
-#pragma unroll 1
+#pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2) {
       const Sums lower{from_lane(static_cast<long long>(sums.large), lane - distance),
                        from_lane(sums.first, lane - distance),
@@ -80,7 +83,7 @@ ATTN_DEVICE ScheduleParams as_plain(ScheduleParams p) {
 }
 
 template <bool kPlain>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     schedule_kernel(const ATTN_GRID_CONSTANT ScheduleParams p) {
   // Bytes, since clang refuses shared memory of a type that has initialisers.
   alignas(Entry) __shared__ char ledger_bytes[kSharedEntries * sizeof(Entry)];

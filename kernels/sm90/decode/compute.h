@@ -54,6 +54,7 @@ class Computer {
       if ((keys_left -= gang_.step_keys()) <= 0) break;
       release(warp_);
     }
+    shared_.query_rings[gang_.query_ring()].release(query_place_);
     finish(item);  // In the last stage, which is released only now.
     release(warp_);
     place_.advance();
@@ -86,10 +87,20 @@ class Computer {
     visible_.find<kGeneral>(p_.problem, shared_.masks, item, first_row(), {0, INT32_MAX});
 #pragma unroll
     for (int i = 0; i < C::kDim / 2; ++i) o_[i] = 0;
-    shared_.query_rings[gang_.index].wait_full(query_place_);
-    queries_.load(shared_.queries[query_place_.stage] + gang_.query_row() + first_row(),
-                  item.row_count - first_row(), p_.problem.q_dtype);
-    shared_.query_rings[gang_.index].release(query_place_);
+    shared_.query_rings[gang_.query_ring()].wait_full(query_place_);
+    auto* const rows = shared_.queries[query_place_.stage] + gang_.query_row();
+    // Rows past the last repeat it.
+    const int row = lesser(first_row() + lane_id() % 16, item.row_count - 1);
+    queries_ = shared_address(rows[row]) + lane_id() / 16 * kChunk;
+    if constexpr (C::kFp8) {
+      float* const units = shared_.query_units + gang_.query_row();
+#pragma unroll 1
+      for (int r = gang_.rank; r < item.row_count; r += gang_.size) {
+        units[r] = convert_query<C>(rows[r], p_.problem.q_dtype);
+      }
+      sync_gang();  // Publishes the converted rows.
+      unit_ = units[lesser(lane_id(), item.row_count - 1)];
+    }
     float scale[2];
     row_scales(scale);
 #pragma unroll
@@ -101,7 +112,7 @@ class Computer {
   ATTN_DEVICE void row_scales(float (&scale)[2]) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h)
-      scale[h] = from_lane(score_scale_, first_row() + lane_id() / 4 + 8 * h) * queries_.unit(h);
+      scale[h] = from_lane(score_scale_ * unit_, first_row() + lane_id() / 4 + 8 * h);
   }
 
   ATTN_DEVICE void attend(const Item& item, int stream) {
@@ -110,7 +121,7 @@ class Computer {
     if (__all_sync(kAllLanes, key < 0)) return;
     const uint32_t k_tile = shared_address(shared_.stages[stream][place_.stage].k);
     float s[C::kTileKeys / 2];
-    queries_.multiply(s, k_tile);
+    find_scores<C>(s, queries_, k_tile);
 
     const auto key_of = [keys](int column) { return keys[column]; };
     const ScoreOptions options{p_, shared_.masks, item, head_of(item), first_row()};
@@ -152,7 +163,8 @@ class Computer {
     }
     // The last warps take the first sums, as they have had the fewest keys.
     int first = (gang_.size - 1 - gang_.rank) * kLanes;
-    Sum sum = plan_sum(item, first + lane_id());
+    Sum sum;
+    if (first < rows * kRowSums) sum = plan_sum(item, first + lane_id());
     sync_gang();  // All have spilled.
     while (first < rows * kRowSums) {
       store_sum(sum);
@@ -162,29 +174,29 @@ class Computer {
     sync_gang();  // All have read what the others spilled.
   }
 
-  // Four values of a row, to be added up over the warps.
+  // Four values in each half of a row, to be added up over the warps.
   struct Sum {
     int row;
     int column;
-    bool exists;
+    int width;  // Of the row, or 0 for a lane with nothing to do.
     float sink2;
     float scale;
     RowTarget target;
   };
-  static constexpr int kRowSums = C::kDim / 4;
+  static constexpr int kRowSums = C::kDim / 8;
 
   ATTN_DEVICE Sum plan_sum(const Item& item, unsigned index) const {
     const int row = lesser<int>(index / kRowSums, item.row_count - 1);
     const int column = static_cast<int>(index % kRowSums * 4);
-    const bool exists = index < item.row_count * kRowSums && column < p_.problem.dim_v;
+    const int width = index < item.row_count * kRowSums ? p_.problem.dim_v : 0;
     if (item.partial >= 0) {
-      return {row,       column,       exists,
+      return {row,       column,       width,
               -INFINITY, value_scale_, partial_target(p_, item, head_of(item), row)};
     }
     const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
     return {row,
             column,
-            exists,
+            width,
             from_lane(sink2_, row),
             __fdividef(value_scale_, from_lane(out_scale_, row)),
             output_target(p_, query)};
@@ -200,20 +212,24 @@ class Computer {
           warp < gang_.size ? shared_.totals[first_warp + warp][sum.row] : RowTotal{-INFINITY, 0};
       top = fmaxf(top, totals[warp].base2);
     }
-    Blend blend{top};
+    Blend low{top};
+    Blend high{top};
     const int index = scratch_index<C>(sum.row % kTileRows, sum.column);
 #pragma unroll
     for (int warp = 0; warp < C::kStreams; ++warp) {
       const bool saw = totals[warp].base2 != -INFINITY;
       const float weight = saw ? weight_of(totals[warp].base2 - top) : 0;
-      blend.sum += weight * totals[warp].sum;
-      blend.add(weight, saw ? load_as<Float4>(scratch(first_warp + warp) + index) : Float4{});
+      const float* values = scratch(first_warp + warp) + index;
+      low.sum += weight * totals[warp].sum;
+      low.add(weight, saw ? load_as<Float4>(values) : Float4{});
+      high.add(weight, saw ? load_as<Float4>(values + C::kDim / 2) : Float4{});
     }
 
-    const RowEnd end = end_row(top, blend.sum, sum.sink2);
-    if (!sum.exists) return;
-    store4(sum.target.values, sum.target.dtype, sum.column, blend.scaled(end.factor * sum.scale));
-    if (sum.column == 0) sum.target.store_lse(end.lse2);
+    const RowEnd end = end_row(top, low.sum, sum.sink2);
+    const float factor = end.factor * sum.scale;
+    if (sum.column == 0 && sum.width > 0) sum.target.store_lse(end.lse2);
+    sum.target.store(sum.column, sum.width, low.scaled(factor));
+    sum.target.store(sum.column + C::kDim / 2, sum.width, high.scaled(factor));
   }
 
   const RunParams& p_;
@@ -231,8 +247,9 @@ class Computer {
   float value_scale_ = 0;
   float out_scale_ = 0;
   float sink2_ = 0;
+  float unit_ = 1;  // Of a converted query.
 
-  Queries<C> queries_;
+  uint32_t queries_ = 0;
   VisibleKeys visible_;
   Softmax softmax_;
   float o_[C::kDim / 2];

@@ -9,7 +9,7 @@
 
 namespace attn::sm90::decode {
 
-constexpr int kRoundItems = 26;
+constexpr int kRoundItems = 24;
 constexpr int kStageReaders = 2;  // A warp that reads a stage alone releases it twice.
 
 // kDim is the padded head size.
@@ -77,6 +77,7 @@ struct Gang {
         rank(stream - index * size) {}
 
   ATTN_DEVICE int step_keys() const { return size * C::kTileKeys; }
+  ATTN_DEVICE int query_ring() const { return count - 1 + index; }
   // Where its queries start in a stage of them.
   ATTN_DEVICE int query_row() const { return index * kTileRows; }
 };
@@ -101,9 +102,10 @@ struct Shared {
 
   Stage stages[C::kStreams][C::kStages];
   alignas(16) char queries[C::kQueryStages][C::kRows][C::kQueryPitch];
+  float query_units[C::kRows];
   RowTotal totals[C::kStreams][C::kRows];
   Stream streams[C::kStreams];
-  Ring<C::kQueryStages> query_rings[2];  // Of each gang.
+  Ring<C::kQueryStages> query_rings[3];  // For one gang, and for each of two.
 
   int unread;
   int gangs;

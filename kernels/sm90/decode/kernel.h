@@ -43,6 +43,7 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
   // Where each team has one item, it is this one. Guessing saves a trip to memory.
   const int guess = 2 * team + 1;
   Item item = ws.decode_items[guess];
+  init_barriers(shared, warp);
   shared.unread = touch_parameters(p);
 
   // A prefill kernel with work takes its start to mean that the prior kernel is done.
@@ -52,11 +53,11 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
     if (team + head_in_team == 0 && threadIdx.x == 0) wait_for_prior_kernel();
     return;
   }
-  if (warp == 0) {
+  if (warp == C::kStreams) {
     if (items.begin != guess || items.size() > 1) {
       item = ws.decode_items[lesser(items.begin + lane_id(), items.end - 1)];
     }
-    set_up_round(p, shared, item, lesser(items.size(), kRoundItems));
+    list_items(p, shared, item, lesser(items.size(), kRoundItems));
     shared.masks = header.masks;
   }
 

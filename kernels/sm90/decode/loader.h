@@ -35,7 +35,10 @@ class Loader {
         if (!waited) {
           prefetch(row);
           wait_for_prior_kernel();
-          if (kSparse && look_up_first_lap(/*guess=*/false)) row = find_row(i);
+          if (kSparse && !guessed_right()) {
+            look_up_first_lap(/*guess=*/false);
+            row = find_row(i);
+          }
           waited = true;
         }
         if (keys_left == item.keys.size()) load_queries(item);
@@ -82,11 +85,14 @@ class Loader {
       blocks_item_ = item_index;
       blocks_begin_ = entry_of(first);
       // Past L1, which would keep what a guess has read.
-      block_ = __ldcg(selected_blocks(p_, item, head_of(item)) +
-                      lesser(blocks_begin_ + lane_id(), problem.top_k - 1));
+      block_address_ = selected_blocks(p_, item, head_of(item)) +
+                       lesser(blocks_begin_ + lane_id(), problem.top_k - 1);
+      block_ = __ldcg(block_address_);
+      ++block_loads_;
+      if (guess) block_ = greater(block_, -1);  // A guess reports no fault.
     }
     const int block = from_lane(block_, entry_of(index) - blocks_begin_);
-    return selected_key(p_, item, item.stored, guess ? greater(block, -1) : block, index);
+    return selected_key(p_, item, item.stored, block, index);
   }
 
   // This lane's key in this stream's tile at ahead_, or -1.
@@ -98,16 +104,15 @@ class Loader {
     return index < ahead_.keys.end && lane_id() < C::kTileKeys ? key : -1;
   }
 
-  // Starts to fetch the page table entry of a key at ahead_, unless it is `known`, and moves on.
-  ATTN_DEVICE void look_up(int stage, int key, bool known) {
-#pragma unroll
-    for (int n = 1; n < C::kStages; ++n) next_keys_[n - 1] = next_keys_[n];
-    next_keys_[C::kStages - 1] = key;
-
-    const TableRow table = shared_.table_rows[lesser(ahead_.item, count_ - 1)];
+  // Starts to fetch the page table entry of a key at ahead_, and moves on.
+  ATTN_DEVICE void look_up(int stage, bool guess = false) {
+    const int key = ahead_.item < count_ ? key_ahead(guess) : -1;
+    queue_key(key);
+    if (ahead_.item == count_) return;
+    const TableRow table = shared_.table_rows[ahead_.item];
     int64_t* page = &mine_.next_pages[stage][lane_id() % C::kTileKeys];
     const int column = p_.problem.page_size.quotient(key);
-    const bool wanted = key >= 0 && !known;
+    const bool wanted = key >= 0;
     const bool fetched = wanted && column < table.size && p_.problem.paged;
     const char* entry = table_entry(table.begin + column);
     if (wanted && !fetched) *page = column < table.size ? 0 : -1;
@@ -116,25 +121,26 @@ class Loader {
     advance(ahead_);
   }
 
-  ATTN_DEVICE void look_up(int stage) { look_up(stage, key_ahead(false), false); }
-
   // The prior kernel writes no page tables, but may still be writing block indices. What they hold
-  // until then is only a guess at what to prefetch. Returns whether any key differs from the guess.
-  ATTN_DEVICE bool look_up_first_lap(bool guess) {
+  // until then is only a guess at what to prefetch.
+  ATTN_DEVICE void look_up_first_lap(bool guess) {
     __syncwarp();  // Lets the compiler keep what follows in uniform registers.
     blocks_item_ = -1;
     ahead_ = first_step();
-    Place<C::kStages> place = place_;
-    bool differs = false;
 #pragma unroll 1
-    for (int n = 0; n < C::kStages; ++n, place.advance()) {
-      const int key = key_ahead(guess);
-      const bool known = kSparse && !guess && key == next_keys_[0];
-      differs |= !known;
-      look_up(place.stage, key, known);
-    }
+    for (int stage = 0; stage < C::kStages; ++stage) look_up(stage, guess);
     wait_for_copies();
-    return __any_sync(kAllLanes, differs);
+  }
+
+  ATTN_DEVICE bool guessed_right() const {
+    if (block_loads_ != 1) return block_loads_ == 0;
+    return __all_sync(kAllLanes, __ldcg(block_address_) == block_);
+  }
+
+  ATTN_DEVICE void queue_key(int key) {
+#pragma unroll
+    for (int n = 1; n < C::kStages; ++n) next_keys_[n - 1] = next_keys_[n];
+    next_keys_[C::kStages - 1] = key;
   }
 
   ATTN_DEVICE const char* table_entry(int64_t index) const {
@@ -173,7 +179,7 @@ class Loader {
   // Each stream copies four rows at a time, as they are. The last streams start, as they have the
   // fewest keys.
   ATTN_DEVICE void load_queries(const Item& item) {
-    shared_.query_rings[gang_.index].wait_empty(query_place_);
+    shared_.query_rings[gang_.query_ring()].wait_empty(query_place_);
     const int bytes = p_.problem.dim_qk * dtype_bytes(p_.problem.q_dtype);
 #pragma unroll 1
     for (int first_row = 4 * (gang_.size - 1 - gang_.rank); first_row < item.row_count;
@@ -190,7 +196,7 @@ class Loader {
                    offset < bytes);
       }
     }
-    shared_.query_rings[gang_.index].full[query_place_.stage].arrive_after_copies();
+    shared_.query_rings[gang_.query_ring()].full[query_place_.stage].arrive_after_copies();
     query_place_.advance();
   }
 
@@ -280,6 +286,8 @@ class Loader {
   int blocks_item_ = -1;
   int blocks_begin_ = 0;
   int block_ = 0;
+  const int32_t* block_address_ = nullptr;
+  int block_loads_ = 0;
 };
 
 }  // namespace attn::sm90::decode

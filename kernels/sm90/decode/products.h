@@ -10,93 +10,70 @@
 
 namespace attn::sm90::decode {
 
+// Rewrites a row of queries as fp16 in the permuted order, in place. Returns what its scores must
+// be multiplied by.
 template <class C>
-class Queries {
- public:
-  // Reads the first `count` rows at `rows`. The others repeat the last.
-  ATTN_DEVICE void load(const char (*rows)[C::kQueryPitch], int count, attn_dtype dtype) {
-    if constexpr (!C::kFp8) {
-      const uint32_t address =
-          shared_address(rows[lesser(lane_id() % 16, count - 1)]) + lane_id() / 16 * kChunk;
+ATTN_DEVICE float convert_query(char* row, attn_dtype dtype) {
+  constexpr int kParts = ceil_div(C::kDim, 4 * kLanes);
+  const auto column = [](int part) { return 4 * (part * kLanes + lane_id()) % C::kDim; };
+  Float4 q[kParts];
+  float top = 0;
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) load_tiles(operands_[step], address + step * 32);
-    } else if (dtype == ATTN_DTYPE_BF16) {
-      load_as_fp16<ATTN_DTYPE_BF16>(rows, count);
-    } else if (dtype == ATTN_DTYPE_F16) {
-      load_as_fp16<ATTN_DTYPE_F16>(rows, count);
-    } else {
-      load_as_fp16<ATTN_DTYPE_E4M3>(rows, count);
-    }
+  for (int i = 0; i < kParts; ++i) {
+    q[i] = dtype == ATTN_DTYPE_BF16  ? load4(row, ATTN_DTYPE_BF16, column(i))
+           : dtype == ATTN_DTYPE_F16 ? load4(row, ATTN_DTYPE_F16, column(i))
+                                     : load4(row, ATTN_DTYPE_E4M3, column(i));
+    top =
+        fmaxf(top, fmaxf(fmaxf(fabsf(q[i].x), fabsf(q[i].y)), fmaxf(fabsf(q[i].z), fabsf(q[i].w))));
   }
+  const float gain = fp16_gain(float_from_bits(__reduce_max_sync(kAllLanes, bits_of(top))));
+  __syncwarp();  // The whole row has been read.
+#pragma unroll
+  for (int i = 0; i < kParts; ++i) {
+    if (4 * lane_id() >= C::kDim) continue;
+    char* pairs = row + column(i) / 16 * 32 + lane_id() % 4 * 4;
+    store_as(pairs, pack<ATTN_DTYPE_F16>(q[i].x * gain, q[i].y * gain));
+    store_as(pairs + kChunk, pack<ATTN_DTYPE_F16>(q[i].z * gain, q[i].w * gain));
+  }
+  return __fdividef(1, gain);
+}
 
-  // What the scores of half h must be multiplied by.
-  ATTN_DEVICE float unit(int h) const { return C::kFp8 ? unit_[h] : 1.0F; }
-
-  ATTN_DEVICE void multiply(float (&s)[C::kTileKeys / 2], uint32_t k_tile) const {
-    // With few keys, odd steps go to a second accumulator, so that fewer wait on each other.
-    constexpr bool kTwoChains = C::kTileKeys == 16;
-    const typename C::Spot spot(k_tile, lane_id() % 8, lane_id() / 8);
-    float odd[C::kTileKeys / 2] = {};
+// `queries` is this lane's address for ldmatrix. Reading them for every tile spares 32 registers.
+template <class C>
+ATTN_DEVICE void find_scores(float (&s)[C::kTileKeys / 2], uint32_t queries, uint32_t k_tile) {
+  // With few keys, odd steps go to a second accumulator, so that fewer wait on each other.
+  constexpr bool kTwoChains = C::kTileKeys == 16;
+  constexpr int kSteps = C::kFp8 ? 4 : 2;  // In four chunks of K.
+  const typename C::Spot spot(k_tile, lane_id() % 8, lane_id() / 8);
+  float odd[C::kTileKeys / 2] = {};
 #pragma unroll
-    for (int i = 0; i < C::kTileKeys / 2; ++i) s[i] = 0;
+  for (int i = 0; i < C::kTileKeys / 2; ++i) s[i] = 0;
 #pragma unroll
-    for (int chunk = 0; chunk < C::kRowBytes / kChunk; chunk += 4) {
+  for (int chunk = 0; chunk < C::kRowBytes / kChunk; chunk += 4) {
+    uint32_t q[kSteps][4];
 #pragma unroll
-      for (int j = 0; j < C::kTileKeys / 8; ++j) {
-        uint32_t k[4];
-        load_tiles(k, spot.plus(8 * j, chunk));
-        if constexpr (C::kFp8) {
+    for (int i = 0; i < kSteps; ++i) load_tiles(q[i], queries + (chunk / 4 * kSteps + i) * 32);
 #pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const uint2 wide = widen(k[i]);
-            mma<C::kMathType>(s + 4 * j, operands_[chunk + i], wide.x, wide.y);
-          }
-        } else {
-          mma<C::kMathType>(s + 4 * j, operands_[chunk / 2], k[0], k[1]);
-          mma<C::kMathType>((kTwoChains ? odd : s) + 4 * j, operands_[chunk / 2 + 1], k[2], k[3]);
+    for (int j = 0; j < C::kTileKeys / 8; ++j) {
+      uint32_t k[4];
+      load_tiles(k, spot.plus(8 * j, chunk));
+      if constexpr (C::kFp8) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const uint2 wide = widen(k[i]);
+          mma<C::kMathType>(s + 4 * j, q[i], wide.x, wide.y);
         }
-      }
-    }
-    if constexpr (kTwoChains) {
-#pragma unroll
-      for (int i = 0; i < C::kTileKeys / 2; ++i) s[i] += odd[i];
-    }
-  }
-
- private:
-  static constexpr int kSteps = C::kDim / 16;
-
-  template <attn_dtype kType>
-  ATTN_DEVICE void load_as_fp16(const char (*rows)[C::kQueryPitch], int count) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const char* row = rows[lesser(lane_id() / 4 + 8 * h, count - 1)];
-      const auto values = [&](int step) {
-        return load4(row, kType, 16 * step + lane_id() % 4 * 4);
-      };
-      float gain = 1;
-      if constexpr (kType == ATTN_DTYPE_BF16) {
-        float top = 0;
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          const Float4 q = values(step);
-          top = fmaxf(top, fmaxf(fmaxf(fabsf(q.x), fabsf(q.y)), fmaxf(fabsf(q.z), fabsf(q.w))));
-        }
-        gain = fp16_gain(row_max(top));
-      }
-      unit_[h] = __fdividef(1, gain);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const Float4 q = values(step);
-        operands_[step][h] = pack<ATTN_DTYPE_F16>(q.x * gain, q.y * gain);
-        operands_[step][2 + h] = pack<ATTN_DTYPE_F16>(q.z * gain, q.w * gain);
+      } else {
+        mma<C::kMathType>(s + 4 * j, q[0], k[0], k[1]);
+        mma<C::kMathType>((kTwoChains ? odd : s) + 4 * j, q[1], k[2], k[3]);
       }
     }
   }
-
-  uint32_t operands_[kSteps][4];
-  float unit_[2];
-};
+  if constexpr (kTwoChains) {
+#pragma unroll
+    for (int i = 0; i < C::kTileKeys / 2; ++i) s[i] += odd[i];
+  }
+}
 
 template <class C>
 ATTN_DEVICE void add_values(float (&o)[C::kDim / 2], const float (&weights)[C::kTileKeys / 2],

@@ -17,35 +17,49 @@ ATTN_DEVICE bool suits_two_gangs(const RunParams& p, const Item& item, int count
           (count == 2 && from_lane(item.keys.size(), 0) == from_lane(item.keys.size(), 1)));
 }
 
-// One warp calls it with an item in each of its first `count` lanes, while the barriers are idle.
+// mbarrier.init takes one lane at a time, so each warp prepares the barriers of one ring.
+template <class C, class Prepare>
+ATTN_DEVICE void for_own_ring(Shared<C>& shared, int warp, Prepare prepare) {
+  if (!elect_one()) return;
+  const int index = warp - C::kStreams - 1;
+  if (warp < C::kStreams) {
+    prepare(shared.streams[warp].ring, kLanes + 1, kStageReaders);
+  } else if (index >= 0 && index < 3) {
+    const int streams = index == 0 ? C::kStreams : C::kStreams / 2;
+    prepare(shared.query_rings[index], streams * kLanes, streams);
+  }
+}
+
 template <class C>
-ATTN_DEVICE void set_up_round(const RunParams& p, Shared<C>& shared, const Item& item, int count) {
-  const int lane = lane_id();
-  const Gang<C> gang(suits_two_gangs<C>(p, item, count) ? 2 : 1, 0);
-  if (lane < C::kStreams) shared.streams[lane].ring.init(kLanes + 1, kStageReaders);
-  if (lane < gang.count) shared.query_rings[lane].init(gang.size * kLanes, gang.size);
-  shared.gangs = gang.count;
-  if (lane >= count) return;
-  shared.items[lane] = item;
-  shared.table_rows[lane] = table_row(p, item);
+ATTN_DEVICE void init_barriers(Shared<C>& shared, int warp) {
+  for_own_ring(shared, warp,
+               [](auto& ring, int producers, int consumers) { ring.init(producers, consumers); });
+}
+
+// Warp kStreams calls it with an item in each of its first `count` lanes.
+template <class C>
+ATTN_DEVICE void list_items(const RunParams& p, Shared<C>& shared, const Item& item, int count) {
+  shared.gangs = count > 1 && suits_two_gangs<C>(p, item, count) ? 2 : 1;
+  if (lane_id() >= count) return;
+  shared.items[lane_id()] = item;
+  shared.table_rows[lane_id()] = table_row(p, item);
 }
 
 // Calls `serve` with the number of items in each round. The first is already set up.
-template <class C, bool kSetsUp, class Serve>
+template <class C, bool kLists, class Serve>
 ATTN_DEVICE void for_each_round(const RunParams& p, Shared<C>& shared, Range items, Serve serve) {
   for (;;) {
-    sync_named(0, C::kThreads);  // Publishes the round.
+    sync_named(0, C::kThreads);  // Publishes the round's items and barriers.
     serve(lesser(items.size(), kRoundItems));
     items.begin += kRoundItems;
     if (items.empty()) return;
-    sync_named(0, C::kThreads);  // Everyone is done with it.
-    if (!kSetsUp || warp_id() != C::kStreams) continue;
-    if (lane_id() < C::kStreams) shared.streams[lane_id()].ring.invalidate();
-    if (lane_id() < shared.gangs) shared.query_rings[lane_id()].invalidate();
-    __syncwarp();
-    set_up_round(p, shared,
-                 p.workspace.decode_items[lesser(items.begin + lane_id(), items.end - 1)],
-                 lesser(items.size(), kRoundItems));
+    sync_named(0, C::kThreads);  // Everyone is done with them.
+    const int warp = warp_id();
+    for_own_ring(shared, warp, [](auto& ring, int, int) { ring.invalidate(); });
+    init_barriers(shared, warp);
+    if (!kLists || warp != C::kStreams) continue;
+    list_items(p, shared, p.workspace.decode_items[lesser(items.begin + lane_id(), items.end - 1)],
+               lesser(items.size(), kRoundItems));
   }
 }
 

@@ -55,7 +55,7 @@ class Computer {
     const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
     constexpr int kQuarter = 2 * kDimQk / 4;
 #pragma unroll 1
-    for (int offset = 0; offset < kQuarter; offset += 32) {
+    for (int offset = 0; offset < kQuarter; offset += 96) {
       prefetch_line(query_bytes(p_, query, (2 * group_ + thread() % 2) * kQuarter + offset));
     }
   }

@@ -28,7 +28,8 @@ ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& share
     for (int tile = stage; tile < run.tiles; tile += 2, parity ^= 1) {
       loader.prepare();
       // With many rows, the time until a free part is needed is too short for a trip to memory.
-      if (!alone && mine.first_row == 0) loader.prefetch();
+      // With few, prefetching costs bandwidth, and pays only while the pipeline fills.
+      if (alone ? index == mine.items.begin && tile < 4 : mine.first_row == 0) loader.prefetch();
       wait_for_prior_kernel();
       shared.empty[stage][part].wait(parity);
       loader.load(shared.stages[stage], shared.full[stage][part], alone);

@@ -13,15 +13,17 @@
 
 namespace attn::sm90::prefill {
 
+// Each barrier takes a while, so the warps share them out.
 template <class C>
-ATTN_DEVICE void init_barriers(Shared<C>& shared) {
+ATTN_DEVICE void init_barriers(Shared<C>& shared, int warp) {
   constexpr int kComputeWarps = 4 * C::kGroups;
-  shared.work_ring.init(1, kComputeWarps);
-  shared.work_wanted.init(1);
-  for (auto& ring : shared.q_ring) ring.init(kLanes, 4);
-  shared.k_ring.init(C::kWidensK ? kWideningWarps<C> : 1, kComputeWarps);
-  shared.v_ring.init(C::kWidensV ? kWideningWarps<C> : 1, kComputeWarps);
-  for (auto& ring : shared.stored_rings) ring.init(1, kWideningWarps<C>);
+  if (!elect_one()) return;
+  if (warp == 1) shared.work_ring.init(1, kComputeWarps);
+  if (warp == 2) shared.k_ring.init(C::kWidensK ? kWideningWarps<C> : 1, kComputeWarps);
+  if (warp == 3) shared.v_ring.init(C::kWidensV ? kWideningWarps<C> : 1, kComputeWarps);
+  if (warp == 4) shared.work_wanted.init(1);
+  if (C::kWidensV && warp / 2 == 3) shared.stored_rings[warp % 2].init(1, kWideningWarps<C>);
+  if (warp >= 8 && warp < 8 + C::kGroups) shared.q_ring[warp - 8].init(kLanes, 4);
   fence_async_proxy();  // Before TMA counts bytes on them.
 }
 
@@ -66,7 +68,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   const Header header = *p.workspace.header;
-  if (threadIdx.x == kLanes) init_barriers(shared);
+  const int warp = warp_id();
+  init_barriers(shared, warp);
   if (!p.can_follow(header) || header.prefill_items == 0) {
     allow_next_kernel();
     if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();
@@ -76,7 +79,6 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   __syncthreads();  // Publishes the barriers and the masks.
 
   // The computing warps touch the caller's memory only after Q has come, so after the wait.
-  const int warp = warp_id();
   if (warp < 4 * C::kLoaderGroups) {
     shrink_registers<C::kLoaderRegisters>();
     feed(p, maps, header, shared, warp);

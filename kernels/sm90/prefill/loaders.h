@@ -42,13 +42,18 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
                            TileType* tiles, Ring<kStages>& ring, Wait wait) {
   constexpr int kLookahead = 2;
   Place<kStages> at;
+  bool waited = false;
   for_each_work(shared, [&](const Work& work) {
     TileLoader<TileType, C::kStoredBytes, kIsV> loader(p, maps, work.item, work.run);
     const int count = uniform(work.run.tiles);
     for (int left = count; left > 0; --left, at.advance()) {
-      if (left == count) wait();
-      if (!kIsV && left == lesser(count, kLookahead)) shared.work_wanted.arrive_as_warp();
       loader.prepare();
+      if (!waited) {
+        loader.prefetch();
+        wait();
+        waited = true;
+      }
+      if (!kIsV && left == lesser(count, kLookahead)) shared.work_wanted.arrive_as_warp();
       ring.wait_empty(at);
       loader.load(tiles[at.stage], ring.full[at.stage]);
     }
@@ -71,6 +76,19 @@ struct QuerySources {
     }
   }
 };
+
+template <class C>
+ATTN_DEVICE void prefetch_queries(const RunParams& p, const Work& work, int bytes) {
+#pragma unroll 1
+  for (int first = 0; first < work.item.row_count; first += kGroupRows) {
+    const QuerySources sources(p, p.q, work, first);
+#pragma unroll
+    for (int offset = 0; offset < C::kQkBytes; offset += 128) {
+      prefetch_line(sources.rows[0] + offset, offset < bytes);
+      prefetch_line(sources.rows[1] + offset, offset < bytes);
+    }
+  }
+}
 
 // Fills bytes `span` of each row: from the sources up to `end`, and then with zeros. Eight lanes
 // copy each panel of a row.
@@ -130,17 +148,17 @@ ATTN_DEVICE void convert_queries(attn_dtype dtype, typename C::QueryTile& tile, 
 template <class C, class Wait>
 ATTN_DEVICE void load_queries(const RunParams& p, Shared<C>& shared, Wait wait) {
   Place<C::kQueryStages> at;
+  bool waited = false;
   for_each_work(shared, [&](const Work& work) {
     const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype);
+    // Without Q in registers, the buffer is busy until just before these rows are needed.
+    if (!waited || !C::kQueryInRegisters) prefetch_queries<C>(p, work, first_part);
+    if (!waited) wait();
+    waited = true;
 #pragma unroll 1
     for (int group = 0; group < C::kGroups; ++group) {
       auto& tile = shared.q[group][at.stage];
       const QuerySources sources(p, p.q, work, group * kGroupRows);
-      if constexpr (!C::kQueryInRegisters) {
-        // The buffer is busy until just before these rows are needed.
-        for (const char* row : sources.rows) prefetch_row(row, first_part);
-      }
-      wait();
       shared.q_ring[group].wait_empty(at);
       if (!p.q_rope) {
         copy_queries(tile, sources, {0, C::kQkBytes}, first_part);

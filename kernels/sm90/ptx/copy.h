@@ -52,7 +52,7 @@ ATTN_DEVICE void prefetch_line(const void* address, bool wanted = true) {
 
 ATTN_DEVICE void prefetch_row(const char* row, int bytes) {
 #pragma unroll 1
-  for (int offset = 0; offset < bytes; offset += 64) prefetch_line(row + offset);
+  for (int offset = 0; offset < bytes; offset += 128) prefetch_line(row + offset);
 }
 
 // Copies the box at these coordinates by TMA, and counts its bytes on `barrier`. What lies outside

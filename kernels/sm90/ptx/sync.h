@@ -12,7 +12,13 @@ ATTN_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-ATTN_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kLanes); }
+// Settled, or the compiler would hoist all that follows from it out of every loop, and then spill
+// it.
+ATTN_DEVICE int lane_id() {
+  unsigned thread = threadIdx.x;
+  settle(thread);
+  return static_cast<int>(thread % kLanes);
+}
 
 // Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
 ATTN_DEVICE int uniform(int value) { return from_lane(value, 0); }
