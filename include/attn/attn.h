@@ -532,7 +532,7 @@ typedef struct attn_run_args {
 
   const void* sinks; /* Optional [q_heads]: adds exp(sink) to each softmax's denominator. */
   uint64_t sinks_bytes;
-  attn_dtype sinks_dtype; /* Default: fp32. */
+  attn_dtype sinks_dtype; /* fp32, the default, or bf16. */
   int32_t keep_padding;   /* Switch: see num_tokens. */
 
   const float* alibi_slopes; /* [q_heads], for plans with alibi. */
@@ -611,7 +611,7 @@ typedef struct attn_merge_args {
 
   const void* sinks; /* Optional [heads]. The partials must have run without them. */
   uint64_t sinks_bytes;
-  attn_dtype sinks_dtype; /* Default: fp32. */
+  attn_dtype sinks_dtype; /* fp32, the default, or bf16. */
   int32_t reserved;
 } attn_merge_args;
 

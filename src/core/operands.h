@@ -29,8 +29,8 @@ Output output(const Device& device, const Args& args, const Shape& shape) {
     const Shape lse{shape.tokens, shape.heads, 1, ATTN_DTYPE_F32};
     out.lse = element_rows(ATTN_TENSOR(args, lse), lse, Access::kWrite);
   }
-  out.sinks = {args.sinks,
-               dtype_field("sinks_dtype", args.sinks_dtype, ATTN_DTYPE_F32, kFloatTypes)};
+  out.sinks = {args.sinks, dtype_field("sinks_dtype", args.sinks_dtype, ATTN_DTYPE_F32,
+                                       {ATTN_DTYPE_F32, ATTN_DTYPE_BF16})};
   if (args.sinks != nullptr) array_size(ATTN_BUFFER(args, sinks), out.sinks.dtype, shape.heads);
   return out;
 }

@@ -17,6 +17,19 @@ class CaptureChecker : public Checker {
  public:
   using Checker::Checker;
 
+  // The verifier checks the alignment of a vector's length, and not that of wider elements.
+  void check_alignment(const Capture& root) const {
+    const Batch& batch = *root.batch();
+    const Pages* pages = root.pages();
+    for (const Indices* indices : {batch.q_offsets(), batch.kv_lens(), batch.kv_offsets(),
+                                   pages != nullptr ? pages->offsets() : nullptr,
+                                   pages != nullptr ? pages->entries() : nullptr}) {
+      if (indices == nullptr || flatbuffers::VectorLength(indices->values()) == 0) continue;
+      require(reinterpret_cast<uintptr_t>(indices->values()->Data()) % alignof(int64_t) == 0,
+              "an array is misaligned");
+    }
+  }
+
   void check_contents(const CaptureT& capture) const {
     check_plan(*capture.plan);
     require(capture.num_tokens >= 0 && capture.kv_tokens >= 0, "a count of tokens is negative");
@@ -149,6 +162,7 @@ CaptureT parse_capture(Bytes flatbuffer, const std::string& path) {
   const auto& root = checker.root<Capture>(kCaptureFile, flatbuffer);
   checker.check(*root.origin());
   checker.check(*root.choice());
+  checker.check_alignment(root);
   CaptureT capture;
   root.UnPackTo(&capture);
   checker.check_contents(capture);

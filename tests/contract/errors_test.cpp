@@ -123,6 +123,7 @@ ATTN_TEST(run_arguments) {
   EXPECT_INVALID(out_head_stride, 0, "overlap");
   EXPECT_INVALID(k, sound.q, "cache");
   EXPECT_INVALID(sinks, sound.q);
+  EXPECT_INVALID(sinks_dtype, ATTN_DTYPE_F16, "fp32, bf16");
   EXPECT_INVALID(alibi_slopes, sound.lse, "without alibi");
   EXPECT_INVALID(block_indices, static_cast<const int32_t*>(sound.q), "top_k");
   expect_error(run(nullptr, sound), ATTN_ERROR_INVALID, {"cache"});

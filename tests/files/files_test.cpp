@@ -114,6 +114,15 @@ ATTN_TEST(capture_that_contradicts_itself_is_refused) {
   expect_refused("of format 2", [](CaptureT& c) { c.format_version = 2; }, ATTN_ERROR_UNSUPPORTED);
 }
 
+ATTN_TEST(misaligned_indices_are_refused) {
+  std::vector<uint8_t> bytes = read_file(kCaptureFile, "v1.capture");
+  // Moves kv_lens on by 4 bytes, where its first value, 19, passes for a length.
+  const auto* lens = reinterpret_cast<const flatbuffers::Table*>(
+      GetSizePrefixedCapture(bytes.data())->batch()->kv_lens());
+  bytes[lens->GetAddressOf(Indices::VT_VALUES) - bytes.data()] += 4;
+  expect_refusal([&] { parse_capture(bytes, "file"); }, "misaligned");
+}
+
 ATTN_TEST(writing_keeps_links_and_permissions) {
   const Scratch scratch;
   const auto private_file = fs::perms::owner_read | fs::perms::owner_write;
