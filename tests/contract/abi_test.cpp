@@ -130,17 +130,18 @@ ATTN_TEST(plans_take_turns_in_one_workspace) {
 }
 
 // Each thread has its own stream, workspace and batch.
-ATTN_TEST(threads_share_a_backend_and_a_plan) {
+ATTN_TEST(eight_threads_share_a_backend_and_a_plan) {
+  constexpr int kThreads = 8;
   Case c{.requests = mixed_batch(), .multiprocessors = 132};
   std::deque<Layer> layers;
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < kThreads; ++i) {
     std::rotate(c.requests.begin(), c.requests.begin() + 1, c.requests.end());
     layers.emplace_back(target, c).plan = layers.front().plan;
   }
-  std::array<int, 4> failures{};
+  std::array<int, kThreads> failures{};
   const auto work = [&](int i) {
     device_context* own = device_open(target.info().device_type, target.info().device_index);
-    for (int step = 0; step < repetitions(target, 20, 4); ++step) {
+    for (int step = 0; step < repetitions(target, 200, 2); ++step) {
       failures.at(i) += layers[i].schedule(device_stream(own)) == ATTN_OK ? 0 : 1;
       failures.at(i) += layers[i].run(device_stream(own)) == ATTN_OK ? 0 : 1;
     }
@@ -148,11 +149,11 @@ ATTN_TEST(threads_share_a_backend_and_a_plan) {
     device_close(own);
   };
   target.finish([&] {
-    std::array<std::thread, 4> threads;
-    for (int i = 0; i < 4; ++i) threads.at(i) = std::thread(work, i);
+    std::array<std::thread, kThreads> threads;
+    for (int i = 0; i < kThreads; ++i) threads.at(i) = std::thread(work, i);
     for (std::thread& thread : threads) thread.join();
   });
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < kThreads; ++i) {
     assert_int_equal(failures.at(i), 0);
     layers[i].download_outputs();
     expect_right(layers[i], {.effort = 0.25});

@@ -1,4 +1,6 @@
 // Layouts, padding and range.
+#include <unistd.h>
+
 #include "tests/contract/test.h"
 
 namespace attn::test {
@@ -79,18 +81,19 @@ ATTN_TEST_THAT_RUNS(kUnsanitized, seventy_thousand_requests) {
   expect_right(target, c);
 }
 
-// K's pages, and then the rows of Q and the output, are spread over 5 GB that is otherwise
-// untouched.
+// K's pages, and then the rows of Q and the output, are spread over memory that is otherwise
+// untouched. It has more than 2^32 elements where the machine has room for them.
 ATTN_TEST_THAT_RUNS(kUnsanitized, offsets_pass_32_bits) {
-  constexpr int64_t kBytes = int64_t{5} << 30;
+  const bool roomy = target.is_gpu() || sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) > 12e9;
+  const int64_t far_bytes = int64_t{roomy ? 10 : 5} << 30;
   Layer layer(target, {.layout = {.spare_pages = 0}, .requests = {{70, 200}, {1, 300}}});
   device_context* device = target.device();
-  const std::shared_ptr<char> far(static_cast<char*>(device_alloc(device, kBytes)),
+  const std::shared_ptr<char> far(static_cast<char*>(device_alloc(device, far_bytes)),
                                   [=](char* memory) { device_free(device, memory); });
   assert_non_null(far.get());
   // Copies `count` pieces of `bytes` far apart, and returns the elements between them.
   const auto spread = [&](const void* from, int64_t count, int64_t bytes) {
-    const int64_t step = kBytes / count / 256 * 256;
+    const int64_t step = far_bytes / count / 256 * 256;
     for (int64_t i = 0; i < count; ++i) {
       device_copy(device, far.get() + i * step, static_cast<const char*>(from) + i * bytes, bytes);
     }
@@ -103,7 +106,7 @@ ATTN_TEST_THAT_RUNS(kUnsanitized, offsets_pass_32_bits) {
   desc.k_token_stride = layer.kv.k.token_stride;
   desc.k_head_stride = layer.kv.k.head_stride;
   desc.k = far.get();
-  desc.k_bytes = kBytes;
+  desc.k_bytes = far_bytes;
   attn_cache* cache = nullptr;
   require(attn_cache_create(target.backend(), &desc, &cache));
   layer.kv.cache.reset(cache, attn_cache_destroy);
@@ -119,7 +122,7 @@ ATTN_TEST_THAT_RUNS(kUnsanitized, offsets_pass_32_bits) {
   args.q_head_stride = args.out_head_stride = layer.q.head_stride;
   args.q = far.get();
   args.out = far.get() + row_bytes;
-  args.q_bytes = args.out_bytes = kBytes - row_bytes;
+  args.q_bytes = args.out_bytes = far_bytes - row_bytes;
   layer.step();
   for (int64_t token = 0; token < layer.num_tokens; ++token) {
     const char* row = far.get() + row_bytes + 2 * token * args.out_token_stride;

@@ -99,6 +99,7 @@ void draw_requests(const Target& target, attn_phase phase, Case& c, Random& rand
   double stored = target.is_gpu() ? 8e6 : 2e6;
   double rows = 3e6;
   if (target.emulated()) products = 2e7, stored = 3e5, rows = 1e5;
+  if (target.concurrent()) products = target.is_gpu() ? 5e8 : 5e7, stored = 6e5, rows = 3e5;
   const int32_t longest_query = phase == ATTN_PHASE_PREFILL ? 700 : random.pick({1, 1, 4, 16});
   const int32_t count = random.length(phase == ATTN_PHASE_PREFILL ? 12 : 200);
   for (int32_t r = 0; r < count && std::min({products, stored, rows}) > 0; ++r) {

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace attn::test {
@@ -14,8 +15,13 @@ constexpr unsigned kGpuSeconds = 5;
 constexpr unsigned kSlowSeconds = 300;
 
 struct Watchdog {
-  explicit Watchdog(unsigned seconds) { alarm(seconds); }
-  ~Watchdog() { alarm(0); }
+  explicit Watchdog(unsigned seconds) : armed(seconds > 0) {
+    if (armed) alarm(seconds);
+  }
+  ~Watchdog() {
+    if (armed) alarm(0);
+  }
+  bool armed;
 };
 
 }  // namespace
@@ -32,6 +38,7 @@ Target::Target(const TargetOptions& options)
 
 Target::~Target() {
   for (const auto& entry : backends_) attn_backend_destroy(entry.second);
+  for (const auto& entry : spare_) device_free(device_, entry.second);
   device_close(device_);
 }
 
@@ -51,7 +58,8 @@ attn_dtype Target::fp8() const {
 }
 
 void Target::finish(const std::function<void()>& work) {
-  const Watchdog watchdog(is_gpu() && !sanitized() && !emulated() ? kGpuSeconds : kSlowSeconds);
+  const unsigned seconds = is_gpu() && !sanitized() && !emulated() ? kGpuSeconds : kSlowSeconds;
+  const Watchdog watchdog(concurrent() ? 0 : seconds);
   work();
   device_synchronize(device_);
   throw_if_lost();
@@ -65,20 +73,32 @@ void Target::download(void* to, const void* from, uint64_t bytes) {
   finish([&] { device_download(device_, to, from, bytes); });
 }
 
-char* Target::allocate(const char* name, uint64_t bytes, int fill) {
-  auto* base = static_cast<char*>(device_alloc(device_, bytes + 2 * guard_bytes_));
+char* Target::obtain(uint64_t bytes) {
+  if (pools_memory()) {
+    bytes = std::bit_ceil(bytes);
+    if (const auto spare = spare_.extract(bytes)) return spare.mapped();
+  }
+  auto* base = static_cast<char*>(device_alloc(device_, bytes));
   throw_if_lost();
+  return base;
+}
+
+char* Target::allocate(const char* name, uint64_t bytes, int fill) {
+  char* base = obtain(bytes + 2 * guard_bytes_);
   char* memory = base + guard_bytes_;
-  device_fill(device_, base, kGuard, guard_bytes_);
-  device_fill(device_, memory, fill, bytes);
-  device_fill(device_, memory + bytes, kGuard, guard_bytes_);
+  device_fill(device_, base, kGuard, bytes + 2 * guard_bytes_);
+  if (fill != kGuard) device_fill(device_, memory, fill, bytes);
   allocations_[memory] = {name, bytes};
   return memory;
 }
 
 void Target::release(char* memory) {
-  inspect_guards(memory, allocations_.at(memory));
-  allocations_.erase(memory);
+  const Allocation allocation = allocations_.extract(memory).mapped();
+  if (pools_memory()) {  // Its guards were inspected when its case was verified.
+    spare_.emplace(std::bit_ceil(allocation.bytes + 2 * guard_bytes_), memory - guard_bytes_);
+    return;
+  }
+  inspect_guards(memory, allocation);
   device_free(device_, memory - guard_bytes_);
 }
 
@@ -115,7 +135,7 @@ Graph::Graph(Target& target, Step step)
 
 void Graph::replay(int times) {
   target_.finish([&] {
-    for (int i = 0; i < times; ++i) device_replay(target_.device(), graph_);
+    for (int i = 0; i < times; ++i) launch();
   });
 }
 

@@ -14,6 +14,9 @@ struct TargetOptions {
   bool sanitized = false;
   // A GPU that the CPU emulates gets small random cases, and time for them.
   bool emulated = false;
+  // One of several in a process, each on a thread of its own. It has no watchdog, gets small random
+  // cases, and keeps the memory that it is given back, since freeing would stall the others.
+  bool concurrent = false;
 };
 
 // Methods throw std::runtime_error when the device fails.
@@ -30,6 +33,7 @@ class Target {
   bool is_gpu() const { return info_.device_type != ATTN_DEVICE_CPU; }
   bool sanitized() const { return options_.sanitized; }
   bool emulated() const { return options_.emulated; }
+  bool concurrent() const { return options_.concurrent; }
   attn_dtype fp8() const;
 
   device_context* device() const { return device_; }
@@ -57,6 +61,8 @@ class Target {
   };
 
   void throw_if_lost() const;
+  bool pools_memory() const { return concurrent() && !sanitized(); }
+  char* obtain(uint64_t bytes);
   void inspect_guards(char* memory, const Allocation& allocation);
 
   TargetOptions options_;
@@ -65,6 +71,7 @@ class Target {
   device_context* device_ = nullptr;
   std::map<int32_t, attn_backend*> backends_;
   std::map<char*, Allocation> allocations_;
+  std::multimap<uint64_t, char*> spare_;  // By size, which is a power of two.
   std::string damage_;
 };
 
@@ -78,6 +85,8 @@ class Graph {
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
 
+  // Only enqueues it.
+  void launch() { device_replay(target_.device(), graph_); }
   // Launches it `times` times, back to back, and waits.
   void replay(int times = 1);
 

@@ -9,6 +9,11 @@
 #include <thread>
 
 namespace attn::test {
+namespace {
+
+thread_local bool single_threaded = false;
+
+}  // namespace
 
 void require(attn_status status) {
   if (status == ATTN_ERROR_UNSUPPORTED) throw Unsupported(attn_last_error());
@@ -25,7 +30,12 @@ std::string text(const char* format, ...) {  // NOLINT(modernize-avoid-variadic-
   return result.substr(0, result.find('\0'));
 }
 
+SingleThreaded::SingleThreaded() { single_threaded = true; }
+
+SingleThreaded::~SingleThreaded() { single_threaded = false; }
+
 int host_threads() {
+  if (single_threaded) return 1;
   cpu_set_t allowed;
   return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? std::min(CPU_COUNT(&allowed), 16)
                                                              : 1;

@@ -23,6 +23,12 @@ void require(attn_status status);
 // printf into a string.
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
+// While it lives, this thread counts as having one core: others are using the rest.
+struct SingleThreaded {
+  SingleThreaded();
+  ~SingleThreaded();
+};
+
 int host_threads();
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body);
 

@@ -1,0 +1,45 @@
+// fuzz_seeds FOLDER: writes small captures with every feature. A file leaves out its zero fields,
+// so a fuzzer could hardly add a feature that its seeds lack.
+#include "tests/harness/layer.h"
+#include "tests/harness/random_case.h"
+
+namespace attn::test {
+namespace {
+
+Case small_case(const Target& target, int seed) {
+  Case c = random_case(target, ATTN_PHASE_DECODE, seed);
+  Random random(seed);
+  attn_plan_desc& plan = c.plan;
+  plan.q_heads = 4;
+  plan.kv_heads = random.pick({1, 2});
+  plan.dim_qk = plan.dim_v = 8;
+  plan.page_size = std::min(plan.page_size, 4);
+  plan.block_size = 12;
+  plan.max_requests = plan.max_tokens = plan.max_query_len = plan.max_kv_len = 0;
+  c.layout.rope_dim = c.layout.kv != KvLayout::kVInK && random.chance(0.3) ? 2 : 0;
+  c.multiprocessors = 0;
+  c.requests.resize(3);
+  for (Request& request : c.requests) {
+    request = random_request(plan, random.pick({0, 1, 1, 3, 20}), 100, random);
+  }
+  c.prefixes = random_prefixes(c.requests, plan.shared_prefixes, plan.page_size, random);
+  return c;
+}
+
+}  // namespace
+}  // namespace attn::test
+
+int main(int argc, char** argv) {
+  using namespace attn::test;
+  if (argc != 2) return 2;
+  Target target({.backend = {sizeof(attn_backend_desc), ATTN_DEVICE_CPU}});
+  for (int seed = 0; seed < 60; ++seed) {
+    Layer layer(target, small_case(target, seed));
+    layer.step();
+    const std::string path = text("%s/seed-%d", argv[1], seed);
+    const attn_capture_desc desc{sizeof desc, seed % 4 == 0 ? 1 : 0, path.c_str()};
+    require(attn_capture(layer.plan.get(), layer.kv.cache.get(), &layer.batch, &layer.args, &desc,
+                         nullptr));
+  }
+  return 0;
+}
