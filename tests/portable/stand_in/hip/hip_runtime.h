@@ -8,7 +8,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __shared__ thread_local  // Unlike static, it may follow extern.
 // NOLINTEND(bugprone-reserved-identifier)
 
 #include <utility>
@@ -21,6 +21,20 @@
 #define blockIdx (attn::emulation::current_block().index)
 #define blockDim (attn::emulation::current_block().size)
 #define gridDim (attn::emulation::current_block().grid)
+
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+namespace attn {
+namespace {
+// The finish kernel's `extern __shared__` array, which a GPU's linker would supply.
+[[maybe_unused]] __shared__ float4 memory[(64 << 10) / sizeof(float4)];
+}  // namespace
+}  // namespace attn
 
 // One fiber runs at a time.
 template <class T>
