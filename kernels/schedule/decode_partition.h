@@ -24,6 +24,7 @@ class DecodePartition {
   // Places the requests on the line.
   template <class Block>
   ATTN_HD void measure(const Block& block, Tally& tally) {
+    const bool few = p_.num_requests < p_.workspace.teams;
     place(block, [&](Entry& entry) {
       const Problem& problem = p_.problem;
       const Item& whole = entry.whole;
@@ -36,7 +37,7 @@ class DecodePartition {
       const int32_t granules = granules_of(whole.keys, granule_).size();
       entry.unit_cost =
           charge_ + (problem.batch_invariant ? ceil_div(granules, entry.splits) : granules);
-      block.max(&tally.longest_decode, decodes ? entry.unit_cost : 0);
+      if (few) block.max(&tally.longest_decode, decodes ? entry.unit_cost : 0);
     });
     longest_ = tally.longest_decode;
   }
@@ -128,11 +129,12 @@ class DecodePartition {
     units_ = count;
   }
 
+  ATTN_HD bool units_are_equal() const { return int64_t{longest_} * units_ == cost_; }
+
   ATTN_HD bool prefers_even_parts(int32_t teams) const {
     if (p_.problem.batch_invariant || units_ >= teams) return false;
     // Equal units leave fewer teams idle than others may.
-    const bool equal = int64_t{longest_} * units_ == cost_;
-    const int32_t busy = equal ? divided(teams, units_) * units_ : teams - units_;
+    const int32_t busy = units_are_equal() ? divided(teams, units_) * units_ : teams - units_;
     const float share = rough_ratio(static_cast<float>(cost_), static_cast<float>(teams));
     const float part = rough_ratio(static_cast<float>(cost_), static_cast<float>(busy));
     return part - share <= greater(share / 16, static_cast<float>(granule_.ceiling(kStraddleKeys)));
@@ -143,14 +145,31 @@ class DecodePartition {
   ATTN_HD int32_t cut_even_parts(const Block& block, int32_t teams) {
     const float spare = static_cast<float>(teams - units_) + 1.0F / 64;  // Against rounding errors.
     const float teams_per_cost = rough_ratio(spare, static_cast<float>(cost_));
-    place(block, [&](Entry& entry) {
-      if (entry.is_prefill) return;
-      const int32_t keys = entry.whole.keys.size();
+    const auto parts_for = [&](int32_t cost) {
+      const int32_t keys = (cost - charge_) * granule_.value;
       const int32_t most = keys > kWholeKeys ? ceil_div(keys, kMinWorkerKeys) : 1;
-      const float more = static_cast<float>(entry.unit_cost) * teams_per_cost;
-      entry.splits = lesser(1 + static_cast<int32_t>(more), most);
-      entry.unit_cost = 1;
-    });
+      return lesser(1 + static_cast<int32_t>(static_cast<float>(cost) * teams_per_cost), most);
+    };
+    if (units_are_equal()) {
+      // They need no second scan.
+      const int32_t parts = parts_for(longest_);
+      for (int32_t r = block.thread(); r < p_.num_requests; r += block.threads()) {
+        Entry& entry = ledger_[r];
+        entry.cost_begin = entry.first_unit *= parts;
+        if (entry.is_prefill) continue;
+        entry.splits = parts;
+        entry.unit_cost = 1;
+        entry.partial = entry.first_unit * decode_slot_rows(p_.problem, p_.workspace);
+      }
+      units_ *= parts;
+      block.sync();
+    } else {
+      place(block, [&](Entry& entry) {
+        if (entry.is_prefill) return;
+        entry.splits = parts_for(entry.unit_cost);
+        entry.unit_cost = 1;
+      });
+    }
     even_parts_ = true;
     teams_ = units_;
     return teams_;

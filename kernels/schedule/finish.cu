@@ -113,8 +113,11 @@ void load_finish_kernel() {
 
 void launch_finish(const RunParams& params, void* stream) {
   const int64_t floats = int64_t{params.workspace.partial_rows} * params.problem.dim_v;
-  const bool large = params.workspace.prefill.rows > 0 || floats > (1 << 20);
-  const int threads = large ? kMaxThreads : kMaxThreads / 4;
+  // Larger blocks merge faster, but keep the next run's blocks off their SMs for longer.
+  const bool large = floats > (1 << 20);
+  const int threads = params.workspace.prefill.rows > 0 ? kMaxThreads / 2
+                      : large                           ? kMaxThreads
+                                                        : kMaxThreads / 4;
   gpu::launch_dependent(params.problem.shared_prefixes ? finish_kernel<true> : finish_kernel<false>,
                         kBlocks, threads, size_t{kThreadBytes} * threads, stream, params);
 }

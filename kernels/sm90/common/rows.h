@@ -8,12 +8,23 @@
 
 namespace attn::sm90 {
 
-// Byte `offset` of a query, which may lie in either of its two parts.
-ATTN_DEVICE const char* query_bytes(const RunParams& p, QueryRow query, int offset) {
-  const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype);
-  return offset < first_part ? p.q.at(query.token, query.head) + offset
-                             : p.q_rope.at(query.token, query.head) + (offset - first_part);
-}
+// The bytes of a query, which may come in two parts.
+class QueryBytes {
+ public:
+  ATTN_DEVICE QueryBytes(const RunParams& p, QueryRow query)
+      : split_(p.q_dim * dtype_bytes(p.problem.q_dtype)),
+        first_(p.q.at(query.token, query.head)),
+        second_(p.q_rope.at(query.token, query.head) - split_) {}
+
+  ATTN_DEVICE const char* at(int offset) const {
+    return (offset < split_ ? first_ : second_) + offset;
+  }
+
+ private:
+  int split_;
+  const char* first_;
+  const char* second_;
+};
 
 // The power of two that brings a row whose largest magnitude is `top` just under fp16's limit. A
 // bf16 query then converts exactly, but for values too small to matter.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/mask.h"
+#include "kernels/common/output.h"
 #include "kernels/common/params.h"
 #include "kernels/sm90/ptx/mma.h"
 
@@ -109,6 +110,11 @@ struct ScoreOptions {
   int kv_head;
   int first;  // The warp's first row.
 
+  // Up to this cap, a tanh that is exact only to 2^-22 moves a logit by under 1e-4.
+  static constexpr float kSmallCap = 256;
+
+  ATTN_DEVICE static float reciprocal(float x) { return __fdividef(1, x); }
+
   // Whether VisibleKeys cannot mask this item.
   ATTN_DEVICE bool needs_full_mask() const { return item.tree_len > 0 || !item.spans.empty(); }
 
@@ -134,7 +140,13 @@ struct ScoreOptions {
     const Problem& problem = p.problem;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) s[i] *= scale[i / 2 % 2];
-    if (problem.softcap > 0) {
+    if (problem.softcap > 0 && problem.softcap <= kSmallCap) {
+      const float rate = __fdividef(2 * kLog2e, problem.softcap);
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        s[i] = fmaf(-2 * problem.softcap, reciprocal(1 + weight_of(s[i] * rate)), problem.softcap);
+      }
+    } else if (problem.softcap > 0) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) s[i] = soft_cap(s[i], problem.softcap);
     }

@@ -2,8 +2,7 @@
 //
 // A tile is cut into boxes that never cross a page, and TMA copies each. A box that holds no needed
 // key is aimed outside the tensor, which gives zeros. One that might hold unused memory, and so
-// NaN, goes row by row through cp.async, as does everything when pages are too small or odd for
-// TMA.
+// NaN, goes row by row through cp.async.
 #pragma once
 
 #include "kernels/common/paging.h"
@@ -51,7 +50,7 @@ template <class TileType, int kValueBytes, bool kIsV>
 class TileLoader {
  public:
   ATTN_DEVICE TileLoader(const RunParams& p, const KvMaps& maps, const Item& item,
-                         const KeyRun& run, Share share = {})
+                         const KeyRun& run, Share share)
       : p_(p),
         maps_(maps),
         item_(item),

@@ -138,9 +138,10 @@ class Computer {
       }
     }
 
+    Values<C> values(k_tile + C::kTileBytes);
     float rescale[2];
     if (softmax_.weigh(s, rescale) && has_output_) scale_rows(o_, rescale);
-    add_values<C>(o_, s, k_tile + C::kTileBytes);
+    values.add_to(o_, s);
   }
 
   ATTN_DEVICE float* scratch(int warp) const {

@@ -34,6 +34,7 @@ class Loader {
         Row row = find_row(i);
         if (!waited) {
           prefetch(row);
+          if (!kSparse && keys_left > gang_.step_keys()) prefetch(find_row(i, 1));
           wait_for_prior_kernel();
           if (kSparse && !guessed_right()) {
             look_up_first_lap(/*guess=*/false);
@@ -153,16 +154,16 @@ class Loader {
     return p_.table.pages.wide ? page : static_cast<int32_t>(page);
   }
 
-  // This lane's row of the next tile.
+  // This lane's row of the next tile, or in the first lap of a later one.
   struct Row {
     Slot slot;
     const char* k;
   };
 
-  ATTN_DEVICE Row find_row(int item) const {
-    const int key = next_keys_[0];
-    const Slot slot =
-        checked_slot(p_, shared_.table_rows[item], key, key < 0 ? -1 : found_page(place_.stage));
+  ATTN_DEVICE Row find_row(int item, int later = 0) const {
+    const int key = next_keys_[later];
+    const Slot slot = checked_slot(p_, shared_.table_rows[item], key,
+                                   key < 0 ? -1 : found_page(place_.stage + later));
     return {slot, p_.kv.k.at(slot, head_of(shared_.items[item]))};
   }
 
@@ -185,15 +186,14 @@ class Loader {
     for (int first_row = 4 * (gang_.size - 1 - gang_.rank); first_row < item.row_count;
          first_row += 4 * gang_.size) {
       const int row = lesser(first_row + lane_id() / 8, item.row_count - 1);
-      const QueryRow query =
-          query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
+      const QueryBytes query(
+          p_, query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row));
       const uint32_t target = shared_address(
           shared_.queries[query_place_.stage][gang_.query_row() + first_row + lane_id() / 8]);
 #pragma unroll
       for (int first = 0; first < 2 * C::kDim; first += 8 * kChunk) {
         const int offset = first + lane_id() % 8 * kChunk;
-        copy_chunk(target + offset, query_bytes(p_, query, offset < bytes ? offset : 0),
-                   offset < bytes);
+        copy_chunk(target + offset, query.at(offset), offset < bytes);
       }
     }
     shared_.query_rings[gang_.query_ring()].full[query_place_.stage].arrive_after_copies();

@@ -75,33 +75,50 @@ ATTN_DEVICE void find_scores(float (&s)[C::kTileKeys / 2], uint32_t queries, uin
   }
 }
 
+// A tile of V. It reads the start at once, so that the softmax can hide that.
 template <class C>
-ATTN_DEVICE void add_values(float (&o)[C::kDim / 2], const float (&weights)[C::kTileKeys / 2],
-                            uint32_t v_tile) {
-  const typename C::Spot spot(v_tile, lane_id() % 16, lane_id() / 16);
-  uint32_t p[C::kTileKeys / 16][4];
-  pack_operands<C::kMathType>(p, weights);
+class Values {
+ public:
+  ATTN_DEVICE explicit Values(uint32_t tile) : spot_(tile, lane_id() % 16, lane_id() / 16) {
 #pragma unroll
-  for (int step = 0; step < C::kTileKeys / 16; ++step) {
+    for (int n = 0; n < kEarly; ++n) read(early_[n], n);
+  }
+
+  ATTN_DEVICE void add_to(float (&o)[C::kDim / 2], const float (&weights)[C::kTileKeys / 2]) {
+    uint32_t p[C::kTileKeys / 16][4];
+    pack_operands<C::kMathType>(p, weights);
 #pragma unroll
-    for (int chunk = 0; chunk < C::kRowBytes / kChunk; chunk += 2) {
-      uint32_t v[4];
-      load_tiles_transposed(v, spot.plus(16 * step, chunk));
+    for (int n = 0; n < kReads; ++n) {
+      uint32_t (&v)[4] = early_[n % kEarly];
+      if (n >= kEarly) read(v, n);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
+        const int chunk = n % kRowReads * 2 + i;
         if constexpr (C::kFp8) {
           // A register holds two values of each of two keys. Regroup it by value.
           const uint2 low = widen(__byte_perm(v[2 * i], 0, 0x3120));
           const uint2 high = widen(__byte_perm(v[2 * i + 1], 0, 0x3120));
-          mma<C::kMathType>(o + 8 * (chunk + i), p[step], low.x, high.x);
-          mma<C::kMathType>(o + 8 * (chunk + i) + 4, p[step], low.y, high.y);
+          mma<C::kMathType>(o + 8 * chunk, p[n / kRowReads], low.x, high.x);
+          mma<C::kMathType>(o + 8 * chunk + 4, p[n / kRowReads], low.y, high.y);
         } else {
-          mma<C::kMathType>(o + 4 * (chunk + i), p[step], v[2 * i], v[2 * i + 1]);
+          mma<C::kMathType>(o + 4 * chunk, p[n / kRowReads], v[2 * i], v[2 * i + 1]);
         }
       }
     }
   }
-}
+
+ private:
+  static constexpr int kRowReads = C::kRowBytes / kChunk / 2;  // Each is of 16 keys.
+  static constexpr int kReads = C::kTileKeys / 16 * kRowReads;
+  static constexpr int kEarly = lesser(kReads, C::kFp8 ? 4 : 8);
+
+  ATTN_DEVICE void read(uint32_t (&v)[4], int n) const {
+    load_tiles_transposed(v, spot_.plus(n / kRowReads * 16, n % kRowReads * 2));
+  }
+
+  typename C::Spot spot_;
+  uint32_t early_[kEarly][4];
+};
 
 // Where a value lies in a warp's scratch. Rows are rotated against bank conflicts.
 template <class C>

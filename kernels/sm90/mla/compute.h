@@ -52,11 +52,12 @@ class Computer {
     const Item& item = p_.workspace.decode_items[index];
     const int row = mine_.first_row + thread() / 2;
     if (row >= item.row_count) return;
-    const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
+    const QueryBytes query(
+        p_, query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row));
     constexpr int kQuarter = 2 * kDimQk / 4;
 #pragma unroll 1
     for (int offset = 0; offset < kQuarter; offset += 96) {
-      prefetch_line(query_bytes(p_, query, (2 * group_ + thread() % 2) * kQuarter + offset));
+      prefetch_line(query.at((2 * group_ + thread() % 2) * kQuarter + offset));
     }
   }
 
@@ -65,13 +66,13 @@ class Computer {
     for (int row = (group_ * kWarpgroup + thread()) / 8; row < kBlockRows;
          row += 2 * kWarpgroup / 8) {
       const bool real = mine_.first_row + row < item.row_count;
-      const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item),
-                                       item.row_begin + mine_.first_row + row);
+      const QueryBytes query(p_, query_row(p_.problem, item.q_begin, head_of(item),
+                                           item.row_begin + mine_.first_row + row));
 #pragma unroll
       for (int panel = 0; panel < LatentTile::kPanels; ++panel) {
         const int chunk = 8 * panel + lane_id() % 8;
         copy_chunk(shared_address(&shared_.q) + LatentTile::offset(row, chunk),
-                   query_bytes(p_, query, chunk * kChunk), real);
+                   query.at(chunk * kChunk), real);
       }
     }
   }
@@ -114,11 +115,13 @@ class Computer {
     Scores s;
     Weights borrowed;
     shared_.full[group_][kOwn].wait(own_parity_);
+    fence_row_copies(maps_);
     wgmma_begin();
     issue_scores<kHalfPanels>(s, group_ * kHalfPanels, false);
     wgmma_commit();
     if constexpr (kBorrows) issue_borrowed(borrowed, o);
     shared_.full[group_][kLent].wait(own_parity_);
+    fence_row_copies(maps_);
     own_parity_ ^= 1;
     wgmma_begin();
     issue_scores<kHalfPanels>(s, (1 - group_) * kHalfPanels, true);
@@ -187,6 +190,7 @@ class Computer {
     float rescale[2];
     if (softmax_.follow(shared_.peaks[thread()], rescale)) scale_rows(o, rescale);
     shared_.full[1 - group_][kLent].wait(borrowed_parity_);
+    fence_row_copies(maps_);
     borrowed_parity_ ^= 1;
     issue_values(w, o, 1 - group_);
   }

@@ -24,16 +24,20 @@ ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& share
        index = mine.next(p, index + 1)) {
     const Item item = p.workspace.decode_items[index];
     const KeyRun run(p, maps, item, item.head_begin + mine.head_in_team, kKeys);
-    TileLoader<LatentTile, 2, false> loader(p, maps, item, run, {stage, 2, panels_of(stage, part)});
-    for (int tile = stage; tile < run.tiles; tile += 2, parity ^= 1) {
-      loader.prepare();
-      // With many rows, the time until a free part is needed is too short for a trip to memory.
-      // With few, prefetching costs bandwidth, and pays only while the pipeline fills.
-      if (alone ? index == mine.items.begin && tile < 4 : mine.first_row == 0) loader.prefetch();
-      wait_for_prior_kernel();
-      shared.empty[stage][part].wait(parity);
-      loader.load(shared.stages[stage], shared.full[stage][part], alone);
-    }
+    with_loader<LatentTile, 2, false>(
+        p, maps, item, run, {stage, 2, panels_of(stage, part)}, [&](auto loader) {
+          for (int tile = stage; tile < run.tiles; tile += 2, parity ^= 1) {
+            loader.prepare();
+            // With many rows, the time until a free part is needed is too short for a trip to
+            // memory. With few, prefetching costs bandwidth, and pays only while the pipeline
+            // fills.
+            if (alone ? index == mine.items.begin && tile < 4 : mine.first_row == 0)
+              loader.prefetch();
+            wait_for_prior_kernel();
+            shared.empty[stage][part].wait(parity);
+            loader.load(shared.stages[stage], shared.full[stage][part], alone);
+          }
+        });
   }
 }
 
@@ -48,6 +52,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Header header = *p.workspace.header;
   const Assignment mine{p.workspace.team_items[team], worker % p.workspace.team_size,
                         static_cast<int>(blockIdx.x) % blocks * kBlockRows};
+  // Where each team has one item, it is this one, and is in L1 by the time that it is needed.
+  const Item& guess = p.workspace.decode_items[2 * team + 1];
+  shared.unread = touch_parameters(p) + guess.request + guess.stored.end;
+  if (threadIdx.x == 0 && maps.box.value > 1) prefetch_map(maps.k);
   if (!p.can_follow(header) || team >= header.decode_teams) {
     if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();
     return;

@@ -1,7 +1,7 @@
 // The shared memory of the MLA decode kernel, and the items that a block takes.
 #pragma once
 
-#include "kernels/sm90/common/tile_loader.h"
+#include "kernels/sm90/common/row_loader.h"
 #include "kernels/sm90/mla/shape.h"
 
 namespace attn::sm90::mla {
@@ -28,6 +28,7 @@ struct Shared {
   float2 sums[2][kWarpgroup / 4];
   Barrier full[2][2];  // [stage][part]
   Barrier empty[2][2];
+  int unread;
 };
 
 // This block's share of its worker's items.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/sm90/common/ring.h"
-#include "kernels/sm90/common/tile_loader.h"
+#include "kernels/sm90/common/row_loader.h"
 #include "kernels/sm90/prefill/shape.h"
 
 namespace attn::sm90::prefill {
@@ -26,7 +26,9 @@ struct Config {
   // Q in registers spares shared memory a third of the first product's reads, and frees its buffer.
   static constexpr bool kQueryInRegisters = kQkBytes <= (kGeneral || kWidensV ? 128 : 256);
   static constexpr int kQueryStages = kQkBytes == 128 ? 2 : 1;
-  static constexpr int kStages = kGroups == 3 ? 6 : kDim == 64 || (kDim == 128 && !kWidensK) ? 3 : 2;
+  static constexpr int kStages = kGroups == 3                               ? 6
+                                 : kDim == 64 || (kDim == 128 && !kWidensK) ? 3
+                                                                            : 2;
   static constexpr int kStoredStages = kDim == 256 ? 1 : 2;
 
   static constexpr int kLoaderGroups = kWidensV ? 2 : 1;
@@ -64,6 +66,7 @@ struct Shared {
 
   Work works[kWorkStages];
   MaskArrays masks;
+  int unread;
 
   Ring<kWorkStages> work_ring;
   Barrier work_wanted;  // The K loader is near the end of the latest work.

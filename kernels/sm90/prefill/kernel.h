@@ -38,7 +38,6 @@ ATTN_DEVICE void feed(const RunParams& p, const KvMaps& maps, const Header& head
   if (warp == 0) {
     if (lane_id() > 0) return;
     find_work(p, maps, header, shared);
-    allow_next_kernel();
     if (blockIdx.x == 0) wait_for_prior_kernel();
   } else if (warp == 1) {
     load_queries(p, shared, wait);
@@ -67,11 +66,12 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     kernel(const __grid_constant__ RunParams p, const __grid_constant__ KvMaps maps) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
+  allow_next_kernel();
   const Header header = *p.workspace.header;
   const int warp = warp_id();
   init_barriers(shared, warp);
+  shared.unread = touch_parameters(p);
   if (!p.can_follow(header) || header.prefill_items == 0) {
-    allow_next_kernel();
     if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();
     return;
   }
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     feed(p, maps, header, shared, warp);
   } else {
     grow_registers<C::kComputeRegisters>();
-    Computer<C>(p, shared, warp - 4 * C::kLoaderGroups).run();
+    Computer<C>(p, maps, shared, warp - 4 * C::kLoaderGroups).run();
   }
 }
 

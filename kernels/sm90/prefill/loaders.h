@@ -42,21 +42,18 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
                            TileType* tiles, Ring<kStages>& ring, Wait wait) {
   constexpr int kLookahead = 2;
   Place<kStages> at;
-  bool waited = false;
   for_each_work(shared, [&](const Work& work) {
-    TileLoader<TileType, C::kStoredBytes, kIsV> loader(p, maps, work.item, work.run);
     const int count = uniform(work.run.tiles);
-    for (int left = count; left > 0; --left, at.advance()) {
-      loader.prepare();
-      if (!waited) {
-        loader.prefetch();
-        wait();
-        waited = true;
-      }
-      if (!kIsV && left == lesser(count, kLookahead)) shared.work_wanted.arrive_as_warp();
-      ring.wait_empty(at);
-      loader.load(tiles[at.stage], ring.full[at.stage]);
-    }
+    with_loader<TileType, C::kStoredBytes, kIsV>(
+        p, maps, work.item, work.run, {}, [&](auto loader) {
+          for (int left = count; left > 0; --left, at.advance()) {
+            loader.prepare();
+            wait();
+            if (!kIsV && left == lesser(count, kLookahead)) shared.work_wanted.arrive_as_warp();
+            ring.wait_empty(at);
+            loader.load(tiles[at.stage], ring.full[at.stage]);
+          }
+        });
   });
 }
 
@@ -148,13 +145,11 @@ ATTN_DEVICE void convert_queries(attn_dtype dtype, typename C::QueryTile& tile, 
 template <class C, class Wait>
 ATTN_DEVICE void load_queries(const RunParams& p, Shared<C>& shared, Wait wait) {
   Place<C::kQueryStages> at;
-  bool waited = false;
   for_each_work(shared, [&](const Work& work) {
     const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype);
     // Without Q in registers, the buffer is busy until just before these rows are needed.
-    if (!waited || !C::kQueryInRegisters) prefetch_queries<C>(p, work, first_part);
-    if (!waited) wait();
-    waited = true;
+    if (!C::kQueryInRegisters) prefetch_queries<C>(p, work, first_part);
+    wait();
 #pragma unroll 1
     for (int group = 0; group < C::kGroups; ++group) {
       auto& tile = shared.q[group][at.stage];
