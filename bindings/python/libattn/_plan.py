@@ -14,6 +14,10 @@ from libattn._types import DTYPE_NAMES, Path, PlanDesc, Stream, Tensor, describe
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+# What SWIG's proxy classes call, with the pointers that they keep as `this`. Going through a proxy
+# would add a microsecond or two to each call.
+_new_step, _run_step = _capi._native.new_Step, _capi._native.Step_run
+
 
 class Plan:
     """One kind of layer at given capacities, with its kernels chosen and loaded.
@@ -58,19 +62,19 @@ class Plan:
         if workspace is None:
             framework = require_tensor("q_offsets", q_offsets)
             workspace = framework.empty(q_offsets, (self.workspace_size,), "uint8")
-        native = _capi.Step(
-            self._native, workspace, q_offsets, kv_lens, kv_offsets, prefix_offsets, prefix_lens,
-            tree_mask, tree_lens, tree_positions, span_offsets, spans, status, stream,
+        pointer = _new_step(
+            self._native.this, workspace, q_offsets, kv_lens, kv_offsets, prefix_offsets,
+            prefix_lens, tree_mask, tree_lens, tree_positions, span_offsets, spans, status, stream,
         )  # fmt: skip
-        return Step(self, native)
+        return Step(self, pointer)
 
 
 class Step:
     """A scheduled batch, from `Plan.schedule`. It keeps its workspace and its arrays alive."""
 
-    def __init__(self, plan: Plan, native: Any) -> None:
+    def __init__(self, plan: Plan, pointer: Any) -> None:
         self._plan = plan
-        self._native = native
+        self._pointer = pointer
 
     def run(
         self,
@@ -111,9 +115,9 @@ class Step:
             out = require_tensor("q", q).empty(q, shape, self._plan._out_dtype)
         if cache is not None and not isinstance(cache, Cache):
             raise TypeError(f"cache is a {type(cache).__name__}, but must be a libattn.Cache")
-        self._native.run(
-            q, cache and cache._native, page_table, page_rows, page_offsets, k, v, out, lse,
-            q_rope, k_rope, q_scale, k_scale, v_scale, out_scale, sinks, alibi_slopes,
+        _run_step(
+            self._pointer, q, cache and cache._native.this, page_table, page_rows, page_offsets, k,
+            v, out, lse, q_rope, k_rope, q_scale, k_scale, v_scale, out_scale, sinks, alibi_slopes,
             block_indices, bool(keep_padding), status,
             None if capture is None else os.fsencode(capture), bool(capture_tensors), stream,
         )  # fmt: skip

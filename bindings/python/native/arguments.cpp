@@ -1,5 +1,7 @@
 #include "bindings/python/native/arguments.h"
 
+#include <utility>
+
 namespace attn::python {
 namespace {
 
@@ -40,13 +42,24 @@ void* address_of(const Ref& integer) {
   return address;
 }
 
-// Calls __dlpack__, with None or a stream number, and gives null if it fails.
-Ref export_capsule(PyObject* object, PyObject* stream) {
-  static PyObject* const method = PyUnicode_InternFromString("__dlpack__");
+// The keyword arguments of __dlpack__, for None or a stream number. The last ones are kept, since
+// making them takes as long as an export. Python has one object each for None, -1 and 1.
+Ref export_keywords(PyObject* stream) {
   static PyObject* const stream_key = PyUnicode_InternFromString("stream");
   static PyObject* const version_key = PyUnicode_InternFromString("max_version");
   static PyObject* const version = Py_BuildValue("ii", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
-  const Ref keywords = own(Py_BuildValue("{OOOO}", stream_key, stream, version_key, version));
+  static PyObject* last = nullptr;  // Guarded by the GIL.
+  if (last == nullptr || PyDict_GetItem(last, stream_key) != stream) {
+    Ref fresh = own(Py_BuildValue("{OOOO}", stream_key, stream, version_key, version));
+    const Ref stale(std::exchange(last, fresh.release()));
+  }
+  return Ref(Py_NewRef(last));
+}
+
+// Calls __dlpack__, and gives null if it fails.
+Ref export_capsule(PyObject* object, PyObject* stream) {
+  static PyObject* const method = PyUnicode_InternFromString("__dlpack__");
+  const Ref keywords = export_keywords(stream);
   const Ref function(PyObject_GetAttr(object, method));
   if (!function) return nullptr;
   return Ref(PyObject_Call(function.get(), own(PyTuple_New(0)).get(), keywords.get()));
