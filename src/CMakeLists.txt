@@ -1,3 +1,6 @@
+# The SONAME never changes: docs/api.md says what stays compatible.
+set_target_properties(attn PROPERTIES SOVERSION 0)
+
 add_subdirectory(formats)
 
 attn_host_sources(attn_core

@@ -13,6 +13,7 @@ foreach(configuration IN LISTS configurations)
   endif()
 endforeach()
 
+add_subdirectory(abi)
 add_subdirectory(contract)
 add_subdirectory(core)
 add_subdirectory(cpu)
