@@ -6,7 +6,7 @@
 
 namespace attn {
 
-std::unique_ptr<formats::BatchT> record_batch(DeviceReader& reader, const ScheduleParams& batch,
+std::unique_ptr<formats::BatchT> record_batch(DeviceReader& reader, const ScheduleParams& p,
                                               int32_t num_tokens);
 
 // `capture` already has its batch and its block indices.

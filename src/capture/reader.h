@@ -25,7 +25,7 @@ class DeviceReader {
     return values;
   }
 
-  std::vector<int64_t> indices(const IndexArray& array, int64_t begin, int64_t count);
+  std::vector<int64_t> indices(const IndexArray& from, int64_t begin, int64_t count);
 
   // The listed pages of a tensor, packed. The caller has reserved their bytes.
   std::vector<uint8_t> pages(const Pages& view, const Shape& shape, std::span<const int32_t> ids);

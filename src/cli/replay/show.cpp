@@ -38,7 +38,7 @@ std::string summary(const formats::CaptureT& capture) {
                 capture.has_tensors ? "" : "; no tensors, so the inputs are random");
 }
 
-std::string to_json(formats::CaptureT capture) {
+std::string to_json(formats::CaptureT&& capture) {
   for (const formats::ShapedTensor& shaped : tensors_of(capture)) shaped.tensor->data = {};
   flatbuffers::FlatBufferBuilder builder;
   builder.Finish(formats::Capture::Pack(builder, &capture));
