@@ -25,11 +25,12 @@ stand_in() {
   "$CC" -g -shared -fPIC -I"$1" stand_in.c -o "$3" -Wl,-soname,libattn.so.0,--version-script="$2"
 }
 
-# Every field keeps its offset and size, and every constant its value. Structs grow only at the end.
+# Every field keeps its offset, size and kind of type, and every constant its value.
 check_layout() {
   {
     printf '%s\n' '#include <attn/attn.h>' '#include <stdio.h>' 'int main(void) {' \
-      '#define FIELD(s, f) printf(#s "." #f " %zu %zu\n", offsetof(s, f), sizeof(((s*)0)->f));' \
+      '#define TYPE(x) sizeof(x), __builtin_classify_type(x)' \
+      '#define FIELD(s, f) printf(#s "." #f " %zu %zu %d\n", offsetof(s, f), TYPE(((s*)0)->f));' \
       '#define VALUE(name) printf(#name " %d\n", name);' 'VALUE(ATTN_MAX_PARTIALS)'
     declarations "$1/attn/attn.h" | awk '
       /^typedef struct .*\{$/ { name = $3; next }
@@ -41,7 +42,7 @@ check_layout() {
   "$CC" -I"$1" layout.c -o released
   "$CC" -I"$root/include" layout.c -o current
   ./released >released.txt
-  grep -qx 'attn_run_args.workspace 8 8' released.txt
+  grep -q '^attn_run_args.workspace 8 8 ' released.txt
   grep -qx 'ATTN_VERDICT_REJECTED 2' released.txt
   ./current | diff -u --label released --label current released.txt -
   echo "$(wc -l <released.txt) fields and constants are as in ${1##*/}"
