@@ -21,6 +21,7 @@ for snippet in "${snippets[@]}"; do
     "$CC" "${flags[@]}" "$snippet" "$library" -lm -o "$work/program"
     LD_LIBRARY_PATH=$(dirname "$library") "$work/program"
   else
+    sed -i 's/\bcache\[/caches[/' "$snippet" # Some have one cache, and others one for each layer.
     { echo 'void snippet(void) {' && grep -v '^#include' "$snippet" && echo '}'; } |
       "$CC" "${flags[@]}" -include tests/docs/context.h -fsyntax-only -x c -
   fi
