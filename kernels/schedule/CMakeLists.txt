@@ -1,2 +1,5 @@
 attn_host_sources(attn_schedule_host host.cpp layout.cpp)
 attn_cuda_sources(attn_schedule_cuda finish.cu schedule.cu)
+if(TARGET attn_schedule_cuda)
+  target_compile_options(attn_schedule_cuda PRIVATE -ftz=true)
+endif()

@@ -6,13 +6,13 @@
 namespace attn {
 
 // Starting and ending a decode item costs about as much as this many keys.
-constexpr int32_t kItemCharge = 64;
+constexpr int32_t kItemCharge = 128;
 // A short run loses about this many keys' time if a worker has parts of two units.
 constexpr int32_t kStraddleKeys = 256;
 // A decode worker is not woken for fewer keys than this.
-constexpr int32_t kMinWorkerKeys = 128;
+constexpr int32_t kMinWorkerKeys = 64;
 // Decode work on at most this many keys is never split.
-constexpr int32_t kWholeKeys = 256;
+constexpr int32_t kWholeKeys = 128;
 
 // Starting and ending a prefill work, and filling its last tile, cost about as much as this many
 // keys.
@@ -57,7 +57,8 @@ ATTN_HD int32_t invariant_partial_tokens(const Problem& problem) {
 
 // With batch invariance, splits follow from the request's own lengths alone.
 ATTN_HD int32_t invariant_splits(const Problem& problem, int32_t q_len, int32_t keys) {
-  const int32_t wanted = keys >= 32768 ? 64 : lesser(ceil_div(keys, 256), 16);
+  constexpr int32_t kSplitKeys = 1024;
+  const int32_t wanted = lesser((keys + kSplitKeys / 2) / kSplitKeys, keys >= 65536 ? 64 : 16);
   return greater(lesser(wanted, invariant_partial_tokens(problem) / q_len), 1);
 }
 

@@ -28,8 +28,10 @@ instance(prefill BF16 BF16 192 false)
 instance(prefill F16 F16 192 false)
 instance(prefill E4M3 E4M3 128 false)
 
-instance(mla BF16)
-instance(mla F16)
+foreach(type BF16 F16)
+  instance(mla ${type} false)
+  instance(mla ${type} true)
+endforeach()
 
 attn_cuda_sources(attn_sm90 SM90 common/kv_maps.cu ${instances})
 if(TARGET attn_sm90)

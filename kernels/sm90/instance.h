@@ -6,6 +6,9 @@
 
 namespace attn::sm90 {
 
+// TMA serves pages that are a multiple of this many keys.
+constexpr int kMinBoxKeys = 8;
+
 struct Instance {
   void (*load)();
   void (*launch)(const RunParams& params, void* stream);
@@ -22,7 +25,7 @@ Instance instance();
 }
 
 namespace mla {
-template <attn_dtype kType>
+template <attn_dtype kType, bool kAnyPages>
 Instance instance();
 }
 

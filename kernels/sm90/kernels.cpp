@@ -97,6 +97,10 @@ Tiling mla_tiling(const Device& device, const Problem& problem) {
 
 #if ATTN_WITH_SM90
 
+bool has_small_pages(const Problem& problem) {
+  return problem.paged && problem.page_size.value % sm90::kMinBoxKeys != 0;
+}
+
 template <attn_dtype kKvType>
 Instance decode_instance(const Problem& problem) {
   using sm90::decode::instance;
@@ -130,7 +134,7 @@ Instance prefill_16_bit(int32_t dim, bool general) {
 
 Instance choose_prefill(const Problem& problem) {
   const int32_t dim = sm90::prefill::padded_dim(problem);
-  const bool general = problem.general_scores();
+  const bool general = problem.general_scores() || (has_small_pages(problem) && dim != 192);
   if (problem.kv_dtype == ATTN_DTYPE_BF16) return prefill_16_bit<ATTN_DTYPE_BF16>(dim, general);
   if (problem.kv_dtype == ATTN_DTYPE_F16) return prefill_16_bit<ATTN_DTYPE_F16>(dim, general);
   if (problem.q_dtype == ATTN_DTYPE_E4M3 && dim == 128 && !general) {
@@ -139,9 +143,15 @@ Instance choose_prefill(const Problem& problem) {
   return prefill_instance<ATTN_DTYPE_F16, ATTN_DTYPE_E4M3, true>(dim);
 }
 
+template <attn_dtype kType>
+Instance mla_instance(const Problem& problem) {
+  return has_small_pages(problem) ? sm90::mla::instance<kType, true>()
+                                  : sm90::mla::instance<kType, false>();
+}
+
 Instance choose_mla(const Problem& problem) {
-  return problem.kv_dtype == ATTN_DTYPE_BF16 ? sm90::mla::instance<ATTN_DTYPE_BF16>()
-                                             : sm90::mla::instance<ATTN_DTYPE_F16>();
+  return problem.kv_dtype == ATTN_DTYPE_BF16 ? mla_instance<ATTN_DTYPE_BF16>(problem)
+                                             : mla_instance<ATTN_DTYPE_F16>(problem);
 }
 
 template <Instance (*kChoose)(const Problem&)>

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "kernels/sm90/common/tile_loader.h"
+#include "kernels/sm90/instance.h"
 #include "src/backends/cuda/runtime.h"
 
 namespace attn::sm90 {
@@ -23,7 +24,7 @@ int box_keys(const RunParams& p, int tile_keys) {
   // A paged run of tiles starts on a whole box, so a window wants small ones.
   const int largest = p.problem.paged && p.problem.window > 0 ? 16 : 128;
   const int box = std::gcd(std::gcd(tile_keys, largest), p.problem.paged ? kv.page_tokens : 0);
-  return box >= 8 ? box : 1;
+  return box >= kMinBoxKeys ? box : 1;
 }
 
 void encode(CUtensorMap& map, const RunParams& p, const Pages& pages, int dim, int box) {

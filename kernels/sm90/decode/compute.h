@@ -54,7 +54,7 @@ class Computer {
       if ((keys_left -= gang_.step_keys()) <= 0) break;
       release(warp_);
     }
-    shared_.query_rings[gang_.query_ring()].release(query_place_);
+    queries_.release();
     finish(item);  // In the last stage, which is released only now.
     release(warp_);
     place_.advance();
@@ -87,13 +87,13 @@ class Computer {
     visible_.find<kGeneral>(p_.problem, shared_.masks, item, first_row(), {0, INT32_MAX});
 #pragma unroll
     for (int i = 0; i < C::kDim / 2; ++i) o_[i] = 0;
-    shared_.query_rings[gang_.query_ring()].wait_full(query_place_);
-    auto* const rows = shared_.queries[query_place_.stage] + gang_.query_row();
+    queries_.wait_full();
+    auto* const rows = shared_.queries + queries_.first_row();
     // Rows past the last repeat it.
     const int row = lesser(first_row() + lane_id() % 16, item.row_count - 1);
-    queries_ = shared_address(rows[row]) + lane_id() / 16 * kChunk;
+    query_address_ = shared_address(rows[row]) + lane_id() / 16 * kChunk;
     if constexpr (C::kFp8) {
-      float* const units = shared_.query_units + gang_.query_row();
+      float* const units = shared_.query_units + queries_.first_row();
 #pragma unroll 1
       for (int r = gang_.rank; r < item.row_count; r += gang_.size) {
         units[r] = convert_query<C>(rows[r], p_.problem.q_dtype);
@@ -121,7 +121,7 @@ class Computer {
     if (__all_sync(kAllLanes, key < 0)) return;
     const uint32_t k_tile = shared_address(shared_.stages[stream][place_.stage].k);
     float s[C::kTileKeys / 2];
-    find_scores<C>(s, queries_, k_tile);
+    find_scores<C>(s, query_address_, k_tile);
 
     const auto key_of = [keys](int column) { return keys[column]; };
     const ScoreOptions options{p_, shared_.masks, item, head_of(item), first_row()};
@@ -241,7 +241,7 @@ class Computer {
   bool paired_ = false;
   bool has_output_ = false;
   Place<C::kStages> place_;
-  Place<C::kQueryStages> query_place_;
+  QueryRing<C> queries_{shared_, gang_};
 
   int q_head_ = -1;
   float score_scale_ = 0;
@@ -250,7 +250,7 @@ class Computer {
   float sink2_ = 0;
   float unit_ = 1;  // Of a converted query.
 
-  uint32_t queries_ = 0;
+  uint32_t query_address_ = 0;
   VisibleKeys visible_;
   Softmax softmax_;
   float o_[C::kDim / 2];

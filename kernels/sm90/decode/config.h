@@ -9,7 +9,8 @@
 
 namespace attn::sm90::decode {
 
-constexpr int kRoundItems = 24;
+constexpr int kMaxGangs = 4;
+constexpr int kQueryStages = 4;   // At most.
 constexpr int kStageReaders = 2;  // A warp that reads a stage alone releases it twice.
 
 // kDim is the padded head size.
@@ -28,7 +29,8 @@ struct Config {
   static constexpr int kTileBytes = kTileKeys * kRowBytes;
 
   static constexpr int kStages = kRowBytes == 64 ? 4 : 3;
-  static constexpr int kQueryStages = kDim == 64 ? 3 : 2;
+  static constexpr int kRoundItems = kFp8 && kDim > 64 ? 16 : kLanes;
+  static constexpr int kQueryRows = 2 * kRows;
   static constexpr int kQueryPitch = 2 * kDim + kChunk;  // Padded against bank conflicts.
 
   static constexpr int kStreamThreads = kStreams * kLanes;
@@ -62,7 +64,7 @@ struct Config {
 };
 
 // The streams that share an item. Starting and ending an item takes over a microsecond, so where a
-// round has many short ones, two gangs of half the streams take them alternately.
+// round has many short ones, two or four gangs take them in turn.
 template <class C>
 struct Gang {
   int count;  // Of gangs.
@@ -72,14 +74,11 @@ struct Gang {
 
   ATTN_DEVICE Gang(int gangs, int stream)
       : count(gangs),
-        size(gangs == 1 ? C::kStreams : C::kStreams / 2),
-        index(stream < size ? 0 : 1),
+        size(C::kStreams >> gangs / 2),
+        index(stream * gangs / C::kStreams),
         rank(stream - index * size) {}
 
   ATTN_DEVICE int step_keys() const { return size * C::kTileKeys; }
-  ATTN_DEVICE int query_ring() const { return count - 1 + index; }
-  // Where its queries start in a stage of them.
-  ATTN_DEVICE int query_row() const { return index * kTileRows; }
 };
 
 template <class C>
@@ -101,17 +100,57 @@ struct Shared {
   };
 
   Stage stages[C::kStreams][C::kStages];
-  alignas(16) char queries[C::kQueryStages][C::kRows][C::kQueryPitch];
-  float query_units[C::kRows];
+  alignas(16) char queries[C::kQueryRows][C::kQueryPitch];
+  float query_units[C::kQueryRows];
   RowTotal totals[C::kStreams][C::kRows];
   Stream streams[C::kStreams];
-  Ring<C::kQueryStages> query_rings[3];  // For one gang, and for each of two.
+  Ring<kQueryStages>
+      query_rings[2 * kMaxGangs - 1];  // For one gang, each of two, and each of four.
 
   int unread;
   int gangs;
-  Item items[kRoundItems];
-  TableRow table_rows[kRoundItems];
+  int query_depth;
+  Item items[C::kRoundItems];
+  TableRow table_rows[C::kRoundItems];
   MaskArrays masks;
+};
+
+// One side's place in a gang's ring of queries. The ring is deeper where items have few rows.
+template <class C>
+class QueryRing {
+ public:
+  ATTN_DEVICE QueryRing(Shared<C>& shared, const Gang<C>& gang)
+      : ring_(shared.query_rings[gang.count - 1 + gang.index]),
+        depth_(uniform(shared.query_depth)),
+        stage_rows_(C::kQueryRows >> (gang.count / 2 + depth_ / 2)),
+        first_row_(gang.index * depth_ * stage_rows_) {}
+
+  // Where the present stage starts in shared.queries.
+  ATTN_DEVICE int first_row() const { return first_row_ + place_.stage * stage_rows_; }
+
+  ATTN_DEVICE void wait_empty() { ring_.wait_empty(place_); }
+  ATTN_DEVICE void wait_full() { ring_.wait_full(place_); }
+
+  ATTN_DEVICE void publish_after_copies() {
+    ring_.full[place_.stage].arrive_after_copies();
+    advance();
+  }
+
+  ATTN_DEVICE void release() {
+    ring_.empty[place_.stage].arrive_as_warp();
+    advance();
+  }
+
+ private:
+  ATTN_DEVICE void advance() {
+    if (++place_.stage == depth_) place_ = {0, place_.lap ^ 1};
+  }
+
+  Ring<kQueryStages>& ring_;
+  int depth_;
+  int stage_rows_;
+  int first_row_;
+  Place<kQueryStages> place_;
 };
 
 }  // namespace attn::sm90::decode

@@ -57,7 +57,7 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
     if (items.begin != guess || items.size() > 1) {
       item = ws.decode_items[lesser(items.begin + lane_id(), items.end - 1)];
     }
-    list_items(p, shared, item, lesser(items.size(), kRoundItems));
+    list_items(p, shared, item, lesser(items.size(), C::kRoundItems));
     shared.masks = header.masks;
   }
 

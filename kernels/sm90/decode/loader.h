@@ -34,7 +34,6 @@ class Loader {
         Row row = find_row(i);
         if (!waited) {
           prefetch(row);
-          if (!kSparse && keys_left > gang_.step_keys()) prefetch(find_row(i, 1));
           wait_for_prior_kernel();
           if (kSparse && !guessed_right()) {
             look_up_first_lap(/*guess=*/false);
@@ -154,16 +153,16 @@ class Loader {
     return p_.table.pages.wide ? page : static_cast<int32_t>(page);
   }
 
-  // This lane's row of the next tile, or in the first lap of a later one.
+  // This lane's row of the next tile.
   struct Row {
     Slot slot;
     const char* k;
   };
 
-  ATTN_DEVICE Row find_row(int item, int later = 0) const {
-    const int key = next_keys_[later];
-    const Slot slot = checked_slot(p_, shared_.table_rows[item], key,
-                                   key < 0 ? -1 : found_page(place_.stage + later));
+  ATTN_DEVICE Row find_row(int item) const {
+    const int key = next_keys_[0];
+    const Slot slot =
+        checked_slot(p_, shared_.table_rows[item], key, key < 0 ? -1 : found_page(place_.stage));
     return {slot, p_.kv.k.at(slot, head_of(shared_.items[item]))};
   }
 
@@ -180,7 +179,7 @@ class Loader {
   // Each stream copies four rows at a time, as they are. The last streams start, as they have the
   // fewest keys.
   ATTN_DEVICE void load_queries(const Item& item) {
-    shared_.query_rings[gang_.query_ring()].wait_empty(query_place_);
+    queries_.wait_empty();
     const int bytes = p_.problem.dim_qk * dtype_bytes(p_.problem.q_dtype);
 #pragma unroll 1
     for (int first_row = 4 * (gang_.size - 1 - gang_.rank); first_row < item.row_count;
@@ -188,16 +187,15 @@ class Loader {
       const int row = lesser(first_row + lane_id() / 8, item.row_count - 1);
       const QueryBytes query(
           p_, query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row));
-      const uint32_t target = shared_address(
-          shared_.queries[query_place_.stage][gang_.query_row() + first_row + lane_id() / 8]);
+      const uint32_t target =
+          shared_address(shared_.queries[queries_.first_row() + first_row + lane_id() / 8]);
 #pragma unroll
       for (int first = 0; first < 2 * C::kDim; first += 8 * kChunk) {
         const int offset = first + lane_id() % 8 * kChunk;
         copy_chunk(target + offset, query.at(offset), offset < bytes);
       }
     }
-    shared_.query_rings[gang_.query_ring()].full[query_place_.stage].arrive_after_copies();
-    query_place_.advance();
+    queries_.publish_after_copies();
   }
 
   // Copies bytes [begin, end) of each row of a tile, from the address that the row's lane holds.
@@ -280,7 +278,7 @@ class Loader {
   bool twin_rows_ = has_twin_rows();
   Cursor ahead_;  // The next step to look up.
   Place<C::kStages> place_;
-  Place<C::kQueryStages> query_place_;
+  QueryRing<C> queries_{shared_, gang_};
   int next_keys_[C::kStages] = {};  // This lane's key in each of the tiles to come, or -1.
 
   int blocks_item_ = -1;

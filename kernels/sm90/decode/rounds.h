@@ -5,16 +5,18 @@
 
 namespace attn::sm90::decode {
 
-// Whether two gangs would be faster for the items that the lanes hold. That changes the order of
-// the sums, so batch invariance forbids it.
+// The fastest number of gangs for the items that the lanes hold. It changes the order of the sums,
+// so batch invariance fixes it.
 template <class C>
-ATTN_DEVICE bool suits_two_gangs(const RunParams& p, const Item& item, int count) {
-  constexpr int kShortKeys = 8 * C::kStreams * C::kTileKeys;
-  const bool mine = lane_id() < count;
-  const bool fits = !mine || (item.row_count <= kTileRows && item.keys.size() <= kShortKeys);
-  return C::kRows > kTileRows && !p.problem.batch_invariant && __all_sync(kAllLanes, fits) &&
-         (count >= 4 ||
-          (count == 2 && from_lane(item.keys.size(), 0) == from_lane(item.keys.size(), 1)));
+ATTN_DEVICE int gangs_for(const RunParams& p, const Item& item, int count) {
+  if (count == 1 || C::kStreams < 8 || p.problem.batch_invariant) return 1;
+  const int rows = __reduce_max_sync(kAllLanes, lane_id() < count ? item.row_count : 0);
+  const int keys = __reduce_max_sync(kAllLanes, lane_id() < count ? item.keys.size() : 0);
+  const int tiles = ceil_div(keys, C::kTileKeys);
+  if (count > 2 && tiles <= 12 && rows <= kTileRows / 2) return kMaxGangs;
+  const bool even = count >= 4 || (count == 2 && from_lane(item.keys.size(), 0) ==
+                                                     from_lane(item.keys.size(), 1));
+  return even && tiles <= 64 && rows <= kTileRows ? 2 : 1;
 }
 
 // mbarrier.init takes one lane at a time, so each warp prepares the barriers of one ring.
@@ -24,8 +26,8 @@ ATTN_DEVICE void for_own_ring(Shared<C>& shared, int warp, Prepare prepare) {
   const int index = warp - C::kStreams - 1;
   if (warp < C::kStreams) {
     prepare(shared.streams[warp].ring, kLanes + 1, kStageReaders);
-  } else if (index >= 0 && index < 3) {
-    const int streams = index == 0 ? C::kStreams : C::kStreams / 2;
+  } else if (index >= 0) {
+    const int streams = C::kStreams / (index == 0 ? 1 : index < 3 ? 2 : kMaxGangs);
     prepare(shared.query_rings[index], streams * kLanes, streams);
   }
 }
@@ -39,7 +41,10 @@ ATTN_DEVICE void init_barriers(Shared<C>& shared, int warp) {
 // Warp kStreams calls it with an item in each of its first `count` lanes.
 template <class C>
 ATTN_DEVICE void list_items(const RunParams& p, Shared<C>& shared, const Item& item, int count) {
-  shared.gangs = count > 1 && suits_two_gangs<C>(p, item, count) ? 2 : 1;
+  const int gangs = gangs_for<C>(p, item, count);
+  const bool few_rows = item.row_count * gangs * kQueryStages <= C::kQueryRows;
+  shared.gangs = gangs;
+  shared.query_depth = __all_sync(kAllLanes, few_rows) ? kQueryStages : 2;
   if (lane_id() >= count) return;
   shared.items[lane_id()] = item;
   shared.table_rows[lane_id()] = table_row(p, item);
@@ -50,8 +55,8 @@ template <class C, bool kLists, class Serve>
 ATTN_DEVICE void for_each_round(const RunParams& p, Shared<C>& shared, Range items, Serve serve) {
   for (;;) {
     sync_named(0, C::kThreads);  // Publishes the round's items and barriers.
-    serve(lesser(items.size(), kRoundItems));
-    items.begin += kRoundItems;
+    serve(lesser(items.size(), C::kRoundItems));
+    items.begin += C::kRoundItems;
     if (items.empty()) return;
     sync_named(0, C::kThreads);  // Everyone is done with them.
     const int warp = warp_id();
@@ -59,7 +64,7 @@ ATTN_DEVICE void for_each_round(const RunParams& p, Shared<C>& shared, Range ite
     init_barriers(shared, warp);
     if (!kLists || warp != C::kStreams) continue;
     list_items(p, shared, p.workspace.decode_items[lesser(items.begin + lane_id(), items.end - 1)],
-               lesser(items.size(), kRoundItems));
+               lesser(items.size(), C::kRoundItems));
   }
 }
 

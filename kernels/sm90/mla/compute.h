@@ -115,13 +115,11 @@ class Computer {
     Scores s;
     Weights borrowed;
     shared_.full[group_][kOwn].wait(own_parity_);
-    fence_row_copies(maps_);
     wgmma_begin();
     issue_scores<kHalfPanels>(s, group_ * kHalfPanels, false);
     wgmma_commit();
     if constexpr (kBorrows) issue_borrowed(borrowed, o);
     shared_.full[group_][kLent].wait(own_parity_);
-    fence_row_copies(maps_);
     own_parity_ ^= 1;
     wgmma_begin();
     issue_scores<kHalfPanels>(s, (1 - group_) * kHalfPanels, true);
@@ -190,7 +188,6 @@ class Computer {
     float rescale[2];
     if (softmax_.follow(shared_.peaks[thread()], rescale)) scale_rows(o, rescale);
     shared_.full[1 - group_][kLent].wait(borrowed_parity_);
-    fence_row_copies(maps_);
     borrowed_parity_ ^= 1;
     issue_values(w, o, 1 - group_);
   }

@@ -16,22 +16,25 @@ namespace attn::sm90::mla {
 
 constexpr int kThreads = 3 * kWarpgroup;
 
+template <bool kAnyPages>
 ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& shared,
                            const Assignment& mine, int stage, int part) {
-  const bool alone = p.workspace.decode.rows == kBlockRows;  // No other block reads these keys.
+  const int blocks = p.workspace.decode.rows / kBlockRows;
+  const bool alone = blocks == 1;  // No other block reads these keys.
   uint32_t parity = 1;
   for (int index = mine.next(p, mine.items.begin); index < mine.items.end;
        index = mine.next(p, index + 1)) {
     const Item item = p.workspace.decode_items[index];
     const KeyRun run(p, maps, item, item.head_begin + mine.head_in_team, kKeys);
-    with_loader<LatentTile, 2, false>(
+    with_loader<LatentTile, 2, false, kAnyPages>(
         p, maps, item, run, {stage, 2, panels_of(stage, part)}, [&](auto loader) {
           for (int tile = stage; tile < run.tiles; tile += 2, parity ^= 1) {
             loader.prepare();
             // With many rows, the time until a free part is needed is too short for a trip to
             // memory. With few, prefetching costs bandwidth, and pays only while the pipeline
             // fills.
-            if (alone ? index == mine.items.begin && tile < 4 : mine.first_row == 0)
+            if (alone ? index == mine.items.begin && tile < 4 && run.tiles <= 8
+                      : mine.first_row / kBlockRows == tile / 2 % blocks)
               loader.prefetch();
             wait_for_prior_kernel();
             shared.empty[stage][part].wait(parity);
@@ -41,7 +44,7 @@ ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& share
   }
 }
 
-template <attn_dtype kType>
+template <attn_dtype kType, bool kAnyPages>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ RunParams p, const __grid_constant__ KvMaps maps) {
   extern __shared__ __align__(1024) char memory[];
@@ -70,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < 4) {
     shrink_registers<40>();
-    load_part(p, maps, shared, mine, warp / 2, warp % 2);
+    load_part<kAnyPages>(p, maps, shared, mine, warp / 2, warp % 2);
     // Not sooner, or the finish kernel's blocks would crowd onto the first SMs that come free. A
     // prefill kernel takes this to mean that the prior kernel is done.
     wait_for_prior_kernel();
@@ -81,13 +84,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <attn_dtype kType>
+template <attn_dtype kType, bool kAnyPages>
 Instance instance() {
   static_assert(sizeof(Shared) <= 227 * 1024);
-  return {[] { cuda::load(kernel<kType>, sizeof(Shared)); },
+  return {[] { cuda::load(kernel<kType, kAnyPages>, sizeof(Shared)); },
           [](const RunParams& p, void* stream) {
             const Workspace& ws = p.workspace;
-            cuda::launch_dependent(kernel<kType>,
+            cuda::launch_dependent(kernel<kType, kAnyPages>,
                                    ws.teams * ws.team_size * ws.decode.rows / kBlockRows, kThreads,
                                    sizeof(Shared), stream, p, make_kv_maps(p, kKeys));
           }};

@@ -14,8 +14,8 @@ namespace attn::sm90::prefill {
 template <class C>
 class Computer {
  public:
-  ATTN_DEVICE Computer(const RunParams& p, const KvMaps& maps, Shared<C>& shared, int warp)
-      : p_(p), maps_(maps), shared_(shared), group_(warp / 4), first_row_(warp * 16) {}
+  ATTN_DEVICE Computer(const RunParams& p, Shared<C>& shared, int warp)
+      : p_(p), shared_(shared), group_(warp / 4), first_row_(warp * 16) {}
 
   ATTN_DEVICE void run() {
     Queries q;
@@ -127,7 +127,6 @@ class Computer {
     const Operand q_tile(shared_.q[group_][q_place_.stage]);
     const Operand k(shared_.k[k_place_.stage]);
     shared_.k_ring.wait_full(k_place_);
-    if (!C::kWidensK) fence_row_copies(maps_);
     await_turn();
     wgmma_begin();
 #pragma unroll
@@ -146,7 +145,6 @@ class Computer {
   ATTN_DEVICE void issue_values(Outputs& o, Weights& w) {
     const Operand v(shared_.v[v_place_.stage]);
     shared_.v_ring.wait_full(v_place_);
-    if (!C::kWidensV) fence_row_copies(maps_);
     pin(o);
     pin(w);
     wgmma_begin();
@@ -190,7 +188,6 @@ class Computer {
   }
 
   const RunParams& p_;
-  const KvMaps& maps_;
   Shared<C>& shared_;
   int group_;
   int first_row_;  // Of this warp, in the item.

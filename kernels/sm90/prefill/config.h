@@ -8,7 +8,8 @@
 namespace attn::sm90::prefill {
 
 // kQkType is the type in which Q K^T is computed. An FP8 cache is widened to fp16 in shared memory:
-// V always, and K unless that product is FP8 too. A kDim of 192 has values of size 128.
+// V always, and K unless that product is FP8 too. A kDim of 192 has values of size 128. The general
+// variants serve rare score options and small pages.
 template <attn_dtype kQk, attn_dtype kKv, int kDim, bool kGeneralScores>
 struct Config {
   static constexpr attn_dtype kQkType = kQk;

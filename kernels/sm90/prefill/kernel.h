@@ -38,6 +38,7 @@ ATTN_DEVICE void feed(const RunParams& p, const KvMaps& maps, const Header& head
   if (warp == 0) {
     if (lane_id() > 0) return;
     find_work(p, maps, header, shared);
+    allow_next_kernel();
     if (blockIdx.x == 0) wait_for_prior_kernel();
   } else if (warp == 1) {
     load_queries(p, shared, wait);
@@ -66,11 +67,12 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     kernel(const __grid_constant__ RunParams p, const __grid_constant__ KvMaps maps) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  allow_next_kernel();
   const Header header = *p.workspace.header;
   const int warp = warp_id();
   init_barriers(shared, warp);
   shared.unread = touch_parameters(p);
+  // Beside a decode kernel, it is faster to allow it when the work runs out.
+  if (header.decode_teams == 0 || header.prefill_items == 0) allow_next_kernel();
   if (!p.can_follow(header) || header.prefill_items == 0) {
     if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();
     return;
@@ -84,7 +86,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     feed(p, maps, header, shared, warp);
   } else {
     grow_registers<C::kComputeRegisters>();
-    Computer<C>(p, maps, shared, warp - 4 * C::kLoaderGroups).run();
+    Computer<C>(p, shared, warp - 4 * C::kLoaderGroups).run();
   }
 }
 

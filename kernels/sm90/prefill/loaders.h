@@ -44,7 +44,7 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
   Place<kStages> at;
   for_each_work(shared, [&](const Work& work) {
     const int count = uniform(work.run.tiles);
-    with_loader<TileType, C::kStoredBytes, kIsV>(
+    with_loader<TileType, C::kStoredBytes, kIsV, C::kGeneral>(
         p, maps, work.item, work.run, {}, [&](auto loader) {
           for (int left = count; left > 0; --left, at.advance()) {
             loader.prepare();
@@ -145,10 +145,12 @@ ATTN_DEVICE void convert_queries(attn_dtype dtype, typename C::QueryTile& tile, 
 template <class C, class Wait>
 ATTN_DEVICE void load_queries(const RunParams& p, Shared<C>& shared, Wait wait) {
   Place<C::kQueryStages> at;
+  bool first_work = true;
   for_each_work(shared, [&](const Work& work) {
     const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype);
-    // Without Q in registers, the buffer is busy until just before these rows are needed.
-    if (!C::kQueryInRegisters) prefetch_queries<C>(p, work, first_part);
+    // The first rows wait for the prior kernel. Without Q in registers, all wait for their buffer.
+    if (first_work || !C::kQueryInRegisters) prefetch_queries<C>(p, work, first_part);
+    first_work = false;
     wait();
 #pragma unroll 1
     for (int group = 0; group < C::kGroups; ++group) {

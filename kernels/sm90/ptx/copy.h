@@ -24,7 +24,7 @@ ATTN_DEVICE uint64_t evict_first_policy() {
 }
 
 // copy_chunk for such data. If `target` is a sum with a warp-uniform term, ptxas 13.0 emits an
-// illegal instruction; tests/package/sass.sh looks for it.
+// illegal instruction; tests/sass/check.sh looks for it.
 ATTN_DEVICE void stream_chunk(uint32_t target, const void* source, bool real) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
                "l"(source), "r"(real ? kChunk : 0), "l"(evict_first_policy())

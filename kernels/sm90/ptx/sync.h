@@ -60,11 +60,6 @@ class Barrier {
                  : "memory");
   }
 
-  // Keeps the phase open until they have.
-  ATTN_DEVICE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
-  }
-
   ATTN_DEVICE void expect_bytes(int bytes) {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
