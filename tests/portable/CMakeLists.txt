@@ -10,6 +10,9 @@ target_link_libraries(attn_emulated_module PRIVATE attn_stand_in_runtime)
 # A fortified longjmp refuses to change stacks.
 target_compile_options(attn_emulated_module PRIVATE -Wno-unknown-pragmas -U_FORTIFY_SOURCE)
 set_source_files_properties(instances.cpp PROPERTIES COMPILE_OPTIONS -O1)
+# GCC would call an initialiser for the `extern __shared__` array, which has none.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/kernels/schedule/finish.cu PROPERTIES
+                            COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-extern-tls-init>)
 
 # libattn.so finds the module already loaded.
 foreach(name emulation hip_backend)
