@@ -37,6 +37,10 @@ set(in_wheel DESTINATION libattn COMPONENT python EXCLUDE_FROM_ALL)
 install(TARGETS attn_python LIBRARY ${in_wheel})
 install(PROGRAMS $<TARGET_FILE:attn> RENAME $<TARGET_SONAME_FILE_NAME:attn> ${in_wheel})
 install(FILES ${package}/_capi.py ${in_wheel})
+if(TARGET attn_hip)
+  add_dependencies(attn_python attn_hip)
+  install(TARGETS attn_hip LIBRARY ${in_wheel})
+endif()
 # conda's compiler adds an rpath into its own prefix, which a wheel must not keep.
 install(CODE [[
   set(folder "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/libattn")
