@@ -24,14 +24,4 @@ ATTN_DEVICE void allow_next_kernel() {
 #endif
 }
 
-// A kernel's parameters are new to the constant cache, and each miss takes as long as a trip to L2.
-// So that they overlap, each warp reads one line. The result must be stored somewhere.
-template <class Params>
-ATTN_DEVICE int32_t touch_parameters(const Params& params) {
-  constexpr unsigned kLineWords = 16;
-  constexpr unsigned kLastWord = sizeof(Params) / 4 - 1;
-  return reinterpret_cast<const int32_t*>(
-      &params)[lesser(threadIdx.x / 32 * kLineWords, kLastWord)];
-}
-
 }  // namespace attn

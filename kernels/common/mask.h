@@ -101,7 +101,8 @@ class TokenMask {
   // |p - j| for ALiBi.
   ATTN_HD float distance(const Problem& problem, int32_t key) const {
     const int32_t j = problem.shard.position_of(key);
-    return fabsf(static_cast<float>(position_ - (j < order_.end ? placed(j) : j)));
+    return fabsf(
+        static_cast<float>(position_ - (j < greater(order_.end, span_.end) ? placed(j) : j)));
   }
 
  private:

@@ -25,8 +25,8 @@ struct MergeRow {
 // Four columns of splits way, way + ways, ... of a row. Making one reads nothing.
 class SplitReader {
  public:
-  ATTN_HD SplitReader(const RunParams& p, const MergeRow& row, const Splits& splits, int32_t column,
-                      int32_t way, int32_t ways)
+  ATTN_HD SplitReader(const MergeRow& row, const Splits& splits, int32_t column, int32_t way,
+                      int32_t ways)
       : ways_(ways),
         left_(row.exists() ? splits.count - way : 0),
         first_(splits.first + way * splits.split_stride + row.head * splits.head_stride + row.row),
@@ -109,12 +109,12 @@ class MergeTarget {
 template <bool kPrefixes, class Wait>
 ATTN_HD Blend blend_splits(const RunParams& p, const MergeRow& row, MergeTarget& target,
                            int32_t column, int32_t way, int32_t ways, Wait wait) {
-  const SplitReader own(p, row, row.merge.own, column, way, ways);
+  const SplitReader own(row, row.merge.own, column, way, ways);
   wait();
   target.read_constants(p);
   Blend blend;
   own.add_to(blend, p);
-  if (kPrefixes) SplitReader(p, row, row.merge.prefix, column, way, ways).add_to(blend, p);
+  if (kPrefixes) SplitReader(row, row.merge.prefix, column, way, ways).add_to(blend, p);
   return blend;
 }
 

@@ -13,7 +13,9 @@ namespace attn {
 ATTN_HD int32_t decode_team_limit(const Workspace& ws, float decode_time, float prefill_time) {
   if (decode_time == 0 || prefill_time == 0) return ws.teams;
   const float part = rough_ratio(decode_time, decode_time + prefill_time);
-  return clamped(static_cast<int32_t>(ceilf(part * static_cast<float>(ws.teams))), 1, ws.teams);
+  const auto teams = static_cast<int32_t>(ceilf(part * static_cast<float>(ws.teams)));
+  // Fifteen SMs in sixteen are enough to saturate memory.
+  return clamped(teams, 1, ws.teams - ws.teams / 16);
 }
 
 // Gives packed ragged requests their first rows.

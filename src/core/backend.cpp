@@ -28,11 +28,6 @@ const Platform& platform_of(attn_device_type type) {
 
 }  // namespace
 
-void Executor::download(void* /*to*/, const void* /*from*/, uint64_t /*bytes*/,
-                        void* /*stream*/) const {
-  fail(ATTN_ERROR_UNSUPPORTED, "this backend cannot copy to the host, which a capture needs");
-}
-
 const char* device_type_name(attn_device_type type) {
   if (type == ATTN_DEVICE_CPU) return "CPU";
   return type == ATTN_DEVICE_CUDA ? "CUDA" : "HIP";

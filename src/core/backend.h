@@ -27,8 +27,8 @@ class Executor {
   virtual void copy(const CopyParams& params, void* stream) const = 0;
   virtual void merge(const MergeParams& params, void* stream) const = 0;
 
-  // Waits for the stream, and copies to the host. By default it is unsupported.
-  virtual void download(void* to, const void* from, uint64_t bytes, void* stream) const;
+  // Waits for the stream, and copies to the host.
+  virtual void download(void* to, const void* from, uint64_t bytes, void* stream) const = 0;
 };
 
 // One type of device.

@@ -1,6 +1,8 @@
 // The HIP backend and its module, against the stand-in runtime.
+#include <fstream>
 #include <numeric>
 
+#include "tests/contract/scratch.h"
 #include "tests/harness/random_case.h"
 #include "tests/portable/emulated_device.h"
 
@@ -53,6 +55,28 @@ void keeps_the_callers_device(void** /*state*/) {
   assert_int_equal(device, kUnserved);
   layer.download_outputs();
   expect_verified(layer);
+}
+
+void captures_a_call_outside_graphs(void** /*state*/) {
+  Target target(emulated(kGfx942));
+  Layer layer(target, small_case());
+  layer.step();
+  const Scratch scratch;
+  const std::string path = scratch.path("call");
+  const attn_capture_desc desc{sizeof desc, 1, path.c_str()};
+  const auto capture = [&](void* stream) {
+    return attn_capture(layer.plan.get(), layer.kv.cache.get(), &layer.batch, &layer.args, &desc,
+                        stream);
+  };
+  const Graph graph(target, [&](void* stream) {
+    expect_error(capture(stream), ATTN_ERROR_INVALID, "capturing a graph");
+    return ATTN_OK;
+  });
+  assert_int_equal(capture(target.stream()), ATTN_OK);
+  std::ifstream file(path, std::ios::binary);
+  const std::string contents(std::istreambuf_iterator<char>(file), {});
+  const std::vector<uint8_t>& out = layer.out.array->bytes();
+  assert_true(contents.find(std::string(out.begin(), out.end())) != std::string::npos);
 }
 
 void reports_its_own_launch_failures_only(void** /*state*/) {
@@ -183,6 +207,7 @@ int main() {
       cmocka_unit_test(describes_devices),
       cmocka_unit_test(refuses_devices_that_it_cannot_serve),
       cmocka_unit_test(keeps_the_callers_device),
+      cmocka_unit_test(captures_a_call_outside_graphs),
       cmocka_unit_test(reports_its_own_launch_failures_only),
       cmocka_unit_test(one_graph_serves_any_lengths),
       cmocka_unit_test(moves_cache_rows),

@@ -107,7 +107,6 @@ struct Shared {
   Ring<kQueryStages>
       query_rings[2 * kMaxGangs - 1];  // For one gang, each of two, and each of four.
 
-  int unread;
   int gangs;
   int query_depth;
   Item items[C::kRoundItems];

@@ -42,9 +42,13 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
   const Range items = ws.team_items[team];
   // Where each team has one item, it is this one. Guessing saves a trip to memory.
   const int guess = 2 * team + 1;
-  Item item = ws.decode_items[guess];
+  Item item;
+  MaskArrays masks;
+  if (warp == C::kStreams) {
+    item = ws.decode_items[guess];
+    masks = ws.header->masks;
+  }
   init_barriers(shared, warp);
-  shared.unread = touch_parameters(p);
 
   // A prefill kernel with work takes its start to mean that the prior kernel is done.
   const bool has_work = p.can_follow(header) && team < header.decode_teams && !items.empty();
@@ -58,7 +62,7 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
       item = ws.decode_items[lesser(items.begin + lane_id(), items.end - 1)];
     }
     list_items(p, shared, item, lesser(items.size(), C::kRoundItems));
-    shared.masks = header.masks;
+    shared.masks = masks;
   }
 
   if (warp < C::kStreams) {

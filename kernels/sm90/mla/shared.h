@@ -28,7 +28,6 @@ struct Shared {
   float2 sums[2][kWarpgroup / 4];
   Barrier full[2][2];  // [stage][part]
   Barrier empty[2][2];
-  int unread;
 };
 
 // This block's share of its worker's items.

@@ -67,7 +67,6 @@ struct Shared {
 
   Work works[kWorkStages];
   MaskArrays masks;
-  int unread;
 
   Ring<kWorkStages> work_ring;
   Barrier work_wanted;  // The K loader is near the end of the latest work.

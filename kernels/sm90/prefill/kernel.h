@@ -70,7 +70,6 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   const Header header = *p.workspace.header;
   const int warp = warp_id();
   init_barriers(shared, warp);
-  shared.unread = touch_parameters(p);
   // Beside a decode kernel, it is faster to allow it when the work runs out.
   if (header.decode_teams == 0 || header.prefill_items == 0) allow_next_kernel();
   if (!p.can_follow(header) || header.prefill_items == 0) {

@@ -69,6 +69,14 @@ class HipExecutor final : public Executor {
     on_device<&Module::merge>(params, stream);
   }
 
+  void download(void* to, const void* from, uint64_t bytes, void* stream) const override {
+    const DeviceScope scope(device_.index);
+    bool capturing = false;
+    call<&Module::download>(to, from, bytes, stream, capturing);
+    if (!capturing) return;
+    fail(ATTN_ERROR_INVALID, "stream is capturing a graph: call this after the graph has run");
+  }
+
  private:
   template <auto kFunction, class... Args>
   void on_device(const Args&... args) const {

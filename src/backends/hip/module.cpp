@@ -43,6 +43,16 @@ void switch_device(int32_t index, int32_t& previous) {
   if (index != previous) check(hipSetDevice(index), "switching devices");
 }
 
+void download(void* to, const void* from, uint64_t bytes, void* stream, bool& capturing) {
+  auto* queue = static_cast<hipStream_t>(stream);
+  hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
+  check(hipStreamIsCapturing(queue, &status), "copying to the host");
+  capturing = status != hipStreamCaptureStatusNone;
+  if (capturing) return;
+  check(hipMemcpyAsync(to, from, bytes, hipMemcpyDefault, queue), "copying to the host");
+  check(hipStreamSynchronize(queue), "copying to the host");
+}
+
 void load_common_kernels() {
   load_schedule_kernels();
   load_cache_kernels();
@@ -67,6 +77,7 @@ const attn::hip::Module* attn_hip_module(uint64_t interface_id) {
                                   .write = guarded<launch_write>,
                                   .gather = guarded<launch_gather>,
                                   .copy = guarded<launch_copy>,
-                                  .merge = guarded<launch_merge>};
+                                  .merge = guarded<launch_merge>,
+                                  .download = guarded<download>};
   return interface_id == hip::interface_id() ? &kModule : nullptr;
 }

@@ -38,6 +38,9 @@ struct Module {
   Failure (*gather)(const GatherParams& params, void* stream);
   Failure (*copy)(const CopyParams& params, void* stream);
   Failure (*merge)(const MergeParams& params, void* stream);
+
+  // Copies nothing from a stream that is `capturing` a graph, since waiting would ruin that.
+  Failure (*download)(void* to, const void* from, uint64_t bytes, void* stream, bool& capturing);
 };
 
 // Tells apart releases, and most changes to the shared structs in between.

@@ -167,6 +167,12 @@ hipError_t hipStreamSynchronize(hipStream_t /*stream*/) {
   return broken_rule == nullptr ? hipSuccess : failing(hipErrorLaunchFailure);
 }
 
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
+  const bool capturing = stream != nullptr && stream->capture != nullptr;
+  *status = capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+  return hipSuccess;
+}
+
 hipError_t hipStreamBeginCapture(hipStream_t stream, int /*mode*/) {
   stream->capture = new Graph;
   ++captures;

@@ -21,6 +21,9 @@ enum hipError_t : int {
   hipErrorStreamCaptureUnsupported = 900
 };
 
+enum hipStreamCaptureStatus : int { hipStreamCaptureStatusNone, hipStreamCaptureStatusActive };
+constexpr int hipMemcpyDefault = 4;
+
 struct hipFuncAttributes {};
 
 struct hipDeviceProp_t {
@@ -44,6 +47,9 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device);
 hipError_t hipGetDevice(int* device);
 hipError_t hipSetDevice(int device);
 hipError_t hipFuncGetAttributes(hipFuncAttributes* attributes, const void* kernel);
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, int kind, hipStream_t stream);
+hipError_t hipStreamSynchronize(hipStream_t stream);
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status);
 
 // `work` returns the rule that the kernel broke, or NULL.
 void stand_in_launch(const void* kernel, size_t shared_bytes, hipStream_t stream,
