@@ -70,7 +70,7 @@ void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& rea
 }
 
 Tiling decode_tiling(const Device& device, const Problem& problem) {
-  constexpr float kBytesPerNanosecond = 40;  // That one SM sustains.
+  constexpr float kBytesPerNanosecond = 58;  // For one SM. Fitted to mixed batches on an H200.
   const int32_t key_bytes = 2 * sm90::decode::padded_dim(problem) * dtype_bytes(problem.kv_dtype);
   return {.rows = sm90::decode::item_rows(sm90::decode::padded_dim(problem)),
           .keys = 32,

@@ -27,7 +27,7 @@ class Computer {
   ATTN_DEVICE void run(int count) {
     if (gang_.rank == 0) prefetch_queries(shared_.items[gang_.index]);
     wait_for_prior_kernel();
-    allow_next_kernel();
+    allow_next_kernel();  // A prefill kernel takes its start to mean that the wait is over.
     for (int i = gang_.index; i < count; i += gang_.count) take(shared_.items[i]);
   }
 

@@ -4,6 +4,7 @@
 #include "kernels/common/paging.h"
 #include "kernels/sm90/common/ring.h"
 #include "kernels/sm90/common/softmax.h"
+#include "kernels/sm90/common/warmer.h"
 #include "kernels/sm90/decode/shape.h"
 #include "kernels/sm90/ptx/copy.h"
 
@@ -37,8 +38,8 @@ struct Config {
   static constexpr int kThreads = 2 * kStreamThreads;
   // With eight streams, this leaves room for a block of the finish kernel.
   static constexpr int kLaunchRegisters = kStreams == 8 ? 112 : 255;
-  static constexpr int kLoaderRegisters = 64;
-  static constexpr int kComputeRegisters = 160;
+  static constexpr int kLoaderRegisters = 56;
+  static constexpr int kComputeRegisters = 168;
   static constexpr bool kMovesRegisters = kStreams == 8;
 
   // A place in a K or V tile. Chunks are swizzled, so that any 8 rows fall in different banks.
@@ -107,6 +108,7 @@ struct Shared {
   Ring<kQueryStages>
       query_rings[2 * kMaxGangs - 1];  // For one gang, each of two, and each of four.
 
+  ParameterWarmer warmer;
   int gangs;
   int query_depth;
   Item items[C::kRoundItems];

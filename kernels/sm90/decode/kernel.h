@@ -49,11 +49,11 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
     masks = ws.header->masks;
   }
   init_barriers(shared, warp);
+  shared.warmer.warm(p);
 
-  // A prefill kernel with work takes its start to mean that the prior kernel is done.
   const bool has_work = p.can_follow(header) && team < header.decode_teams && !items.empty();
-  if (!has_work || header.prefill_items == 0) allow_next_kernel();
   if (!has_work) {
+    allow_next_kernel();
     if (team + head_in_team == 0 && threadIdx.x == 0) wait_for_prior_kernel();
     return;
   }

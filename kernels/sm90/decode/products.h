@@ -110,7 +110,7 @@ class Values {
  private:
   static constexpr int kRowReads = C::kRowBytes / kChunk / 2;  // Each is of 16 keys.
   static constexpr int kReads = C::kTileKeys / 16 * kRowReads;
-  static constexpr int kEarly = lesser(kReads, C::kFp8 ? 4 : 8);
+  static constexpr int kEarly = lesser(kReads, C::kFp8 ? 4 : 2);
 
   ATTN_DEVICE void read(uint32_t (&v)[4], int n) const {
     load_tiles_transposed(v, spot_.plus(n / kRowReads * 16, n % kRowReads * 2));

@@ -99,13 +99,23 @@ class Computer {
       take_tile</*kBorrows=*/false>(o);
       tile += 2;
     }
-    for (; tile < tiles; tile += 2) take_tile<true>(o);
-    if (tile == tiles) {
-      Weights w;
-      issue_borrowed(w, o);
-      wgmma_wait<0>();
-      release_borrowed(w, o);
+    if (p_.workspace.decode.rows == kBlockRows && tiles > kShortRunTiles) {
+      // Memory sets the pace, so free the borrowed half before waiting for more.
+      for (; tile < tiles; tile += 2) {
+        add_borrowed(o);
+        take_tile<false>(o);
+      }
+    } else {
+      for (; tile < tiles; tile += 2) take_tile<true>(o);
     }
+    if (tile == tiles) add_borrowed(o);
+  }
+
+  ATTN_DEVICE void add_borrowed(Outputs& o) {
+    Weights w;
+    issue_borrowed(w, o);
+    wgmma_wait<0>();
+    release_borrowed(w, o);
   }
 
   // Scores a tile of its own. In the middle it adds its half of the values of the tile before,

@@ -33,7 +33,8 @@ ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& share
             // With many rows, the time until a free part is needed is too short for a trip to
             // memory. With few, prefetching costs bandwidth, and pays only while the pipeline
             // fills.
-            const bool starting = index == mine.items.begin && tile < 4 && run.tiles <= 8;
+            const bool starting =
+                index == mine.items.begin && tile < 4 && run.tiles <= kShortRunTiles;
             const bool my_turn = mine.first_row / kBlockRows == tile / 2 % blocks;
             if (alone ? starting : my_turn) loader.prefetch();
             wait_for_prior_kernel();
@@ -55,6 +56,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Header header = *p.workspace.header;
   const Assignment mine{p.workspace.team_items[team], worker % p.workspace.team_size,
                         static_cast<int>(blockIdx.x) % blocks * kBlockRows};
+  shared.warmer.warm(p);
   if (threadIdx.x == 0 && maps.box.value > 1) prefetch_map(maps.k);
   if (!p.can_follow(header) || team >= header.decode_teams) {
     if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_prior_kernel();

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "kernels/sm90/common/row_loader.h"
+#include "kernels/sm90/common/warmer.h"
 #include "kernels/sm90/mla/shape.h"
 
 namespace attn::sm90::mla {
 
 using LatentTile = Tile<kKeys, 2 * kDimQk>;  // Holds 64 queries too.
 constexpr int kHalfPanels = 4;               // Of V.
+constexpr int kShortRunTiles = 8;            // A longer run is bound by throughput, not by latency.
 constexpr int kRopePanel = 2 * kHalfPanels;
 
 // Stage g holds the tiles that warpgroup g scores. Its two parts are loaded and released
@@ -28,6 +30,7 @@ struct Shared {
   float2 sums[2][kWarpgroup / 4];
   Barrier full[2][2];  // [stage][part]
   Barrier empty[2][2];
+  ParameterWarmer warmer;
 };
 
 // This block's share of its worker's items.
