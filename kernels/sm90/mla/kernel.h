@@ -71,14 +71,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();  // Publishes the barriers.
 
   if (warp < 4) {
-    shrink_registers<40>();
+    shrink_registers<56>();
     load_part<kAnyPages>(p, maps, shared, mine, warp / 2, warp % 2);
     // Not sooner, or the finish kernel's blocks would crowd onto the first SMs that come free. A
     // prefill kernel takes this to mean that the prior kernel is done.
     wait_for_prior_kernel();
     allow_next_kernel();
   } else {
-    grow_registers<232>();
+    grow_registers<224>();
     Computer<kType>(p, maps, shared, mine, warp - 4).run();
   }
 }

@@ -1,8 +1,8 @@
-// Prefill on Hopper: 128 packed query rows against a run of keys.
+// Prefill on Hopper: 128 or 192 packed query rows against a run of keys.
 //
 // It is bound by the tensor cores, and at head size 64 by the exponentials. One block stays on each
-// SM. Its first warpgroup finds work and loads tiles by TMA, and its last two compute with wgmma.
-// Over an FP8 cache, one more warpgroup between them widens the tiles.
+// SM. Its first warpgroup finds work and loads tiles by TMA, and its last two or three compute with
+// wgmma. Over an FP8 cache, one more warpgroup between them widens the tiles.
 #pragma once
 
 #include "kernels/sm90/instance.h"
