@@ -51,7 +51,8 @@ class Computer {
         if (stream == warp_) break;
         release(stream);
       }
-      if ((keys_left -= gang_.step_keys()) <= 0) break;
+      keys_left -= gang_.step_keys();
+      if (keys_left <= 0) break;
       release(warp_);
     }
     queries_.release();
