@@ -16,6 +16,9 @@
 
 namespace attn::portable {
 
+// A decode item of up to this many keys is bound by latency, and asks for all of them at once.
+constexpr int32_t kShortItemKeys = 256;
+
 // Takes this wave's steps through a stage that holds the keys from index `first` on.
 template <class C>
 ATTN_DEVICE void attend_to_stage(const Task<C>& task, const ScoreRules<C>& rules,
@@ -33,21 +36,17 @@ ATTN_DEVICE void attend_to_stage(const Task<C>& task, const ScoreRules<C>& rules
   }
 }
 
+// Runs the item's keys through `softmax`, and leaves shared memory free.
 template <class C>
-ATTN_DEVICE void attend(const Task<C>& task, int32_t stages) {
+ATTN_DEVICE void attend_to_keys(const Task<C>& task, const KeyMap<C>& map, KeyLoader<C>& loader,
+                                const QueryLoader<C>& queries, const ScoreRules<C>& rules,
+                                int32_t stages, Softmax<C>& softmax) {
   using Wave = typename C::Wave;
-  const typename C::KTile q = Stage<C>{static_cast<uint32_t>(stages)}.k();
   const int32_t begin = task.item.keys.begin;
   const int32_t ahead = (stages - 1) * C::kKeys;
-
-  const KeyMap<C> map(task);
-  KeyLoader<C> loader(task, map);
-  const QueryLoader<C> queries(task, q);
-  queries.copy();
-  loader.look_up(begin);
-  const ScoreRules<C> rules(task, map);
-  Softmax<C> softmax(task);
   const bool has_rows = task.first_row() < task.item.row_count;
+  // Waiting for one stage before starting the next saves a barrier. Decode wants both in flight.
+  const bool waits_first = C::kPlain && !C::kDecodes && stages == 2;
 
   // Each turn starts the copy of one stage and then works on the other, if there are two.
   Stage<C> stage{0};
@@ -57,45 +56,67 @@ ATTN_DEVICE void attend(const Task<C>& task, int32_t stages) {
     Wave::commit_copies();
     loader.look_up(first + ahead + C::kKeys);
     stage.index ^= stages - 1;
-    if (first < begin) continue;
-
-    if (stages == 1) Wave::template wait_for_copies<0>();
-    Wave::template wait_for_copies<1>();
-    if (first == begin) queries.widen();
-    loader.widen(stage);
-    Wave::barrier();  // Every lane's copies into the stage have landed.
-    if (has_rows) {
-      attend_to_stage(task, rules, q, stage, {first, lesser(first + C::kKeys, map.end())}, softmax);
+    if (first >= begin) {
+      if (!waits_first) {
+        if (stages == 1) Wave::template wait_for_copies<0>();
+        Wave::template wait_for_copies<1>();
+        if (first == begin) queries.widen();
+        loader.widen(stage);
+        Wave::barrier();  // Every lane's copies into the stage have landed.
+      }
+      const Range keys{first, lesser(first + C::kKeys, map.end())};
+      if (has_rows) attend_to_stage(task, rules, queries.tile(), stage, keys, softmax);
     }
-    Wave::barrier();  // The stage has been read.
+    if (waits_first) Wave::template wait_for_copies<0>();
+    Wave::barrier();  // The stage has been read, and with waits_first the other has landed.
   }
 
   // An item with no keys has not waited for its queries.
   Wave::commit_copies();
   Wave::template wait_for_copies<0>();
   Wave::barrier();
-  Epilogue<C>(task).store(softmax);
 }
 
-// The block's next index of prefill work. The first `workers` are taken without asking.
-template <class Wave>
-ATTN_DEVICE int32_t next_ticket(Header& header, int32_t workers) {
-  if (Wave::thread() == 0) {
-    store_as(Wave::shared(), workers + Wave::increment(&header.prefill_ticket));
+// Returns the block's next index of prefill work. The first `workers` are taken without asking.
+template <class C>
+ATTN_DEVICE int32_t attend(const Task<C>& task, const Launch& launch, bool decode) {
+  using Wave = typename C::Wave;
+  const KeyMap<C> map(task);
+  KeyLoader<C> loader(task, map);
+  const QueryLoader<C> queries(task, Stage<C>{static_cast<uint32_t>(launch.stages)}.k());
+  if (!C::kPlain) wait_for_prior_kernel();  // It may write block indices and masks.
+  loader.look_up(task.item.keys.begin);
+  const ScoreRules<C> rules(task, map);
+  if constexpr (C::kPlain && C::kDecodes) {
+    queries.prefetch();
+    if (task.item.keys.size() <= kShortItemKeys) loader.prefetch();
   }
+  if (C::kPlain) wait_for_prior_kernel();
+  allow_next_kernel();
+
+  queries.copy();
+  Softmax<C> softmax(task);
+  attend_to_keys(task, map, loader, queries, rules, launch.stages, softmax);
+
+  // The epilogue hides the ticket's trip to memory.
+  const bool asks = !decode && Wave::thread() == 0;
+  const int32_t ticket = asks ? Wave::increment(&task.p.workspace.header->prefill_ticket) : 0;
+  Epilogue<C>(task).store(softmax);
+  if (decode) return 0;
+
+  if (asks) store_as(Wave::shared(), launch.workers + ticket);
   Wave::barrier();  // The ticket is written.
-  const auto ticket = load_as<int32_t>(Wave::shared());
+  const auto next = load_as<int32_t>(Wave::shared());
   Wave::barrier();  // It has been read.
-  return ticket;
+  return next;
 }
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     attention_kernel(const ATTN_GRID_CONSTANT RunParams p, const Launch launch) {
   using Wave = typename C::Wave;
-  allow_next_kernel();
   const Workspace& workspace = p.workspace;
-  Header& header = *workspace.header;
+  const Header& header = *workspace.header;
   const bool decode = C::kDecodes && launch.phase == ATTN_PHASE_DECODE;
   const int32_t team = Wave::block() / workspace.team_size;
   // The shuffle tells the compiler that all lanes agree.
@@ -103,8 +124,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
 
   // Reading the team's items together with the header saves a trip to memory.
   Range work = decode ? workspace.team_items[team] : Range{};
-  if (!p.can_follow(header) || (decode && team >= header.decode_teams)) return;
   if (!decode) work = {Wave::block(), header.prefill_items * p.problem.kv_heads};
+  if (!p.can_follow(header) || (decode && team >= header.decode_teams) || work.empty()) {
+    if (Wave::block() == 0) wait_for_prior_kernel();
+    return;
+  }
+  // A prefill kernel with work takes its start to mean that the prior kernel is done.
+  if (!decode || header.prefill_items == 0) allow_next_kernel();
 
 #pragma unroll 1
   while (!work.empty()) {
@@ -118,18 +144,20 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
       item = &workspace.prefill_items[next.item];
       head = next.head;
     }
-    attend(Task<C>{*Wave::reread(&p), *item, head, wave}, launch.stages);
-    work.begin = decode ? work.begin + 1 : next_ticket<Wave>(header, launch.workers);
+    const int32_t ticket = attend(Task<C>{*Wave::reread(&p), *item, head, wave}, launch, decode);
+    work.begin = decode ? work.begin + 1 : ticket;
   }
 }
 
 template <class Wave, int kFirst = 0>
-Instance instance_for_wave(ShapeId shape) {
+Instance instance_for_wave(ShapeId shape, bool plain) {
   if constexpr (kFirst + 1 < kShapeCount) {
-    if (shape != kFirst) return instance_for_wave<Wave, kFirst + 1>(shape);
+    if (shape != kFirst) return instance_for_wave<Wave, kFirst + 1>(shape, plain);
   }
-  using C = Config<Wave, static_cast<ShapeId>(kFirst)>;
-  return {attention_kernel<C>, C::kThreads};
+  constexpr auto kId = static_cast<ShapeId>(kFirst);
+  using General = Config<Wave, kId, false>;
+  using Plain = Config<Wave, kId, Wave::kLanes == 32 && has_plain_instance(kId)>;
+  return {plain ? attention_kernel<Plain> : attention_kernel<General>, General::kThreads};
 }
 
 }  // namespace attn::portable

@@ -4,9 +4,11 @@
 #include "kernels/common/convert.h"
 #include "kernels/portable/tile.h"
 
+#include <type_traits>
+
 namespace attn::portable {
 
-template <class WaveType, ShapeId kId>
+template <class WaveType, ShapeId kId, bool kIsPlain>
 struct Config {
   using Wave = WaveType;
 
@@ -21,6 +23,7 @@ struct Config {
   static constexpr int kStageBytes = kShapes[kId].stage_bytes();
   static constexpr bool kVInK = kShapes[kId].v_in_k();
   static constexpr bool kDecodes = kId >= kDecode64;
+  static constexpr bool kPlain = kIsPlain;  // See is_plain.
 
   static constexpr int kThreads = kWaves * Wave::kLanes;
   // For the compiler's budget of registers. On AMD shared memory runs out first.
@@ -51,13 +54,22 @@ ATTN_DEVICE float across_row(float x, Combine combine) {
   return x;
 }
 
+ATTN_DEVICE uint64_t address_of(const void* row) { return reinterpret_cast<uint64_t>(row); }
+
+template <class Wave>
+ATTN_DEVICE uint64_t from_lane(uint64_t address, uint32_t lane) {
+  const uint32_t low = Wave::shuffle(static_cast<uint32_t>(address), lane);
+  return uint64_t{Wave::shuffle(static_cast<uint32_t>(address >> 32), lane)} << 32 | low;
+}
+
 // An item, for one KV head, as one wave sees it.
 template <class C>
 struct Task {
   using Wave = typename C::Wave;
 
   const RunParams& p;
-  const Item& item;
+  // Plain decode is short of time and not of registers, so it reads its item only once.
+  std::conditional_t<C::kPlain && C::kDecodes, const Item, const Item&> item;
   int32_t head;
   int32_t wave;
 
@@ -79,10 +91,11 @@ struct Task {
     return C::kValueWaves == 1 ? 0 : wave / (C::kWaves / C::kValueWaves) * C::kWaveValues;
   }
 
-  // The item's row that is the lane's row r. It may be past the item's last.
-  ATTN_DEVICE int32_t lane_row(int r) const {
-    return first_row() + r / Wave::kLaneRows * kFragment + Wave::row(r % Wave::kLaneRows);
+  // The lane's row r, among the wave's rows and among the item's. It may be past the item's last.
+  ATTN_DEVICE static int32_t wave_row(int r) {
+    return r / Wave::kLaneRows * kFragment + Wave::row(r % Wave::kLaneRows);
   }
+  ATTN_DEVICE int32_t lane_row(int r) const { return first_row() + wave_row(r); }
 
   // The item's last row stands in for those past it.
   ATTN_DEVICE QueryRow place(int32_t row) const {
@@ -93,7 +106,7 @@ struct Task {
   ATTN_DEVICE int32_t token(int32_t row) const { return place(row).token - item.q_begin; }
 
   ATTN_DEVICE const MaskArrays& masks() const { return p.workspace.header->masks; }
-  ATTN_DEVICE bool sparse() const { return C::kDecodes && p.problem.sparse(); }
+  ATTN_DEVICE bool sparse() const { return C::kDecodes && !C::kPlain && p.problem.sparse(); }
 };
 
 }  // namespace attn::portable

@@ -1,3 +1,3 @@
 #include "kernels/portable/instances.h"
 
-template attn::portable::Instance attn::portable::instance_of<ATTN_DTYPE_F16>(ShapeId shape);
+template attn::portable::Instance attn::portable::instance_of<ATTN_DTYPE_F16>(ShapeId, bool);

@@ -14,11 +14,11 @@
 namespace attn::portable {
 
 template <attn_dtype kElement>
-Instance instance_of(ShapeId shape) {
+Instance instance_of(ShapeId shape, bool plain) {
 #ifdef __HIPCC__
-  return instance_for_wave<Wave64<Gcn, kElement>>(shape);
+  return instance_for_wave<Wave64<Gcn, kElement>>(shape, plain);
 #else
-  return instance_for_wave<Wave32<Ptx, kElement>>(shape);
+  return instance_for_wave<Wave32<Ptx, kElement>>(shape, plain);
 #endif
 }
 

@@ -5,24 +5,28 @@
 namespace attn::portable {
 namespace {
 
-Instance instance_for(const Problem& problem, const Launch& launch) {
-  return element_of(problem) == ATTN_DTYPE_BF16 ? instance_of<ATTN_DTYPE_BF16>(launch.shape)
-                                                : instance_of<ATTN_DTYPE_F16>(launch.shape);
+Instance instance_for(const Problem& problem, ShapeId shape, bool two_parts) {
+  const bool plain = !two_parts && is_plain(problem, kShapes[shape]);
+  return element_of(problem) == ATTN_DTYPE_BF16 ? instance_of<ATTN_DTYPE_BF16>(shape, plain)
+                                                : instance_of<ATTN_DTYPE_F16>(shape, plain);
 }
 
 }  // namespace
 
 void load_attention(const Problem& problem, const Launch& launch) {
-  gpu::load(instance_for(problem, launch).kernel, launch.shared_bytes);
+  for (const bool two_parts : {false, true}) {
+    gpu::load(instance_for(problem, launch.shape, two_parts).kernel, launch.shared_bytes);
+  }
 }
 
 void launch_attention(const RunParams& params, const Launch& launch, void* stream) {
-  const Instance instance = instance_for(params.problem, launch);
+  const Instance instance =
+      instance_for(params.problem, launch.shape, params.q_rope || params.kv.k_rope);
   const int32_t blocks = launch.phase == ATTN_PHASE_DECODE
                              ? params.workspace.teams * params.workspace.team_size
                              : launch.workers;
-  gpu::launch(instance.kernel, blocks, instance.threads, launch.shared_bytes, stream, params,
-              launch);
+  gpu::launch_dependent(instance.kernel, blocks, instance.threads, launch.shared_bytes, stream,
+                        params, launch);
 }
 
 }  // namespace attn::portable

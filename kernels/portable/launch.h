@@ -10,8 +10,9 @@ struct Instance {
   int threads;
 };
 
+// Where there is no plain instance, the general one stands in.
 template <attn_dtype kElement>
-Instance instance_of(ShapeId shape);
+Instance instance_of(ShapeId shape, bool plain);
 
 // On the current device. Failures throw attn::Error.
 void load_attention(const Problem& problem, const Launch& launch);

@@ -19,7 +19,17 @@ struct RowFormat {
   int32_t dim;
 };
 
-ATTN_DEVICE uint64_t address_of(const char* row) { return reinterpret_cast<uint64_t>(row); }
+// A plain instance knows the format at compile time.
+template <class C, int kDim>
+ATTN_DEVICE RowFormat format_of(RowFormat given) {
+  return C::kPlain ? RowFormat{C::Wave::kType, kDim, kDim} : given;
+}
+
+template <class C, int kDim>
+ATTN_DEVICE void prefetch_row(const char* row) {
+#pragma unroll
+  for (int byte = 0; byte < 2 * kDim; byte += kLineBytes) C::Wave::prefetch(row + byte);
+}
 
 // A wave fills kCount rows of a tile, eight lanes to a row. Lane i knows where row i comes from.
 // FP8 rows arrive in every other chunk, and each lane later widens the chunks that it copied.
@@ -80,30 +90,26 @@ class RowCopier {
     return tile_.at(first_row_ + row(pass), in_line) + line * kLineBytes * 2 / kBytes;
   }
 
-  ATTN_DEVICE static uint64_t from_lane(uint64_t address, uint32_t lane) {
-    const uint32_t low = Wave::shuffle(static_cast<uint32_t>(address), lane);
-    return uint64_t{Wave::shuffle(static_cast<uint32_t>(address >> 32), lane)} << 32 | low;
-  }
-
   template <int kBytes>
   ATTN_DEVICE void copy_lines(RowSource source, RowFormat format) const {
     typename Wave::Copy copies[kPasses][kLines<kBytes>];
     uint64_t rows[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) rows[pass] = from_lane(source.first, row(pass));
+    for (int pass = 0; pass < kPasses; ++pass)
+      rows[pass] = from_lane<Wave>(source.first, row(pass));
 #pragma unroll
     for (int line = 0; line < kLines<kBytes>; ++line) {
       if (line > 0 && line * kLineBytes == format.first_dim * kBytes) {
         const uint64_t second = source.second == 0 ? 0 : source.second - line * kLineBytes;
 #pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) rows[pass] = from_lane(second, row(pass));
+        for (int pass = 0; pass < kPasses; ++pass) rows[pass] = from_lane<Wave>(second, row(pass));
       }
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (!takes_part<kBytes>(pass, line)) continue;
-        copies[pass][line] =
-            Wave::start_copy(destination<kBytes>(pass, line), rows[pass] + byte(line),
-                             rows[pass] != 0 && byte(line) < format.dim * kBytes);
+        copies[pass][line] = Wave::start_copy(destination<kBytes>(pass, line),
+                                              rows[pass] + byte(0) + line * kLineBytes,
+                                              rows[pass] != 0 && byte(line) < format.dim * kBytes);
       }
     }
 #pragma unroll
@@ -150,7 +156,9 @@ template <class C>
 class QueryLoader {
  public:
   ATTN_DEVICE QueryLoader(const Task<C>& task, typename C::KTile tile)
-      : task_(task), copier_(tile, task.wave) {}
+      : task_(task), tile_(tile), copier_(tile, task.wave) {}
+
+  ATTN_DEVICE typename C::KTile tile() const { return tile_; }
 
   ATTN_DEVICE void copy() const {
     if (!needed()) return;
@@ -162,11 +170,16 @@ class QueryLoader {
       source.first = address_of(p.q.at(place.token, place.head));
       if (p.q_rope) source.second = address_of(p.q_rope.at(place.token, place.head));
     }
-    copier_.copy(source, {p.problem.q_dtype, p.q_dim, p.problem.dim_qk});
+    copier_.copy(source, format_of<C, C::kDimQk>({p.problem.q_dtype, p.q_dim, p.problem.dim_qk}));
+  }
+
+  ATTN_DEVICE void prefetch() const {
+    const QueryRow place = task_.place(static_cast<int32_t>(C::Wave::lane()));
+    if (task_.wave == 0) prefetch_row<C, C::kDimQk>(task_.p.q.at(place.token, place.head));
   }
 
   ATTN_DEVICE void widen() const {
-    if (needed()) copier_.widen(task_.p.problem.q_dtype);
+    if (!C::kPlain && needed()) copier_.widen(task_.p.problem.q_dtype);
   }
 
  private:
@@ -178,6 +191,7 @@ class QueryLoader {
   }
 
   const Task<C>& task_;
+  typename C::KTile tile_;
   RowCopier<typename C::Wave, kCount, C::kDimQk> copier_;
 };
 
@@ -188,6 +202,31 @@ struct Stage {
 
   ATTN_DEVICE typename C::KTile k() const { return {index * C::kStageBytes}; }
   ATTN_DEVICE typename C::VTile v() const { return {k().from(C::kVInK ? 0 : C::kKeys).base}; }
+};
+
+// A page_entry that may still be on its way from memory. Nothing waits for it before page().
+class PendingEntry {
+ public:
+  PendingEntry() = default;
+
+  ATTN_DEVICE PendingEntry(const RunParams& p, TableRow row, int32_t key) {
+    const int32_t column = p.problem.page_size.quotient(key);
+    if (column >= row.size) return;
+    low_ = high_ = 0;
+    if (!p.problem.paged) return;
+    const IndexArray& pages = p.table.pages;
+    const uint32_t* words =
+        static_cast<const uint32_t*>(pages.data) + (row.begin + column) * (pages.wide ? 2 : 1);
+    low_ = words[0];
+    if (pages.wide) high_ = words[1];
+  }
+
+  // A negative int32 becomes too large a page, which is as bad.
+  ATTN_DEVICE int64_t page() const { return static_cast<int64_t>(uint64_t{high_} << 32 | low_); }
+
+ private:
+  uint32_t low_ = ~0U;
+  uint32_t high_ = ~0U;
 };
 
 // Streams K and V. The page table is read one stage ahead of the copies that need it.
@@ -201,12 +240,26 @@ class KeyLoader {
   ATTN_DEVICE void look_up(int32_t first) {
     const auto lane = static_cast<int32_t>(C::Wave::lane());
     key_ = lane < kCount ? map_.key(task_, first + task_.wave * kCount + lane) : -1;
-    if (key_ >= 0) page_ = page_entry(task_.p, table_, key_);
+    if (key_ >= 0) entry_ = PendingEntry(task_.p, table_, key_);
+  }
+
+  // Brings all of the item's keys into L2.
+  ATTN_DEVICE void prefetch() const {
+    const RunParams& p = task_.p;
+    const auto thread = static_cast<int32_t>(C::Wave::thread());
+#pragma unroll 1
+    for (int32_t key = task_.item.keys.begin + thread; key < map_.end(); key += C::kThreads) {
+      const Slot slot = checked_slot(p, table_, key, page_entry(p, table_, key));
+      if (!slot.valid()) continue;
+      prefetch_row<C, C::kDimQk>(p.kv.k.at(slot, task_.head));
+      prefetch_row<C, C::kDimV>(p.kv.v.at(slot, task_.head));
+    }
   }
 
   ATTN_DEVICE void copy(Stage<C> stage) const {
     const RunParams& p = task_.p;
-    const Slot slot = key_ >= 0 ? slot_in(p, task_.item.request, table_, key_, page_) : Slot{};
+    const Slot slot =
+        key_ >= 0 ? slot_in(p, task_.item.request, table_, key_, entry_.page()) : Slot{};
     RowSource k;
     RowSource v;
     if (slot.valid()) {
@@ -215,13 +268,16 @@ class KeyLoader {
       if (p.kv.k_rope) k.second = address_of(p.kv.k_rope.at(slot, task_.head));
     }
     const Problem& problem = p.problem;
-    KCopier(stage.k(), task_.wave).copy(k, {problem.kv_dtype, p.kv.k_dim, problem.dim_qk});
+    KCopier(stage.k(), task_.wave)
+        .copy(k, format_of<C, C::kDimQk>({problem.kv_dtype, p.kv.k_dim, problem.dim_qk}));
     if constexpr (!C::kVInK) {
-      VCopier(stage.v(), task_.wave).copy(v, {problem.kv_dtype, C::kDimV, problem.dim_v});
+      VCopier(stage.v(), task_.wave)
+          .copy(v, format_of<C, C::kDimV>({problem.kv_dtype, C::kDimV, problem.dim_v}));
     }
   }
 
   ATTN_DEVICE void widen(Stage<C> stage) const {
+    if constexpr (C::kPlain) return;
     KCopier(stage.k(), task_.wave).widen(task_.p.problem.kv_dtype);
     if constexpr (!C::kVInK) VCopier(stage.v(), task_.wave).widen(task_.p.problem.kv_dtype);
   }
@@ -235,7 +291,7 @@ class KeyLoader {
   const KeyMap<C>& map_;
   TableRow table_;
   int32_t key_ = -1;
-  int64_t page_ = -1;
+  PendingEntry entry_;
 };
 
 }  // namespace attn::portable

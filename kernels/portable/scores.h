@@ -13,18 +13,29 @@ class ScoreRules {
   ATTN_DEVICE ScoreRules(const Task<C>& task, const KeyMap<C>& map) : task_(task), map_(map) {
     if (task.sparse()) return;
     sure_ = task.item.keys;
+    if constexpr (C::kPlain) {
+      // Both ends of a row's keys grow with the row.
+      sure_ = intersection(sure_, {keys_of(task.first_row() + C::kWaveRows - 1).begin,
+                                   keys_of(task.first_row()).end});
+    } else {
 #pragma unroll 1
-    for (int r = 0; r < C::kLaneRows; ++r) {
-      sure_ = intersection(sure_, mask_of(r).sure_keys(problem()));
+      for (int r = 0; r < C::kLaneRows; ++r) {
+        sure_ = intersection(sure_, mask_of(r).sure_keys(problem()));
+      }
     }
   }
 
   // The scores are of the keys from index `first` on. `scale2` turns a row's into base-2 logits.
   ATTN_DEVICE void apply(typename C::Scores& scores, int32_t first,
                          const float (&scale2)[C::kLaneRows]) const {
-    if (problem().softcap > 0) cap(scores, scale2);
-    if (problem().alibi) bias(scores, first, scale2);
-    if (first < sure_.begin || first + C::kWaveKeys > sure_.end) mask(scores, first);
+    const bool masked = first < sure_.begin || first + C::kWaveKeys > sure_.end;
+    if constexpr (C::kPlain) {
+      if (masked) mask_ranges(scores, first);
+    } else {
+      if (problem().softcap > 0) cap(scores, scale2);
+      if (problem().alibi) bias(scores, first, scale2);
+      if (masked) mask(scores, first);
+    }
   }
 
  private:
@@ -33,6 +44,10 @@ class ScoreRules {
   static_assert(kColumns * C::kLaneRows <= 64);
 
   ATTN_DEVICE const Problem& problem() const { return task_.p.problem; }
+
+  ATTN_DEVICE Range keys_of(int32_t row) const {
+    return plain_keys(problem(), task_.item, task_.token(row));
+  }
 
   ATTN_DEVICE TokenMask mask_of(int r) const {
     return TokenMask(problem(), task_.masks(), task_.item, task_.token(task_.lane_row(r)));
@@ -70,6 +85,23 @@ class ScoreRules {
         for (int i = 1; i < C::kLaneRows; ++i)
           scores[c / 4][i - 1][c % 4] = scores[c / 4][i][c % 4];
         scores[c / 4][C::kLaneRows - 1][c % 4] = biased;
+      }
+    }
+  }
+
+  ATTN_DEVICE void mask_ranges(typename C::Scores& scores, int32_t first) const {
+    // Lane i finds the keys of the wave's row i.
+    static_assert(C::kWaveRows <= Wave::kLanes);
+    const Range own = intersection(keys_of(task_.first_row() + static_cast<int32_t>(Wave::lane())),
+                                   {first, map_.end()});
+#pragma unroll
+    for (int r = 0; r < C::kLaneRows; ++r) {
+      const uint32_t lane = Task<C>::wave_row(r);
+      const uint32_t begin = Wave::shuffle(own.begin - first, lane) - column(0);
+      const uint32_t size = Wave::shuffle(own.size(), lane);
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+        if (column(c) - column(0) - begin >= size) scores[c / 4][r][c % 4] = -INFINITY;
       }
     }
   }

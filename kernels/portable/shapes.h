@@ -61,10 +61,24 @@ constexpr std::array<Shape, kShapeCount> kShapes{{
     {576, 512, 4, 32, 32, 16, 16, 256, 2},
 }};
 
+// The commonest shapes have a second, plain instance on NVIDIA. It leaves out the rarer options,
+// which makes its loops short and straight.
+constexpr bool has_plain_instance(ShapeId id) {
+  return id == kPrefill128 || id == kPrefill256 || id == kDecode128;
+}
+
 // The type that the matrix instructions multiply. FP8 inputs are widened to it, which is exact.
 constexpr attn_dtype element_of(const Problem& problem) {
   const bool bf16 = problem.q_dtype == ATTN_DTYPE_BF16 || problem.kv_dtype == ATTN_DTYPE_BF16;
   return bf16 ? ATTN_DTYPE_BF16 : ATTN_DTYPE_F16;
+}
+
+// Whether a plain instance of the shape can run the problem, unless Q or K comes in two parts.
+inline bool is_plain(const Problem& problem, const Shape& shape) {
+  const attn_dtype element = element_of(problem);
+  return problem.q_dtype == element && problem.kv_dtype == element &&
+         problem.out_dtype == element && problem.dim_qk == shape.dim_qk &&
+         problem.dim_v == shape.dim_v && !problem.general_scores() && !problem.sparse();
 }
 
 // The run-time half of a kernel's configuration.

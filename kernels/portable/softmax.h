@@ -10,6 +10,9 @@ namespace attn::portable {
 // seldom rescaled, and weights of up to 256 round as well as any.
 constexpr float kMaximumSlack = 8;
 
+// Up to this size, rounding a row's largest logit changes its weights by less than 2^-17.
+constexpr float kModestLogit = 256;
+
 // Adds all of a wave's rows times one fragment of columns to `sums`.
 template <class C>
 ATTN_DEVICE void multiply_rows(float (&sums)[C::kLaneRows][4],
@@ -59,15 +62,24 @@ struct Softmax {
 
   // Turns scores into weights.
   ATTN_DEVICE void weigh(typename C::Scores& scores) {
-    raise_maxima(scores);
+    float tops[C::kLaneRows];
+    float origins[C::kLaneRows];  // The logits that have weight 1.
+    bool usual = true;
 #pragma unroll
     for (int r = 0; r < C::kLaneRows; ++r) {
-      const float origin = maximum[r] == -INFINITY ? 0 : maximum[r];
+      tops[r] = scores[0][r][0];
+#pragma unroll
+      for (int c = 1; c < kColumns; ++c) tops[r] = fmaxf(tops[r], scores[c / 4][r][c % 4]);
+      origins[r] = maximum[r] * scale2[r];
+      usual &= !passes(r, tops[r]) & (fabsf(origins[r]) <= kModestLogit);
+    }
+    if (Wave::any(!usual)) rebase(scores, tops, origins);
+#pragma unroll
+    for (int r = 0; r < C::kLaneRows; ++r) {
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) {
         float& x = scores[c / 4][r][c % 4];
-        // Subtracting first is exact at the maximum, however large that is.
-        x = weight_of((x - origin) * scale2[r]);
+        x = weight_of(fmaf(x, scale2[r], -origins[r]));
         sum[r] += x;
       }
     }
@@ -91,25 +103,27 @@ struct Softmax {
  private:
   static constexpr int kColumns = 4 * C::kKeyFragments;
 
-  ATTN_DEVICE void raise_maxima(const typename C::Scores& scores) {
-    float raised[C::kLaneRows];
-    bool any = false;
+  ATTN_DEVICE bool passes(int r, float score) const {
+    return (score - maximum[r]) * scale2[r] > kMaximumSlack;
+  }
+
+  // Raises the maxima that are passed. Where one is new or huge, it is subtracted from the row's
+  // scores, which is exact at the maximum. Other rows get the bits that they would without this.
+  ATTN_DEVICE void rebase(typename C::Scores& scores, const float (&tops)[C::kLaneRows],
+                          float (&origins)[C::kLaneRows]) {
 #pragma unroll
     for (int r = 0; r < C::kLaneRows; ++r) {
-      float top = scores[0][r][0];
+      const float top = across_row<Wave>(tops[r], [](float a, float b) { return fmaxf(a, b); });
+      const bool raised = passes(r, top);
+      const float factor = raised ? weight_of((maximum[r] - top) * scale2[r]) : 1;
+      maximum[r] = raised ? top : maximum[r];
+
+      const bool subtracts = raised || !(fabsf(origins[r]) <= kModestLogit);
+      const float shift = subtracts && maximum[r] != -INFINITY ? maximum[r] : 0;
+      origins[r] = subtracts ? 0 : origins[r];
 #pragma unroll
-      for (int c = 1; c < kColumns; ++c) top = fmaxf(top, scores[c / 4][r][c % 4]);
-      top = across_row<Wave>(top, [](float a, float b) { return fmaxf(a, b); });
-      const bool passes = (top - maximum[r]) * scale2[r] > kMaximumSlack;
-      raised[r] = passes ? top : maximum[r];
-      any |= passes;
-    }
-    if (!any) return;
-#pragma unroll
-    for (int r = 0; r < C::kLaneRows; ++r) {
-      const float factor =
-          raised[r] == maximum[r] ? 1 : weight_of((maximum[r] - raised[r]) * scale2[r]);
-      maximum[r] = raised[r];
+      for (int c = 0; c < kColumns; ++c) scores[c / 4][r][c % 4] -= shift;
+
       sum[r] *= factor;
 #pragma unroll
       for (int c = 0; c < 4 * C::kValueFragments; ++c) values[c / 4][r][c % 4] *= factor;

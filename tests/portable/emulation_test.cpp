@@ -39,8 +39,36 @@ void check_every_shape(Target& target) {
       c.plan.q_dtype = dtype;
       c.requests = {{1, 300}, {37, 70}, {7, 100}, {1, 0}};
       expect_right(target, c);
+      if (dim_qk != 128 && dim_qk != 256) continue;
+      c.plan.out_dtype = ATTN_DTYPE_F32;  // Which no plain instance writes.
+      expect_right(target, c);
     }
   }
+}
+
+// The plain instances have their own code for masks, and leave Q in two parts to the general ones.
+void check_plain_options(Target& target) {
+  const auto check = [&](const char* name, auto set) {
+    Case c{.name = name, .requests = {{1, 200}, {3, 300}, {50, 180}}};
+    c.plan.kv_heads = 1;
+    set(c);
+    expect_right(target, c);
+  };
+  check("window", [](Case& c) { c.plan.window = 130; });
+  check("chunks", [](Case& c) { c.plan.chunk_size = 150; });
+  check("no mask", [](Case& c) { c.plan.causal = 0; });
+  check("int64 table", [](Case& c) { c.layout.index_dtype = ATTN_DTYPE_I64; });
+  check("two parts", [](Case& c) { c.layout.rope_dim = 64; });
+}
+
+// A row's maximum rises every few steps, and grows past kModestLogit on the way.
+void check_rising_logits(Target& target) {
+  Case c{.requests = {{1, 600}, {20, 600}}, .multiprocessors = 1};
+  c.plan.kv_heads = 1;
+  c.plan.scale = 1;
+  c.q = [](Element e) { return e.d == 0 ? (e.head + 1) / 8.0 : 0; };
+  c.k = [](Element e) { return e.token - e.token % 150; };
+  expect_right(target, c);
 }
 
 // With one key the output is V itself, which here holds every finite code.
@@ -89,6 +117,8 @@ void test_configuration(void** state) {
   const auto& configuration = *static_cast<const Configuration*>(*state);
   Target target(emulated(configuration.device, configuration.shared_memory_bytes));
   check_every_shape(target);
+  check_plain_options(target);
+  check_rising_logits(target);
   check_every_fp8_value(target);
   check_fp8_throughout(target);
   check_random_cases(target, &configuration - kConfigurations.data());

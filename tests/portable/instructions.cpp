@@ -57,7 +57,22 @@ CopyQueue& copy_queue() {
 
 }  // namespace
 
+bool any_lane(bool holds, int lanes) {
+  const Instruction instruction = [](std::span<void* const> all) {
+    bool any = false;
+    for (size_t lane = 0; lane < all.size(); ++lane) any |= of_lane<bool>(all, lane);
+    for (size_t lane = 0; lane < all.size(); ++lane) of_lane<bool>(all, lane) = any;
+  };
+  execute(instruction, lanes, &holds);
+  return holds;
+}
+
 // ---- NVIDIA ----
+
+// Reads the line, so that a wild address shows.
+void Ptx::prefetch(const char* line) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(line);
+}
 
 void Ptx::cp_async(uint32_t offset, uint64_t source, bool read) {
   CopyQueue& queue = copy_queue();

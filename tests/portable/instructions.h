@@ -10,6 +10,8 @@ namespace attn::emulation {
 using Words = Packed<uint32_t, 4>;
 using Halves = Packed<uint16_t, 4>;
 
+bool any_lane(bool holds, int lanes);
+
 template <int kLanes>
 struct Common {
   static uint32_t thread() { return current_thread(); }
@@ -25,6 +27,8 @@ struct Common {
   static uint32_t shuffle(uint32_t word, uint32_t lane) {
     return emulation::shuffle(word, lane, kLanes);
   }
+  static bool any(bool holds) { return any_lane(holds, kLanes); }
+  static void wave_barrier() { any_lane(false, kLanes); }
 };
 
 // From the PTX ISA manual.
@@ -32,6 +36,7 @@ struct Ptx : Common<32> {
   // The destination holds NaN until the copy is waited for.
   static void cp_async(uint32_t offset, uint64_t source, bool read);
   static void commit_group();
+  static void prefetch(const char* line);
   template <int kPending>
   static void wait_group() {
     land_groups(kPending);

@@ -32,6 +32,15 @@ struct Gcn {
     return __builtin_amdgcn_ds_bpermute(4 * lane, word);
   }
 
+  ATTN_DEVICE static bool any(bool holds) { return __builtin_amdgcn_ballot_w64(holds) != 0; }
+
+  // Lanes run in step, so only the compiler needs telling.
+  ATTN_DEVICE static void wave_barrier() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+  }
+
   ATTN_DEVICE static Packed<uint32_t, 4> global_load(uint64_t source) {
     using Global = const __attribute__((address_space(1))) Vector<uint32_t>*;
     const Vector<uint32_t> words = *reinterpret_cast<Global>(source);

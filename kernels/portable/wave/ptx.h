@@ -29,6 +29,16 @@ struct Ptx {
     return __shfl_sync(~0U, word, static_cast<int>(lane));
   }
 
+  ATTN_DEVICE static bool any(bool holds) { return __any_sync(~0U, holds) != 0; }
+
+  // A barrier for this wave's lanes alone.
+  ATTN_DEVICE static void wave_barrier() { __syncwarp(); }
+
+  // Brings a line into L2. It is only a hint, so the line may still be being written.
+  ATTN_DEVICE static void prefetch(const char* line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+  }
+
   // Copies 16 bytes, or writes as many zeros without reading `source`.
   ATTN_DEVICE static void cp_async(uint32_t offset, uint64_t source, bool read) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address(offset)),

@@ -11,6 +11,7 @@ namespace attn::portable {
 
 template <class Isa, attn_dtype kElement>
 struct Wave32 : Isa {
+  static constexpr attn_dtype kType = kElement;
   static constexpr int kLanes = 32;
   static constexpr int kLaneRows = 2;
   static constexpr int kMateStride = 1;  // Lanes l ^ this and l ^ 2 * this share the rows of l.

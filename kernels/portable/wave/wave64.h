@@ -11,6 +11,7 @@ namespace attn::portable {
 
 template <class Isa, attn_dtype kElement>
 struct Wave64 : Isa {
+  static constexpr attn_dtype kType = kElement;
   static constexpr int kLanes = 64;
   static constexpr int kLaneRows = 1;
   static constexpr int kMateStride = 16;
