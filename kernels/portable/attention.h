@@ -77,25 +77,26 @@ ATTN_DEVICE void attend_to_keys(const Task<C>& task, const KeyMap<C>& map, KeyLo
   Wave::barrier();
 }
 
-// Returns the block's next index of prefill work. The first `workers` are taken without asking.
+// Does one item. In prefill it returns the index of the block's next work: only the first `workers`
+// are taken without a ticket.
 template <class C>
 ATTN_DEVICE int32_t attend(const Task<C>& task, const Launch& launch, bool decode) {
   using Wave = typename C::Wave;
   const KeyMap<C> map(task);
   KeyLoader<C> loader(task, map);
   const QueryLoader<C> queries(task, Stage<C>{static_cast<uint32_t>(launch.stages)}.k());
-  if (!C::kPlain) wait_for_prior_kernel();  // It may write block indices and masks.
+  if (!C::kPlain) wait_for_prior_kernel();  // It may write block indices, masks and scales.
   loader.look_up(task.item.keys.begin);
   const ScoreRules<C> rules(task, map);
+  Softmax<C> softmax(task);
   if constexpr (C::kPlain && C::kDecodes) {
     queries.prefetch();
     if (task.item.keys.size() <= kShortItemKeys) loader.prefetch();
   }
-  if (C::kPlain) wait_for_prior_kernel();
+  if (C::kPlain) wait_for_prior_kernel();  // So far it has read only the schedule and page table.
   allow_next_kernel();
 
   queries.copy();
-  Softmax<C> softmax(task);
   attend_to_keys(task, map, loader, queries, rules, launch.stages, softmax);
 
   // The epilogue hides the ticket's trip to memory.
@@ -124,8 +125,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
 
   // Reading the team's items together with the header saves a trip to memory.
   Range work = decode ? workspace.team_items[team] : Range{};
-  if (!decode) work = {Wave::block(), header.prefill_items * p.problem.kv_heads};
-  if (!p.can_follow(header) || (decode && team >= header.decode_teams) || work.empty()) {
+  const bool usable = p.can_follow(header);
+  if (!decode && usable) work = {Wave::block(), header.prefill_items * p.problem.kv_heads};
+  if (!usable || (decode && team >= header.decode_teams) || work.empty()) {
     if (Wave::block() == 0) wait_for_prior_kernel();
     return;
   }

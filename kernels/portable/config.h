@@ -31,6 +31,7 @@ struct Config {
       Wave::kLanes == 32 ? kShapes[kId].blocks
                          : greater(kAmdSharedBytes / kShapes[kId].shared_bytes(kRows, 1), 1);
   static constexpr int kValueWaves = kDimV / kWaveValues;
+  static constexpr int kKeyWaves = kDecodes ? kWaves / kValueWaves : 1;  // At most.
   static constexpr int kRowFragments = kWaveRows / kFragment;
   static constexpr int kKeyFragments = kWaveKeys / kFragment;
   static constexpr int kValueFragments = kWaveValues / kFragment;
@@ -78,7 +79,7 @@ struct Task {
   ATTN_DEVICE int32_t key_waves() const {
     if constexpr (!C::kDecodes) return 1;
     static_assert(!C::kDecodes || C::kRows == 2 * C::kWaveRows);
-    return C::kWaves / C::kValueWaves >> (item.row_count > C::kWaveRows ? 1 : 0);
+    return C::kKeyWaves >> (item.row_count > C::kWaveRows ? 1 : 0);
   }
   ATTN_DEVICE int32_t key_wave() const { return wave & (key_waves() - 1); }
 
@@ -104,6 +105,10 @@ struct Task {
   }
   // Counts from the request's first.
   ATTN_DEVICE int32_t token(int32_t row) const { return place(row).token - item.q_begin; }
+
+  ATTN_DEVICE static float scale(const Scales& scales, int32_t head) {
+    return C::kPlain ? 1 : scales[head];
+  }
 
   ATTN_DEVICE const MaskArrays& masks() const { return p.workspace.header->masks; }
   ATTN_DEVICE bool sparse() const { return C::kDecodes && !C::kPlain && p.problem.sparse(); }

@@ -78,8 +78,8 @@ class Epilogue {
   ATTN_DEVICE float end_own_row(const Softmax<C>& softmax) const {
     const RunParams& p = task_.p;
     const float sink2 = partial_ ? -INFINITY : sink_log2(p.out.sinks, place_.head);
-    const float scale =
-        Wave::divide(p.kv.v_scale[task_.head], partial_ ? 1 : p.out.scale[place_.head]);
+    const float scale = Wave::divide(task_.scale(p.kv.v_scale, task_.head),
+                                     partial_ ? 1 : task_.scale(p.out.scale, place_.head));
 #pragma unroll
     for (int r = 0; r < C::kLaneRows; ++r) {
       const Total total{softmax.maximum[r] * softmax.scale2[r],
@@ -99,10 +99,10 @@ class Epilogue {
   }
 
   ATTN_DEVICE Total total_of_key_waves() const {
-    Total parts[C::kWaves];
+    Total parts[C::kKeyWaves];
     Total all{-INFINITY, 0};
 #pragma unroll
-    for (int k = 0; k < C::kWaves; ++k) {
+    for (int k = 0; k < C::kKeyWaves; ++k) {
       parts[k] = k < task_.key_waves() ? load_as<Total>(total_at(first_key_wave() + k, own_row()))
                                        : Total{-INFINITY, 0};
       all.max2 = fmaxf(all.max2, parts[k].max2);
@@ -162,13 +162,13 @@ class Epilogue {
   ATTN_DEVICE void add_up(int32_t row, int32_t offset, float (&run)[kRun]) const {
     load_values(staged(first_key_wave(), row, 0), ATTN_DTYPE_F32, offset, run);
 #pragma unroll
-    for (int k = 1; k < C::kWaves; ++k) {
+    for (int k = 1; k < C::kKeyWaves; ++k) {
+      float part[kRun] = {};
       if (k < task_.key_waves()) {
-        float part[kRun];
         load_values(staged(first_key_wave() + k, row, 0), ATTN_DTYPE_F32, offset, part);
-#pragma unroll
-        for (int c = 0; c < kRun; ++c) run[c] += part[c];
       }
+#pragma unroll
+      for (int c = 0; c < kRun; ++c) run[c] += part[c];
     }
   }
 

@@ -5,8 +5,7 @@
 namespace attn::portable {
 namespace {
 
-Instance instance_for(const Problem& problem, ShapeId shape, bool two_parts) {
-  const bool plain = !two_parts && is_plain(problem, kShapes[shape]);
+Instance instance_for(const Problem& problem, ShapeId shape, bool plain) {
   return element_of(problem) == ATTN_DTYPE_BF16 ? instance_of<ATTN_DTYPE_BF16>(shape, plain)
                                                 : instance_of<ATTN_DTYPE_F16>(shape, plain);
 }
@@ -14,14 +13,14 @@ Instance instance_for(const Problem& problem, ShapeId shape, bool two_parts) {
 }  // namespace
 
 void load_attention(const Problem& problem, const Launch& launch) {
-  for (const bool two_parts : {false, true}) {
-    gpu::load(instance_for(problem, launch.shape, two_parts).kernel, launch.shared_bytes);
+  for (const bool plain : {false, true}) {
+    gpu::load(instance_for(problem, launch.shape, plain).kernel, launch.shared_bytes);
   }
 }
 
 void launch_attention(const RunParams& params, const Launch& launch, void* stream) {
   const Instance instance =
-      instance_for(params.problem, launch.shape, params.q_rope || params.kv.k_rope);
+      instance_for(params.problem, launch.shape, is_plain(params, kShapes[launch.shape]));
   const int32_t blocks = launch.phase == ATTN_PHASE_DECODE
                              ? params.workspace.teams * params.workspace.team_size
                              : launch.workers;

@@ -3,128 +3,9 @@
 #pragma once
 
 #include "kernels/common/paging.h"
-#include "kernels/portable/config.h"
+#include "kernels/portable/copier.h"
 
 namespace attn::portable {
-
-// The address of a row that may come in two parts. 0 for a part that is not there.
-struct RowSource {
-  uint64_t first = 0;
-  uint64_t second = 0;
-};
-
-struct RowFormat {
-  attn_dtype dtype;
-  int32_t first_dim;  // Values in the first part.
-  int32_t dim;
-};
-
-// A plain instance knows the format at compile time.
-template <class C, int kDim>
-ATTN_DEVICE RowFormat format_of(RowFormat given) {
-  return C::kPlain ? RowFormat{C::Wave::kType, kDim, kDim} : given;
-}
-
-template <class C, int kDim>
-ATTN_DEVICE void prefetch_row(const char* row) {
-#pragma unroll
-  for (int byte = 0; byte < 2 * kDim; byte += kLineBytes) C::Wave::prefetch(row + byte);
-}
-
-// A wave fills kCount rows of a tile, eight lanes to a row. Lane i knows where row i comes from.
-// FP8 rows arrive in every other chunk, and each lane later widens the chunks that it copied.
-template <class Wave, int kCount, int kDim>
-class RowCopier {
- public:
-  ATTN_DEVICE RowCopier(Tile<kDim> tile, int32_t wave) : tile_(tile), first_row_(wave * kCount) {}
-
-  ATTN_DEVICE void copy(RowSource source, RowFormat format) const {
-    if (is_fp8(format.dtype)) {
-      copy_lines<1>(source, format);
-    } else {
-      copy_lines<2>(source, format);
-    }
-  }
-
-  // Once this lane's copies have landed.
-  ATTN_DEVICE void widen(attn_dtype dtype) const {
-    if (!is_fp8(dtype)) return;
-#pragma unroll 1
-    for (int pass = 0; pass < kPasses; ++pass) {
-#pragma unroll 2
-      for (int line = 0; line < kLines<1>; ++line) {
-        if (!takes_part<1>(pass, line)) continue;
-        const uint32_t offset = destination<1>(pass, line);
-        const auto codes = load_as<typename Wave::Chunk>(Wave::shared() + offset);
-        const auto low = Wave::widen(codes.part[0], codes.part[1], dtype);
-        const auto high = Wave::widen(codes.part[2], codes.part[3], dtype);
-        store_as(Wave::shared() + (offset ^ (lands_high() * kChunkBytes)), low);
-        store_as(Wave::shared() + (offset ^ ((1 - lands_high()) * kChunkBytes)), high);
-      }
-    }
-  }
-
- private:
-  static constexpr int kPassRows = Wave::kLanes / kLineChunks;
-  static constexpr int kPasses = ceil_div(kCount, kPassRows);
-  template <int kBytes>
-  static constexpr int kLines = ceil_div(kDim * kBytes, kLineBytes);
-
-  ATTN_DEVICE static uint32_t row(int pass) {
-    return pass * kPassRows + Wave::lane() / kLineChunks;
-  }
-  ATTN_DEVICE static uint32_t chunk() { return Wave::lane() % kLineChunks; }
-  ATTN_DEVICE static int32_t byte(int line) { return line * kLineBytes + chunk() * kChunkBytes; }
-
-  // Half of a row's lanes put FP8 in the second of their two chunks, which avoids bank conflicts.
-  ATTN_DEVICE static uint32_t lands_high() { return chunk() / 4; }
-
-  template <int kBytes>
-  ATTN_DEVICE static bool takes_part(int pass, int line) {
-    return (kCount % kPassRows == 0 || row(pass) < kCount) && byte(line) < kDim * kBytes;
-  }
-
-  template <int kBytes>
-  ATTN_DEVICE uint32_t destination(int pass, int line) const {
-    const uint32_t in_line = kBytes == 2 ? chunk() : 2 * chunk() + lands_high();
-    return tile_.at(first_row_ + row(pass), in_line) + line * kLineBytes * 2 / kBytes;
-  }
-
-  template <int kBytes>
-  ATTN_DEVICE void copy_lines(RowSource source, RowFormat format) const {
-    typename Wave::Copy copies[kPasses][kLines<kBytes>];
-    uint64_t rows[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      rows[pass] = from_lane<Wave>(source.first, row(pass));
-#pragma unroll
-    for (int line = 0; line < kLines<kBytes>; ++line) {
-      if (line > 0 && line * kLineBytes == format.first_dim * kBytes) {
-        const uint64_t second = source.second == 0 ? 0 : source.second - line * kLineBytes;
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) rows[pass] = from_lane<Wave>(second, row(pass));
-      }
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (!takes_part<kBytes>(pass, line)) continue;
-        copies[pass][line] = Wave::start_copy(destination<kBytes>(pass, line),
-                                              rows[pass] + byte(0) + line * kLineBytes,
-                                              rows[pass] != 0 && byte(line) < format.dim * kBytes);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kPasses * kLines<kBytes>; ++i) {
-      const int pass = i % kPasses;
-      const int line = i / kPasses;
-      if (takes_part<kBytes>(pass, line)) {
-        Wave::finish_copy(destination<kBytes>(pass, line), copies[pass][line]);
-      }
-    }
-  }
-
-  Tile<kDim> tile_;
-  uint32_t first_row_;
-};
 
 // Maps an index in the item's range of keys to a key, or to -1 for none.
 template <class C>
@@ -156,26 +37,26 @@ template <class C>
 class QueryLoader {
  public:
   ATTN_DEVICE QueryLoader(const Task<C>& task, typename C::KTile tile)
-      : task_(task), tile_(tile), copier_(tile, task.wave) {}
+      : task_(task), tile_(tile), copier_(tile, task.wave) {
+    const RunParams& p = task.p;
+    const int32_t row = task.wave * kCount + static_cast<int32_t>(C::Wave::lane());
+    if (row >= task.item.row_count) return;
+    const QueryRow place = task.place(row);
+    source_.first = address_of(p.q.at(place.token, place.head));
+    if (!C::kPlain && p.q_rope) source_.second = address_of(p.q_rope.at(place.token, place.head));
+  }
 
   ATTN_DEVICE typename C::KTile tile() const { return tile_; }
+
+  ATTN_DEVICE void prefetch() const {
+    if (source_.first != 0) prefetch_row<C, C::kDimQk>(source_.first);
+  }
 
   ATTN_DEVICE void copy() const {
     if (!needed()) return;
     const RunParams& p = task_.p;
-    const int32_t row = task_.wave * kCount + static_cast<int32_t>(C::Wave::lane());
-    RowSource source;
-    if (row < task_.item.row_count) {
-      const QueryRow place = task_.place(row);
-      source.first = address_of(p.q.at(place.token, place.head));
-      if (p.q_rope) source.second = address_of(p.q_rope.at(place.token, place.head));
-    }
-    copier_.copy(source, format_of<C, C::kDimQk>({p.problem.q_dtype, p.q_dim, p.problem.dim_qk}));
-  }
-
-  ATTN_DEVICE void prefetch() const {
-    const QueryRow place = task_.place(static_cast<int32_t>(C::Wave::lane()));
-    if (task_.wave == 0) prefetch_row<C, C::kDimQk>(task_.p.q.at(place.token, place.head));
+    copier_.copy(source_, C::kPlain ? RowFormat{C::Wave::kType, C::kDimQk, C::kDimQk}
+                                    : RowFormat{p.problem.q_dtype, p.q_dim, p.problem.dim_qk});
   }
 
   ATTN_DEVICE void widen() const {
@@ -193,6 +74,7 @@ class QueryLoader {
   const Task<C>& task_;
   typename C::KTile tile_;
   RowCopier<typename C::Wave, kCount, C::kDimQk> copier_;
+  RowSource source_;
 };
 
 // One stage of shared memory.
@@ -251,8 +133,8 @@ class KeyLoader {
     for (int32_t key = task_.item.keys.begin + thread; key < map_.end(); key += C::kThreads) {
       const Slot slot = checked_slot(p, table_, key, page_entry(p, table_, key));
       if (!slot.valid()) continue;
-      prefetch_row<C, C::kDimQk>(p.kv.k.at(slot, task_.head));
-      prefetch_row<C, C::kDimV>(p.kv.v.at(slot, task_.head));
+      prefetch_row<C, C::kDimQk>(address_of(p.kv.k.at(slot, task_.head)));
+      prefetch_row<C, C::kDimV>(address_of(p.kv.v.at(slot, task_.head)));
     }
   }
 
@@ -260,6 +142,12 @@ class KeyLoader {
     const RunParams& p = task_.p;
     const Slot slot =
         key_ >= 0 ? slot_in(p, task_.item.request, table_, key_, entry_.page()) : Slot{};
+    const KCopier k_copier(stage.k(), task_.wave);
+    if constexpr (C::kPlain) {
+      k_copier.copy_twins(slot.valid() ? address_of(p.kv.k.at(slot, task_.head)) : 0, stage.v(),
+                          address_of(p.kv.v.data) - address_of(p.kv.k.data));
+      return;
+    }
     RowSource k;
     RowSource v;
     if (slot.valid()) {
@@ -268,11 +156,9 @@ class KeyLoader {
       if (p.kv.k_rope) k.second = address_of(p.kv.k_rope.at(slot, task_.head));
     }
     const Problem& problem = p.problem;
-    KCopier(stage.k(), task_.wave)
-        .copy(k, format_of<C, C::kDimQk>({problem.kv_dtype, p.kv.k_dim, problem.dim_qk}));
+    k_copier.copy(k, {problem.kv_dtype, p.kv.k_dim, problem.dim_qk});
     if constexpr (!C::kVInK) {
-      VCopier(stage.v(), task_.wave)
-          .copy(v, format_of<C, C::kDimV>({problem.kv_dtype, C::kDimV, problem.dim_v}));
+      VCopier(stage.v(), task_.wave).copy(v, {problem.kv_dtype, C::kDimV, problem.dim_v});
     }
   }
 

@@ -14,9 +14,11 @@ class ScoreRules {
     if (task.sparse()) return;
     sure_ = task.item.keys;
     if constexpr (C::kPlain) {
+      static_assert(C::kWaveRows <= Wave::kLanes);
+      const int32_t row = task.first_row() + static_cast<int32_t>(Wave::lane());
+      own_ = intersection(sure_, plain_keys(problem(), task.item, task.token(row)));
       // Both ends of a row's keys grow with the row.
-      sure_ = intersection(sure_, {keys_of(task.first_row() + C::kWaveRows - 1).begin,
-                                   keys_of(task.first_row()).end});
+      sure_ = {keys_of(C::kWaveRows - 1).begin, keys_of(0).end};
     } else {
 #pragma unroll 1
       for (int r = 0; r < C::kLaneRows; ++r) {
@@ -45,8 +47,9 @@ class ScoreRules {
 
   ATTN_DEVICE const Problem& problem() const { return task_.p.problem; }
 
-  ATTN_DEVICE Range keys_of(int32_t row) const {
-    return plain_keys(problem(), task_.item, task_.token(row));
+  ATTN_DEVICE Range keys_of(int32_t wave_row) const {
+    return {static_cast<int32_t>(Wave::shuffle(own_.begin, wave_row)),
+            static_cast<int32_t>(Wave::shuffle(own_.end, wave_row))};
   }
 
   ATTN_DEVICE TokenMask mask_of(int r) const {
@@ -90,18 +93,15 @@ class ScoreRules {
   }
 
   ATTN_DEVICE void mask_ranges(typename C::Scores& scores, int32_t first) const {
-    // Lane i finds the keys of the wave's row i.
-    static_assert(C::kWaveRows <= Wave::kLanes);
-    const Range own = intersection(keys_of(task_.first_row() + static_cast<int32_t>(Wave::lane())),
-                                   {first, map_.end()});
 #pragma unroll
     for (int r = 0; r < C::kLaneRows; ++r) {
-      const uint32_t lane = Task<C>::wave_row(r);
-      const uint32_t begin = Wave::shuffle(own.begin - first, lane) - column(0);
-      const uint32_t size = Wave::shuffle(own.size(), lane);
+      const Range keys = keys_of(Task<C>::wave_row(r));
+      const int32_t begin = keys.begin - first - column(0);
+      const int32_t end = keys.end - first - column(0);
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) {
-        if (column(c) - column(0) - begin >= size) scores[c / 4][r][c % 4] = -INFINITY;
+        const int32_t i = column(c) - column(0);  // A constant.
+        if (i < begin || i >= end) scores[c / 4][r][c % 4] = -INFINITY;
       }
     }
   }
@@ -146,6 +146,7 @@ class ScoreRules {
 
   const Task<C>& task_;
   const KeyMap<C>& map_;
+  Range own_;   // In a plain instance, lane i has the keys that the wave's row i sees.
   Range sure_;  // Every row of the lane sees these keys.
 };
 

@@ -73,12 +73,21 @@ constexpr attn_dtype element_of(const Problem& problem) {
   return bf16 ? ATTN_DTYPE_BF16 : ATTN_DTYPE_F16;
 }
 
-// Whether a plain instance of the shape can run the problem, unless Q or K comes in two parts.
-inline bool is_plain(const Problem& problem, const Shape& shape) {
+// Whether a plain instance of the shape can do a run.
+inline bool is_plain(const RunParams& p, const Shape& shape) {
+  const Problem& problem = p.problem;
   const attn_dtype element = element_of(problem);
-  return problem.q_dtype == element && problem.kv_dtype == element &&
-         problem.out_dtype == element && problem.dim_qk == shape.dim_qk &&
-         problem.dim_v == shape.dim_v && !problem.general_scores() && !problem.sparse();
+  const bool one_type =
+      problem.q_dtype == element && problem.kv_dtype == element && problem.out_dtype == element;
+  const bool whole_heads =
+      problem.dim_qk == shape.dim_qk && problem.dim_v == shape.dim_v && !p.q_rope && !p.kv.k_rope;
+  const bool unscaled = p.q_scale.data == nullptr && p.kv.k_scale.data == nullptr &&
+                        p.kv.v_scale.data == nullptr && p.out.scale.data == nullptr;
+  const bool same_strides = p.kv.k.page_stride == p.kv.v.page_stride &&
+                            p.kv.k.token_stride == p.kv.v.token_stride &&
+                            p.kv.k.head_stride == p.kv.v.head_stride;
+  return one_type && whole_heads && unscaled && same_strides && !problem.general_scores() &&
+         !problem.sparse();
 }
 
 // The run-time half of a kernel's configuration.

@@ -51,10 +51,10 @@ struct Softmax {
 
   ATTN_DEVICE explicit Softmax(const Task<C>& task) {
     const RunParams& p = task.p;
-    const float scale = p.problem.scale * kLog2e * p.kv.k_scale[task.head];
+    const float scale = p.problem.scale * kLog2e * task.scale(p.kv.k_scale, task.head);
 #pragma unroll
     for (int r = 0; r < C::kLaneRows; ++r) {
-      scale2[r] = scale * p.q_scale[task.place(task.lane_row(r)).head];
+      scale2[r] = scale * task.scale(p.q_scale, task.place(task.lane_row(r)).head);
       maximum[r] = -INFINITY;
       sum[r] = 0;
     }

@@ -46,7 +46,8 @@ void check_every_shape(Target& target) {
   }
 }
 
-// The plain instances have their own code for masks, and leave Q in two parts to the general ones.
+// The plain instances have their own masks and copies, and leave Q in two parts to the general
+// ones.
 void check_plain_options(Target& target) {
   const auto check = [&](const char* name, auto set) {
     Case c{.name = name, .requests = {{1, 200}, {3, 300}, {50, 180}}};
@@ -58,6 +59,8 @@ void check_plain_options(Target& target) {
   check("chunks", [](Case& c) { c.plan.chunk_size = 150; });
   check("no mask", [](Case& c) { c.plan.causal = 0; });
   check("int64 table", [](Case& c) { c.layout.index_dtype = ATTN_DTYPE_I64; });
+  check("ragged", [](Case& c) { c.plan.page_size = 0; });
+  check("K and V in one row", [](Case& c) { c.layout.kv = KvLayout::kPackedRows; });
   check("two parts", [](Case& c) { c.layout.rope_dim = 64; });
 }
 

@@ -70,8 +70,8 @@ bool any_lane(bool holds, int lanes) {
 // ---- NVIDIA ----
 
 // Reads the line, so that a wild address shows.
-void Ptx::prefetch(const char* line) {
-  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(line);
+void Ptx::prefetch(uint64_t line) {
+  [[maybe_unused]] const char byte = *std::bit_cast<const volatile char*>(line);
 }
 
 void Ptx::cp_async(uint32_t offset, uint64_t source, bool read) {

@@ -36,7 +36,7 @@ struct Ptx : Common<32> {
   // The destination holds NaN until the copy is waited for.
   static void cp_async(uint32_t offset, uint64_t source, bool read);
   static void commit_group();
-  static void prefetch(const char* line);
+  static void prefetch(uint64_t line);
   template <int kPending>
   static void wait_group() {
     land_groups(kPending);

@@ -35,7 +35,7 @@ struct Ptx {
   ATTN_DEVICE static void wave_barrier() { __syncwarp(); }
 
   // Brings a line into L2. It is only a hint, so the line may still be being written.
-  ATTN_DEVICE static void prefetch(const char* line) {
+  ATTN_DEVICE static void prefetch(uint64_t line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
   }
 
