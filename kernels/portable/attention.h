@@ -52,29 +52,32 @@ ATTN_DEVICE void attend_to_keys(const Task<C>& task, const KeyMap<C>& map, KeyLo
   Stage<C> stage{0};
 #pragma unroll 1
   for (int32_t first = begin - ahead; first < map.end(); first += C::kKeys) {
+    if (waits_first && first >= begin) {
+      Wave::template wait_for_copies<0>();
+      Wave::barrier();  // One stage has landed, and the other has been read.
+    }
     if (first + ahead < map.end()) loader.copy(stage);
     Wave::commit_copies();
     loader.look_up(first + ahead + C::kKeys);
     stage.index ^= stages - 1;
-    if (first >= begin) {
-      if (!waits_first) {
-        if (stages == 1) Wave::template wait_for_copies<0>();
-        Wave::template wait_for_copies<1>();
-        if (first == begin) queries.widen();
-        loader.widen(stage);
-        Wave::barrier();  // Every lane's copies into the stage have landed.
-      }
-      const Range keys{first, lesser(first + C::kKeys, map.end())};
-      if (has_rows) attend_to_stage(task, rules, queries.tile(), stage, keys, softmax);
+    if (first < begin) continue;
+
+    if (!waits_first) {
+      if (stages == 1) Wave::template wait_for_copies<0>();
+      Wave::template wait_for_copies<1>();
+      if (first == begin) queries.widen();
+      loader.widen(stage);
+      Wave::barrier();  // Every lane's copies into the stage have landed.
     }
-    if (waits_first) Wave::template wait_for_copies<0>();
-    Wave::barrier();  // The stage has been read, and with waits_first the other has landed.
+    const Range keys{first, lesser(first + C::kKeys, map.end())};
+    if (has_rows) attend_to_stage(task, rules, queries.tile(), stage, keys, softmax);
+    if (!waits_first) Wave::barrier();  // The stage has been read.
   }
 
   // An item with no keys has not waited for its queries.
   Wave::commit_copies();
   Wave::template wait_for_copies<0>();
-  Wave::barrier();
+  Wave::barrier();  // Nothing more lands, and every stage has been read.
 }
 
 // Does one item. In prefill it returns the index of the block's next work: only the first `workers`
@@ -85,7 +88,13 @@ ATTN_DEVICE int32_t attend(const Task<C>& task, const Launch& launch, bool decod
   const KeyMap<C> map(task);
   KeyLoader<C> loader(task, map);
   const QueryLoader<C> queries(task, Stage<C>{static_cast<uint32_t>(launch.stages)}.k());
-  if (!C::kPlain) wait_for_prior_kernel();  // It may write block indices, masks and scales.
+  const auto start = [&] {
+    wait_for_prior_kernel();
+    allow_next_kernel();
+    queries.copy();
+  };
+  // A plain instance sets up from the schedule and the page table alone, so it can wait later.
+  if constexpr (!C::kPlain) start();
   loader.look_up(task.item.keys.begin);
   const ScoreRules<C> rules(task, map);
   Softmax<C> softmax(task);
@@ -93,10 +102,7 @@ ATTN_DEVICE int32_t attend(const Task<C>& task, const Launch& launch, bool decod
     queries.prefetch();
     if (task.item.keys.size() <= kShortItemKeys) loader.prefetch();
   }
-  if (C::kPlain) wait_for_prior_kernel();  // So far it has read only the schedule and page table.
-  allow_next_kernel();
-
-  queries.copy();
+  if constexpr (C::kPlain) start();
   attend_to_keys(task, map, loader, queries, rules, launch.stages, softmax);
 
   // The epilogue hides the ticket's trip to memory.
@@ -120,8 +126,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   const Header& header = *workspace.header;
   const bool decode = C::kDecodes && launch.phase == ATTN_PHASE_DECODE;
   const int32_t team = Wave::block() / workspace.team_size;
-  // The shuffle tells the compiler that all lanes agree.
-  const auto wave = static_cast<int32_t>(Wave::shuffle(Wave::thread() / Wave::kLanes, 0));
+  const auto wave = static_cast<int32_t>(Wave::uniform(Wave::thread() / Wave::kLanes));
 
   // Reading the team's items together with the header saves a trip to memory.
   Range work = decode ? workspace.team_items[team] : Range{};
@@ -157,9 +162,14 @@ Instance instance_for_wave(ShapeId shape, bool plain) {
     if (shape != kFirst) return instance_for_wave<Wave, kFirst + 1>(shape, plain);
   }
   constexpr auto kId = static_cast<ShapeId>(kFirst);
-  using General = Config<Wave, kId, false>;
-  using Plain = Config<Wave, kId, Wave::kLanes == 32 && has_plain_instance(kId)>;
-  return {plain ? attention_kernel<Plain> : attention_kernel<General>, General::kThreads};
+  constexpr bool kNvidia = Wave::kLanes == 32;
+  if constexpr (kNvidia || kId != kWideDecode128) {
+    using General = Config<Wave, kId, false>;
+    using Plain = Config<Wave, kId, kNvidia && has_plain_instance(kId)>;
+    return {plain ? attention_kernel<Plain> : attention_kernel<General>, General::kThreads};
+  } else {
+    return {};  // No AMD card has the shared memory for it.
+  }
 }
 
 }  // namespace attn::portable

@@ -12,8 +12,13 @@ template <class WaveType, ShapeId kId, bool kIsPlain>
 struct Config {
   using Wave = WaveType;
 
-  static constexpr int kWaves = kShapes[kId].waves;
-  static constexpr int kRows = kShapes[kId].rows;
+  // AMD's shared memory holds only half of this shape's rows. Half the waves get twice the
+  // registers.
+  static constexpr bool kHalved = Wave::kLanes == 64 && kId == kPrefill256;
+  static_assert(!kHalved || kShapes[kId].shared_bytes(kShapes[kId].rows / 2, 1) >= kAmdSharedBytes);
+
+  static constexpr int kWaves = kShapes[kId].waves / (kHalved ? 2 : 1);
+  static constexpr int kRows = kShapes[kId].rows / (kHalved ? 2 : 1);
   static constexpr int kKeys = kShapes[kId].keys;
   static constexpr int kWaveRows = kShapes[kId].wave_rows;
   static constexpr int kWaveKeys = kShapes[kId].wave_keys;

@@ -28,7 +28,8 @@ ATTN_DEVICE void prefetch_row(uint64_t row) {
 template <class Wave, int kCount, int kDim>
 class RowCopier {
  public:
-  ATTN_DEVICE RowCopier(Tile<kDim> tile, int32_t wave) : tile_(tile), first_row_(wave * kCount) {}
+  ATTN_DEVICE RowCopier(Tile<kDim> tile, int32_t wave)
+      : tile_(tile), first_row_(wave * kCount), lane_(Wave::lane()) {}
 
   ATTN_DEVICE void copy(RowSource source, RowFormat format) const {
     if (is_fp8(format.dtype)) {
@@ -74,17 +75,15 @@ class RowCopier {
   template <int kBytes>
   static constexpr int kLines = ceil_div(kDim * kBytes, kLineBytes);
 
-  ATTN_DEVICE static uint32_t row(int pass) {
-    return pass * kPassRows + Wave::lane() / kLineChunks;
-  }
-  ATTN_DEVICE static uint32_t chunk() { return Wave::lane() % kLineChunks; }
-  ATTN_DEVICE static int32_t byte(int line) { return line * kLineBytes + chunk() * kChunkBytes; }
+  ATTN_DEVICE uint32_t row(int pass) const { return pass * kPassRows + lane_ / kLineChunks; }
+  ATTN_DEVICE uint32_t chunk() const { return lane_ % kLineChunks; }
+  ATTN_DEVICE int32_t byte(int line) const { return line * kLineBytes + chunk() * kChunkBytes; }
 
   // Half of a row's lanes put FP8 in the second of their two chunks, which avoids bank conflicts.
-  ATTN_DEVICE static uint32_t lands_high() { return chunk() / 4; }
+  ATTN_DEVICE uint32_t lands_high() const { return chunk() / 4; }
 
   template <int kBytes>
-  ATTN_DEVICE static bool takes_part(int pass, int line) {
+  ATTN_DEVICE bool takes_part(int pass, int line) const {
     return (kCount % kPassRows == 0 || row(pass) < kCount) && byte(line) < kDim * kBytes;
   }
 
@@ -136,6 +135,7 @@ class RowCopier {
 
   Tile<kDim> tile_;
   uint32_t first_row_;
+  uint32_t lane_;
 };
 
 }  // namespace attn::portable

@@ -6,9 +6,14 @@
 
 namespace attn::portable {
 
-constexpr bool serves(ShapeId id, const Problem& problem, attn_phase phase) {
+inline bool serves(ShapeId id, const Device& device, const Problem& problem, attn_phase phase) {
   const Shape& shape = kShapes[id];
   if (shape.v_in_k()) return problem.dim_qk == shape.dim_qk && problem.dim_v == shape.dim_v;
+  if (id == kWideDecode128) {
+    // It has no second block to cover for it, so it needs both stages and short steps.
+    return phase == ATTN_PHASE_DECODE && is_plain(problem, shape) &&
+           shape.shared_bytes(shape.rows, 2) <= device.shared_memory_bytes;
+  }
   return problem.dim_qk <= shape.dim_qk && problem.dim_v <= shape.dim_v &&
          (id >= kDecode64 || phase == ATTN_PHASE_PREFILL);
 }
@@ -44,7 +49,7 @@ inline Launch fit_shape(ShapeId id, const Device& device, const Problem& problem
 inline Launch fit(const Device& device, const Problem& problem, attn_phase phase) {
   Launch best{.shared_bytes = INT32_MAX};
   for (int id = 0; id < kShapeCount && best.shared_bytes > device.shared_memory_bytes; ++id) {
-    if (!serves(static_cast<ShapeId>(id), problem, phase)) continue;
+    if (!serves(static_cast<ShapeId>(id), device, problem, phase)) continue;
     const Launch launch = fit_shape(static_cast<ShapeId>(id), device, problem, phase);
     if (launch.shared_bytes < best.shared_bytes) best = launch;
   }

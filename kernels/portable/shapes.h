@@ -43,6 +43,7 @@ enum ShapeId : uint8_t {
   kPrefill192,
   kPrefill256,
   kDecode64,
+  kWideDecode128,  // One large block, with half as many steps to wait for. NVIDIA only.
   kDecode128,
   kDecode256,
   kLatent,  // MLA, in both phases.
@@ -56,6 +57,7 @@ constexpr std::array<Shape, kShapeCount> kShapes{{
     {192, 128, 4, 128, 32, 32, 32, 128, 2},
     {256, 256, 8, 128, 32, 16, 32, 256, 1},
     {64, 64, 4, 32, 64, 16, 16, 64, 4},
+    {128, 128, 8, 32, 128, 16, 16, 128, 1},
     {128, 128, 4, 32, 64, 16, 16, 128, 3},
     {256, 256, 4, 32, 32, 16, 16, 128, 2},
     {576, 512, 4, 32, 32, 16, 16, 256, 2},
@@ -64,7 +66,7 @@ constexpr std::array<Shape, kShapeCount> kShapes{{
 // The commonest shapes have a second, plain instance on NVIDIA. It leaves out the rarer options,
 // which makes its loops short and straight.
 constexpr bool has_plain_instance(ShapeId id) {
-  return id == kPrefill128 || id == kPrefill256 || id == kDecode128;
+  return id == kPrefill128 || id == kPrefill256 || id == kWideDecode128;
 }
 
 // The type that the matrix instructions multiply. FP8 inputs are widened to it, which is exact.
@@ -73,21 +75,22 @@ constexpr attn_dtype element_of(const Problem& problem) {
   return bf16 ? ATTN_DTYPE_BF16 : ATTN_DTYPE_F16;
 }
 
-// Whether a plain instance of the shape can do a run.
-inline bool is_plain(const RunParams& p, const Shape& shape) {
-  const Problem& problem = p.problem;
+// Whether a plain instance of the shape can do the problem's usual runs.
+inline bool is_plain(const Problem& problem, const Shape& shape) {
   const attn_dtype element = element_of(problem);
-  const bool one_type =
-      problem.q_dtype == element && problem.kv_dtype == element && problem.out_dtype == element;
-  const bool whole_heads =
-      problem.dim_qk == shape.dim_qk && problem.dim_v == shape.dim_v && !p.q_rope && !p.kv.k_rope;
+  return problem.q_dtype == element && problem.kv_dtype == element &&
+         problem.out_dtype == element && problem.dim_qk == shape.dim_qk &&
+         problem.dim_v == shape.dim_v && !problem.general_scores() && !problem.sparse();
+}
+
+// Whether it can do this run.
+inline bool is_plain(const RunParams& p, const Shape& shape) {
   const bool unscaled = p.q_scale.data == nullptr && p.kv.k_scale.data == nullptr &&
                         p.kv.v_scale.data == nullptr && p.out.scale.data == nullptr;
   const bool same_strides = p.kv.k.page_stride == p.kv.v.page_stride &&
                             p.kv.k.token_stride == p.kv.v.token_stride &&
                             p.kv.k.head_stride == p.kv.v.head_stride;
-  return one_type && whole_heads && unscaled && same_strides && !problem.general_scores() &&
-         !problem.sparse();
+  return is_plain(p.problem, shape) && unscaled && same_strides && !p.q_rope && !p.kv.k_rope;
 }
 
 // The run-time half of a kernel's configuration.

@@ -27,6 +27,7 @@ struct Common {
   static uint32_t shuffle(uint32_t word, uint32_t lane) {
     return emulation::shuffle(word, lane, kLanes);
   }
+  static uint32_t uniform(uint32_t word) { return shuffle(word, 0); }
   static bool any(bool holds) { return any_lane(holds, kLanes); }
   static void wave_barrier() { any_lane(false, kLanes); }
 };
@@ -61,6 +62,7 @@ struct Ptx : Common<32> {
 
 // From AMD's matrix instruction calculator.
 struct Gcn : Common<64> {
+  static uint32_t unhoisted(uint32_t value) { return value; }
   static Words global_load(uint64_t source);
 
   template <attn_dtype kType>

@@ -23,6 +23,12 @@ struct Gcn {
     return static_cast<const Params*>((const void*)address);
   }
 
+  // Keeps what follows from `value` inside the loops around it.
+  ATTN_DEVICE static uint32_t unhoisted(uint32_t value) {
+    asm volatile("" : "+v"(value));
+    return value;
+  }
+
   ATTN_DEVICE static char* shared() {
     extern __shared__ __attribute__((aligned(128))) char portable_shared[];
     return portable_shared;
@@ -30,6 +36,10 @@ struct Gcn {
 
   ATTN_DEVICE static uint32_t shuffle(uint32_t word, uint32_t lane) {
     return __builtin_amdgcn_ds_bpermute(4 * lane, word);
+  }
+
+  ATTN_DEVICE static uint32_t uniform(uint32_t word) {
+    return __builtin_amdgcn_readfirstlane(word);
   }
 
   ATTN_DEVICE static bool any(bool holds) { return __builtin_amdgcn_ballot_w64(holds) != 0; }

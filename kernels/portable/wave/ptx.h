@@ -29,6 +29,9 @@ struct Ptx {
     return __shfl_sync(~0U, word, static_cast<int>(lane));
   }
 
+  // Tells the compiler that all lanes have the same word.
+  ATTN_DEVICE static uint32_t uniform(uint32_t word) { return shuffle(word, 0); }
+
   ATTN_DEVICE static bool any(bool holds) { return __any_sync(~0U, holds) != 0; }
 
   // A barrier for this wave's lanes alone.

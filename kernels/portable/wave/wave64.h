@@ -19,14 +19,17 @@ struct Wave64 : Isa {
   using Operand = Packed<uint16_t, 4>;
   using Chunk = Packed<uint32_t, 4>;
 
-  ATTN_DEVICE static uint32_t lane() { return Isa::thread() % kLanes; }
+  // There are too few registers to keep all that follows from the lane. Only loads of fragments do.
+  ATTN_DEVICE static uint32_t lane() { return Isa::unhoisted(kept_lane()); }
 
-  ATTN_DEVICE static int row(int /*r*/) { return static_cast<int>(lane() % 16); }
-  ATTN_DEVICE static int column(int c) { return static_cast<int>(lane() / 16 * 4) + c; }
+  ATTN_DEVICE static int row(int /*r*/, uint32_t l = lane()) { return static_cast<int>(l % 16); }
+  ATTN_DEVICE static int column(int c, uint32_t l = lane()) {
+    return static_cast<int>(l / 16 * 4) + c;
+  }
 
   template <int kDim>
   ATTN_DEVICE static Operand load_queries(Tile<kDim> tile, int fragment) {
-    return load_as<Operand>(element(tile, fragment, row(0), column(0)));
+    return load_as<Operand>(element(tile, fragment, row(0, kept_lane()), column(0, kept_lane())));
   }
   template <int kDim>
   ATTN_DEVICE static Operand load_keys(Tile<kDim> tile, int fragment) {
@@ -37,7 +40,8 @@ struct Wave64 : Isa {
     Operand values;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      values.part[c] = load_as<uint16_t>(element(tile, fragment, column(c), row(0)));
+      values.part[c] =
+          load_as<uint16_t>(element(tile, fragment, column(c, kept_lane()), row(0, kept_lane())));
     }
     return values;
   }
@@ -68,6 +72,8 @@ struct Wave64 : Isa {
   }
 
  private:
+  ATTN_DEVICE static uint32_t kept_lane() { return Isa::thread() % kLanes; }
+
   template <int kDim>
   ATTN_DEVICE static const char* element(Tile<kDim> tile, int fragment, uint32_t i, uint32_t j) {
     return Isa::shared() + (tile.at(i, fragment, j / 8) + j % 8 * 2);

@@ -8,7 +8,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __shared__ __thread  // Unlike static, it may follow extern.
+#define __shared__ thread_local  // Unlike static, it may follow extern.
 // NOLINTEND(bugprone-reserved-identifier)
 
 #include <utility>
