@@ -9,9 +9,16 @@
 namespace attn {
 namespace {
 
+// A ledger of up to kSharedEntries stays in shared memory, where searching it is several times
+// faster.
+#ifdef __HIPCC__
+// AMD's compiler also keeps some of each thread's structs there, and needs room for them.
+constexpr int kThreads = 256;
+constexpr int kSharedEntries = 256;
+#else
 constexpr int kThreads = 512;
-// A ledger up to this long stays in shared memory, where searching it is several times faster.
 constexpr int kSharedEntries = 320;
+#endif
 
 struct GpuBlock {
   Sums* warp_sums;

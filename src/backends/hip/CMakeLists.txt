@@ -36,6 +36,8 @@ attn_hip_module(attn_hip HIP "${CMAKE_HIP_ARCHITECTURES}" kernels/portable/bf16.
                 kernels/portable/f16.cu)
 # Hoisting constants out of the kernel's loop over items would spill scalar registers.
 target_compile_options(attn_hip PRIVATE "SHELL:-mllvm -disable-machine-licm")
+# A lambda that is not inlined would put the schedule's parameters on a stack.
+target_compile_options(attn_hip PRIVATE "SHELL:-mllvm -inline-threshold=10000")
 set_target_properties(attn_hip PROPERTIES HIP_STANDARD 20 HIP_VISIBILITY_PRESET hidden
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                       INSTALL_RPATH_USE_LINK_PATH ON)
