@@ -17,6 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import libattn
 
 PAGE_SIZE = 16
+WARM_UP_SECONDS = 0.25  # OpenMP's threads spin for up to 0.2 s after their last job.
+SAMPLE_SECONDS = 0.05
 
 Call = Callable[[], torch.Tensor]
 
@@ -111,15 +113,25 @@ def calls_for(w: Workload, backend: libattn.Backend) -> dict[str, Call]:
     return calls
 
 
+def repeat_for(seconds: float, call: Call) -> int:
+    """Returns the number of calls, which is at least 1."""
+    deadline = time.perf_counter() + seconds
+    count = 0
+    while count == 0 or time.perf_counter() < deadline:
+        call()
+        count += 1
+    return count
+
+
 def median_ms(calls: dict[str, Call], clock: Callable[[], float], rounds: int) -> dict[str, float]:
     """The calls take turns, so that a change in the machine's load falls on all of them."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            call()  # Warms the caches, and outlasts the other library's spinning threads.
+            repeat_for(WARM_UP_SECONDS, call)  # Outlasts the other library's threads.
             start = clock()
-            call()
-            times[name].append(1e3 * (clock() - start))
+            count = repeat_for(SAMPLE_SECONDS, call)
+            times[name].append(1e3 * (clock() - start) / count)
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 

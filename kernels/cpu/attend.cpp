@@ -47,11 +47,8 @@ class ItemAttention {
 
   void run() {
     KeyWalk walk(p_, item_, heads_, reaches_[0].possible);
-    std::array<KeyTile, 2> tiles;
-    for (bool turn = false, more = walk.next(tiles[0]); more; turn = !turn) {
-      KeyTile& ahead = tiles[turn ? 0 : 1];
-      more = walk.next(ahead);
-      attend_tile(tiles[turn ? 1 : 0], more ? &ahead : nullptr);
+    while (walk.advance()) {
+      for (int32_t head = heads_.begin; head < heads_.end; ++head) attend_tile(walk, head);
     }
     for_each_panel([&](int32_t head, int32_t n) { finish_panel(head, n); });
   }
@@ -113,10 +110,13 @@ class ItemAttention {
     keys_.read({list.data(), rows.size(), values.size(), dtype, ahead}, values.begin);
   }
 
-  void attend_tile(const KeyTile& tile, const KeyTile* next) {
+  void attend_tile(const KeyWalk& walk, int32_t head) {
     const Problem& problem = p_.problem;
+    const auto count = static_cast<int32_t>(walk.keys().size());
+    HeadRows tile;
+    walk.list(head, tile);
     const auto stored = [&](const RowList& rows, int32_t dim) {
-      return TileRows{rows.data(), tile.count, dim, problem.kv_dtype};
+      return TileRows{rows.data(), count, dim, problem.kv_dtype};
     };
     const bool direct = item_.row_count <= kMaxDirectRows && !form_.rows_in_lanes;
     const int32_t k_dim = p_.kv.k_rope ? p_.kv.k_dim : problem.dim_qk;
@@ -124,27 +124,28 @@ class ItemAttention {
     if (!direct || k_dim != padded(problem.dim_qk)) {
       keys_.read(k, 0);
       if (p_.kv.k_rope) keys_.read(stored(tile.k_rope, problem.dim_qk - k_dim), k_dim);
-      k = keys_.tile(tile.count);
+      k = keys_.tile(count);
     }
     TileRows v = stored(tile.v, problem.dim_v);
     if (!direct || v.dim != padded(problem.dim_v)) {
       values_.read(v, 0);
-      v = values_.tile(tile.count);
+      v = values_.tile(count);
     }
 
     const int32_t last = panels_per_head_ - 1;
-    for (int32_t n = 0; n < last; ++n) attend_panel(tile, n, k, v);
-    if (next != nullptr) {
-      k.ahead = {next->k.data(), k_dim * dtype_bytes(problem.kv_dtype)};
-      v.ahead = {next->v.data(), problem.dim_v * dtype_bytes(problem.kv_dtype)};
+    for (int32_t n = 0; n < last; ++n) attend_panel(walk.keys(), head, n, k, v);
+    HeadRows ahead;
+    if (walk.list_ahead(head, ahead)) {
+      k.ahead = {ahead.k.data(), k_dim * dtype_bytes(problem.kv_dtype)};
+      v.ahead = {ahead.v.data(), problem.dim_v * dtype_bytes(problem.kv_dtype)};
     }
-    attend_panel(tile, last, k, v);
+    attend_panel(walk.keys(), head, last, k, v);
   }
 
-  void attend_panel(const KeyTile& tile, int32_t n, TileRows k, TileRows v) const {
+  void attend_panel(std::span<const int32_t> keys, int32_t head, int32_t n, TileRows k,
+                    TileRows v) const {
     // Drop the keys at either end that no row of the panel sees.
     const ItemMask::Reach reach = reaches_[n];
-    std::span<const int32_t> keys(tile.keys.data(), tile.count);
     while (!keys.empty() && !reach.possible.contains(keys.back())) {
       keys = keys.first(keys.size() - 1);
     }
@@ -154,12 +155,12 @@ class ItemAttention {
     if (keys.empty()) return;
     k.count = v.count = static_cast<int32_t>(keys.size());
 
-    const Panel& panel = panel_at(tile.head, n);
+    const Panel& panel = panel_at(head, n);
     const RowMatrix scores = form_.rows_in_lanes ? RowMatrix{scores_, 1, form_.panel_rows}
                                                  : RowMatrix{scores_, kTileKeys, 1};
     form_.score(panel, k, scores_);
     if (p_.problem.softcap > 0) cap_scores(scores, panel.rows, k.count);
-    if (p_.problem.alibi) mask_.add_alibi(rows_of(n), tile.head, keys, scores);
+    if (p_.problem.alibi) mask_.add_alibi(rows_of(n), head, keys, scores);
     if (p_.problem.sparse() || !reach.sure.contains(keys.front()) ||
         !reach.sure.contains(keys.back())) {
       mask_.hide(rows_of(n), keys, scores);

@@ -1,4 +1,4 @@
-// Finds an item's K and V rows in memory, one tile of one head at a time.
+// Finds an item's K and V rows in memory, one tile of keys at a time.
 #pragma once
 
 #include "kernels/common/paging.h"
@@ -6,22 +6,20 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 
 namespace attn::cpu {
 
-// Up to kTileKeys keys, and their rows for one head. Keys that hold no data are left out: a bad
-// page, or padding among selected blocks. Past `count` the lists repeat their last row.
-struct KeyTile {
-  int32_t head = 0;
-  int32_t count = 0;
-  std::array<int32_t, kTileKeys> keys;  // Rising, unless the plan is sparse.
+// A tile's rows for one head. Past the tile's keys, a list repeats its last row.
+struct HeadRows {
   RowList k;
   RowList k_rope;
   RowList v;
 };
 
-// Visits all `heads` of a tile before the next tile: they share its page lookups and, in most
-// layouts, its memory pages. A sparse item takes one head.
+// A tile has up to kTileKeys keys, and serves all `heads`: they share its page lookups and, in most
+// layouts, its memory pages. A sparse item takes one head. Keys that hold no data are left out: a
+// bad page, or padding among selected blocks.
 class KeyWalk {
  public:
   // `visible` bounds the keys of a sparse item.
@@ -31,45 +29,72 @@ class KeyWalk {
         heads_(heads),
         visible_(visible),
         row_(table_row(p, item)),
-        index_(item.keys.begin),
-        head_(heads.end) {}
+        index_(item.keys.begin) {
+    find(following());
+  }
 
-  // False at the end.
-  bool next(KeyTile& tile) {
-    if (head_ == heads_.end) {
-      find_slots();
-      if (count_ == 0) return false;
-      head_ = heads_.begin;
-    }
-    tile.head = head_++;
-    tile.count = count_;
-    tile.keys = keys_;
-    list_rows(p_.kv.k, tile.head, tile.k);
-    list_rows(p_.kv.v, tile.head, tile.v);
-    if (p_.kv.k_rope) list_rows(p_.kv.k_rope, tile.head, tile.k_rope);
-    return true;
+  // Moves to the next tile, or at first to the first. False at the end.
+  bool advance() {
+    current_ = 1 - current_;
+    find(following());
+    return tile().count > 0;
+  }
+
+  // Rising, unless the plan is sparse.
+  std::span<const int32_t> keys() const { return std::span(tile().keys).first(tile().count); }
+
+  void list(int32_t head, HeadRows& rows) const { list(tile(), head, rows); }
+
+  // The rows that come after those of `head`. False if there are none.
+  bool list_ahead(int32_t head, HeadRows& rows) const {
+    const bool last = head + 1 == heads_.end;
+    const Tile& next = tiles_[last ? 1 - current_ : current_];
+    if (next.count > 0) list(next, last ? heads_.begin : head + 1, rows);
+    return next.count > 0;
   }
 
  private:
+  struct Tile {
+    int32_t count = 0;
+    std::array<int32_t, kTileKeys> keys;
+    HeadRows rows;  // Of head 0.
+  };
+
+  const Tile& tile() const { return tiles_[current_]; }
+  Tile& following() { return tiles_[1 - current_]; }
+
   int32_t key_at(int32_t index) const {
     if (!p_.problem.sparse()) return index;
     const int32_t* blocks = selected_blocks(p_, item_, heads_.begin);
     return selected_key(p_, item_, visible_, blocks[p_.problem.block_size.quotient(index)], index);
   }
 
-  void find_slots() {
-    for (count_ = 0; count_ < kTileKeys && index_ < item_.keys.end; ++index_) {
+  void find(Tile& tile) {
+    int32_t count = 0;
+    for (; count < kTileKeys && index_ < item_.keys.end; ++index_) {
       const int32_t key = key_at(index_);
-      if (key < 0) continue;
-      keys_[count_] = key;
-      slots_[count_] = find_slot(p_, item_.request, row_, key);
-      if (slots_[count_].valid()) ++count_;
+      const Slot slot = key < 0 ? Slot{} : find_slot(p_, item_.request, row_, key);
+      if (!slot.valid()) continue;
+      tile.keys[count] = key;
+      tile.rows.k[count] = p_.kv.k.at(slot, 0);
+      tile.rows.v[count] = p_.kv.v.at(slot, 0);
+      tile.rows.k_rope[count++] = p_.kv.k_rope ? p_.kv.k_rope.at(slot, 0) : nullptr;
+    }
+    tile.count = count;
+    if (count == 0) return;
+    for (RowList* rows : {&tile.rows.k, &tile.rows.k_rope, &tile.rows.v}) {
+      std::fill(rows->begin() + count, rows->end(), (*rows)[count - 1]);
     }
   }
 
-  void list_rows(const Pages pages, int32_t head, RowList& rows) const {
-    for (int32_t n = 0; n < count_; ++n) rows[n] = pages.at(slots_[n], head);
-    std::fill(rows.begin() + count_, rows.end(), rows[count_ - 1]);
+  static void shift(const RowList& from, int64_t bytes, RowList& to) {
+    std::ranges::transform(from, to.begin(), [bytes](const char* row) { return row + bytes; });
+  }
+
+  void list(const Tile& tile, int32_t head, HeadRows& rows) const {
+    shift(tile.rows.k, head * p_.kv.k.head_stride, rows.k);
+    shift(tile.rows.v, head * p_.kv.v.head_stride, rows.v);
+    if (p_.kv.k_rope) shift(tile.rows.k_rope, head * p_.kv.k_rope.head_stride, rows.k_rope);
   }
 
   const RunParams& p_;
@@ -79,10 +104,8 @@ class KeyWalk {
   TableRow row_;
 
   int32_t index_;  // The next of item.keys.
-  int32_t head_;
-  int32_t count_ = 0;
-  std::array<int32_t, kTileKeys> keys_{};
-  std::array<Slot, kTileKeys> slots_;
+  std::array<Tile, 2> tiles_;
+  int32_t current_ = 0;
 };
 
 }  // namespace attn::cpu

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <mutex>
 #include <new>
 #include <thread>
@@ -21,17 +20,20 @@ struct FreeScratch {
   void operator()(void* memory) const { operator delete(memory, kScratchAlignment); }
 };
 
-// Jobs come in bursts, and waking from sleep takes longer than a small one: poll briefly first.
-template <class Predicate>
-void poll_for(const Predicate& ready) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
-  while (!ready() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+// Returns the new value. Jobs come in bursts, and waking from sleep takes longer than a small one,
+// so this polls first. It yields meanwhile, since the caller's other threads may want the core.
+uint32_t await_change(const std::atomic<uint32_t>& value, uint32_t old) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (value == old && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+  value.wait(old);
+  return value;
 }
 
 }  // namespace
 
 // The caller of a job works on it, and waits only for the helpers that have joined it. So a job
-// ends even if no helper gets a core.
+// ends even if no helper gets a core. Helpers join without a lock, on which all but one would
+// sleep.
 class ThreadPool::State {
  public:
   explicit State(int32_t threads) {
@@ -60,19 +62,11 @@ class ThreadPool::State {
     Job job{count, context, function};
     const std::scoped_lock turn(turn_);
     if (count == 1 || helpers_.empty() || forked()) return job.work(scratch_[0].get());
-    {
-      const std::scoped_lock lock(mutex_);
-      job_ = &job;
-      ++posts_;
-    }
-    posted_.notify_all();
+    job_ = &job;
+    post();
     job.work(scratch_[0].get());
-
-    const auto alone = [this] { return working_ == 0; };
-    poll_for(alone);
-    std::unique_lock lock(mutex_);
     job_ = nullptr;
-    left_.wait(lock, alone);
+    for (uint32_t working = working_; working > 0;) working = await_change(working_, working);
   }
 
  private:
@@ -87,32 +81,22 @@ class ThreadPool::State {
     }
   };
 
+  void post() {
+    ++posts_;
+    posts_.notify_all();
+  }
+
   void help(int32_t thread) {
-    uint64_t seen = 0;
-    const auto news = [&] { return posts_ != seen; };
-    while (true) {
-      poll_for(news);
-      std::unique_lock lock(mutex_);
-      posted_.wait(lock, news);
-      if (stopping_) return;
-      seen = posts_;
-      Job* job = job_;
-      if (job == nullptr) continue;
-      ++working_;
-      lock.unlock();
-      job->work(scratch_[thread].get());
-      lock.lock();
-      if (--working_ == 0) left_.notify_one();
+    for (uint32_t seen = await_change(posts_, 0); !stopping_; seen = await_change(posts_, seen)) {
+      ++working_;  // Before it looks for the job, so that the caller sees it or it sees no job.
+      if (Job* job = job_) job->work(scratch_[thread].get());
+      if (--working_ == 0) working_.notify_one();
     }
   }
 
   void stop() {
-    {
-      const std::scoped_lock lock(mutex_);
-      stopping_ = true;
-      ++posts_;
-    }
-    posted_.notify_all();
+    stopping_ = true;
+    post();
     for (std::thread& helper : helpers_) helper.join();
   }
 
@@ -121,13 +105,10 @@ class ThreadPool::State {
   std::vector<std::thread> helpers_;
   std::mutex turn_;  // Held for a whole job.
 
-  std::mutex mutex_;  // Guards changes to what follows. The atomics are also polled without it.
-  std::condition_variable posted_;
-  std::condition_variable left_;
-  Job* job_ = nullptr;
-  bool stopping_ = false;
-  std::atomic<uint64_t> posts_ = 0;
-  std::atomic<int32_t> working_ = 0;
+  std::atomic<Job*> job_ = nullptr;
+  std::atomic<bool> stopping_ = false;
+  std::atomic<uint32_t> posts_ = 0;
+  std::atomic<uint32_t> working_ = 0;
 };
 
 int32_t ThreadPool::available_cores() {

@@ -65,7 +65,7 @@ ATTN_DEVICE void merge_splits(const RunParams& p, const Header& header) {
     const int64_t wanted = first + threadIdx.x % block_tasks;
     const int64_t task = lesser(wanted, tasks - 1);
     const int64_t row_index = divided<int64_t>(task, row_tasks);
-    const MergeRow row(p, header, static_cast<int32_t>(row_index));
+    const SplitRow row(p, header, static_cast<int32_t>(row_index));
     int column = static_cast<int>(task - row_index * row_tasks) * 4;
     int stores = way == 0 && wanted < tasks && row.exists() ? 1 : 0;
     settle(column);

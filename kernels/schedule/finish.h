@@ -9,27 +9,35 @@
 namespace attn {
 
 // Row `row` of KV head head_begin + `head`, if the merge has one.
-struct MergeRow {
+struct SplitRow {
   Merge merge;
   int32_t head;
   int32_t row;
 
-  ATTN_HD MergeRow(const RunParams& p, const Header& header, int32_t index)
+  ATTN_HD SplitRow(const RunParams& p, const Header& header, int32_t index)
       : merge(p.workspace.merges[index / header.merge_rows]),
         head(index % header.merge_rows / merge.row_count),
         row(index % header.merge_rows % merge.row_count) {}
 
   ATTN_HD bool exists() const { return head < merge.head_count; }
+
+  ATTN_HD QueryRow query(const Problem& problem) const {
+    return query_row(problem, merge.q_begin, merge.head_begin + head, merge.row_begin + row);
+  }
+
+  ATTN_HD int32_t partial(const Splits& splits, int32_t split) const {
+    return splits.first + split * splits.split_stride + head * splits.head_stride + row;
+  }
 };
 
 // Four columns of splits way, way + ways, ... of a row. Making one reads nothing.
 class SplitReader {
  public:
-  ATTN_HD SplitReader(const MergeRow& row, const Splits& splits, int32_t column, int32_t way,
+  ATTN_HD SplitReader(const SplitRow& row, const Splits& splits, int32_t column, int32_t way,
                       int32_t ways)
       : ways_(ways),
         left_(row.exists() ? splits.count - way : 0),
-        first_(splits.first + way * splits.split_stride + row.head * splits.head_stride + row.row),
+        first_(row.partial(splits, way)),
         step_(ways * splits.split_stride),
         column_(column) {
     settle(left_);
@@ -76,9 +84,8 @@ class SplitReader {
 // Where a merged row goes. Making one reads nothing.
 class MergeTarget {
  public:
-  ATTN_HD MergeTarget(const RunParams& p, const MergeRow& row) {
-    const QueryRow query = query_row(p.problem, row.merge.q_begin, row.merge.head_begin + row.head,
-                                     row.merge.row_begin + row.row);
+  ATTN_HD MergeTarget(const RunParams& p, const SplitRow& row) {
+    const QueryRow query = row.query(p.problem);
     head_ = row.exists() ? query.head : 0;
     values_ = p.out.values.at(query.token, query.head);
     lse_ = p.out.lse ? p.out.lse.at<float>(query.token, query.head) : nullptr;
@@ -107,7 +114,7 @@ class MergeTarget {
 
 // Blends one way's share of a row's splits. `wait` returns when they may be read.
 template <bool kPrefixes, class Wait>
-ATTN_HD Blend blend_splits(const RunParams& p, const MergeRow& row, MergeTarget& target,
+ATTN_HD Blend blend_splits(const RunParams& p, const SplitRow& row, MergeTarget& target,
                            int32_t column, int32_t way, int32_t ways, Wait wait) {
   const SplitReader own(row, row.merge.own, column, way, ways);
   wait();

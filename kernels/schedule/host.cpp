@@ -1,5 +1,4 @@
-// The schedule and finish steps of the CPU backend.
-#include "kernels/schedule/finish.h"
+// The schedule step of the CPU backend.
 #include "kernels/schedule/partition.h"
 #include "kernels/schedule/schedule.h"
 
@@ -33,28 +32,6 @@ struct OneThread {
 void schedule_on_host(const ScheduleParams& params) {
   Tally tally{};
   partition(OneThread{}, params, params.workspace.ledger, params.workspace.prefill_order, tally);
-}
-
-void finish_on_host(const RunParams& params) {
-  Header& header = *params.workspace.header;
-  if (!params.can_follow(header)) {
-    report_unusable_schedule(params, header);
-    return;
-  }
-  header.prefill_ticket = 0;
-  for (int32_t index = 0; index < header.merges * header.merge_rows; ++index) {
-    const MergeRow row(params, header, index);
-    for (int32_t column = 0; row.exists() && column < params.problem.dim_v; column += 4) {
-      MergeTarget target(params, row);
-      const Blend blend = blend_splits<true>(params, row, target, column, 0, 1, [] {});
-      target.store(params, column, blend);
-    }
-  }
-  for (int64_t row = 0; row < padding_rows(params, header); ++row) {
-    for (int32_t column = 0; column < params.problem.dim_v; column += 4) {
-      fill_padding(params, header, row, column);
-    }
-  }
 }
 
 }  // namespace attn

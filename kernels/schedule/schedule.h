@@ -5,9 +5,8 @@
 
 namespace attn {
 
-// The CPU backend runs the very code of the GPU kernels.
+// The CPU backend runs the very code of the GPU kernel.
 void schedule_on_host(const ScheduleParams& params);
-void finish_on_host(const RunParams& params);
 
 void launch_schedule(const ScheduleParams& params, void* stream);
 void launch_finish(const RunParams& params, void* stream);

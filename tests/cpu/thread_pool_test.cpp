@@ -39,8 +39,7 @@ void callers_may_share_a_pool(void** /*state*/) {
   }
 }
 
-void all_threads_take_part(void** /*state*/) {
-  ThreadPool pool(3);
+bool three_threads_meet(ThreadPool& pool) {
   std::atomic<int> arrived = 0;
   std::atomic<int> met = 0;
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
@@ -49,7 +48,15 @@ void all_threads_take_part(void** /*state*/) {
     while (arrived < 3 && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
     if (arrived == 3) ++met;
   });
-  assert_int_equal(met, 3);
+  return met == 3;
+}
+
+void all_threads_take_part_whether_they_poll_or_sleep(void** /*state*/) {
+  ThreadPool pool(3);
+  for (int pause = 0; pause < 1000; pause += 10) {
+    std::this_thread::sleep_for(std::chrono::microseconds(pause));
+    assert_true(three_threads_meet(pool));
+  }
 }
 
 void a_forked_child_can_use_and_destroy_the_pool(void** /*state*/) {
@@ -74,7 +81,7 @@ void a_forked_child_can_use_and_destroy_the_pool(void** /*state*/) {
 int main() {
   const CMUnitTest tests[] = {
       cmocka_unit_test(attn::callers_may_share_a_pool),
-      cmocka_unit_test(attn::all_threads_take_part),
+      cmocka_unit_test(attn::all_threads_take_part_whether_they_poll_or_sleep),
       cmocka_unit_test(attn::a_forked_child_can_use_and_destroy_the_pool),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);

@@ -80,7 +80,7 @@ void both_forms_match_float64(void** /*state*/) {
     print_message("instruction set %s\n", set.name);
     const TileMath& math = *set.math;
     for (attn_dtype dtype = ATTN_DTYPE_BF16; dtype <= ATTN_DTYPE_E4M3FNUZ; ++dtype) {
-      for (const int rows : {1, 7, math.narrow.panel_rows}) {
+      for (const int rows : {1, 2, 7, math.narrow.panel_rows}) {
         check_form(math.narrow, dtype, rows, random);
       }
     }

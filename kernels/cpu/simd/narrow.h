@@ -2,59 +2,60 @@
 // head, so K and V go from the cache straight into registers while the next rows are fetched.
 #pragma once
 
-#include "kernels/cpu/simd/vec.h"
+#include "kernels/cpu/simd/fetcher.h"
 
 namespace attn::cpu::ATTN_SIMD::narrow {
 
 constexpr int kPanelRows = 16;
-constexpr int kBlockRows = kRegisters / 8;  // Each takes four accumulators.
+constexpr int kBlockRows = 4;
 
-// The sums of neighbouring lanes: those of `low`, then those of `high`.
-inline Vec pair_sums(Vec low, Vec high) { return even_lanes(low, high) + odd_lanes(low, high); }
+// A block's accumulators for each of its rows. They leave registers for its other operands.
+template <int kRows>
+constexpr int kBlockWidth = 4 * kRows + 4 <= kRegisters ? 4 : 2;
+
+inline int row_blocks(const Panel& panel) { return (panel.rows + kBlockRows - 1) / kBlockRows; }
 
 template <class Visitor>
 void in_row_blocks(const Panel& panel, const Visitor& visit) {
-  in_blocks<kBlockRows, kBlockRows - 1, kBlockRows / 2, 1>(0, panel.rows, visit);
+  in_blocks<kBlockRows, 3, 2, 1>(0, panel.rows, visit);
 }
 
-// The scores of kRows rows against kLanes keys. Four keys at a time are multiplied lane by lane,
-// and a tree of pair sums then leaves one key in each lane.
+// The scores of kRows rows against kLanes keys. They are multiplied lane by lane, and the sums of
+// the lanes are taken together. The fetcher goes in and out by value, which keeps it in registers.
 template <class Type, int kRows>
-void score_block(const float* q, const TileRows& k, int first, Ahead ahead, float* scores) {
-  const ptrdiff_t dim = k.dim;
-  Vec quads[kRows][kLanes / 4];
-  for (int quad = 0; quad < kLanes / 4; ++quad, first += 4) {
-    fetch(ahead, first, first + 4);
-    Vec dots[kRows][4];
+Fetcher score_block(const float* q, const char* const* keys, ptrdiff_t dim, Fetcher fetcher,
+                    float* scores) {
+  constexpr int kKeys = kBlockWidth<kRows>;
+  Vec all[kRows][kLanes];
+  for (int first = 0; first < kLanes; first += kKeys) {
+    Vec dots[kRows][kKeys];
     ATTN_UNROLL for (auto& row : dots) { ATTN_UNROLL for (Vec& dot : row) dot = splat(0); }
-    for (int i = 0; i < dim; i += kLanes) {
-      ATTN_UNROLL for (int n = 0; n < 4; ++n) {
-        const Vec key = Type::load(k.rows[first + n], i);
-        ATTN_UNROLL for (int r = 0; r < kRows; ++r) {
-          dots[r][n] = mul_add(load(q + r * dim + i), key, dots[r][n]);
+    for (ptrdiff_t run = 0; run < dim; run += kMaxLanes) {
+      fetcher.follow<Type, kKeys * kMaxLanes>();
+      ATTN_UNROLL for (ptrdiff_t i = run; i < run + kMaxLanes; i += kLanes) {
+        ATTN_UNROLL for (int n = 0; n < kKeys; ++n) {
+          const Vec key = Type::load(keys[first + n], i);
+          ATTN_UNROLL for (int r = 0; r < kRows; ++r) {
+            dots[r][n] = mul_add(load(q + r * dim + i), key, dots[r][n]);
+          }
         }
       }
     }
     ATTN_UNROLL for (int r = 0; r < kRows; ++r) {
-      quads[r][quad] =
-          pair_sums(pair_sums(dots[r][0], dots[r][1]), pair_sums(dots[r][2], dots[r][3]));
+      ATTN_UNROLL for (int n = 0; n < kKeys; ++n) all[r][first + n] = dots[r][n];
     }
   }
-  ATTN_UNROLL for (auto& row : quads) {
-    for (ptrdiff_t left = kLanes / 8; left > 0; left /= 2) {
-      for (ptrdiff_t n = 0; n < left; ++n) row[n] = pair_sums(row[2 * n], row[2 * n + 1]);
-    }
-    store(scores, row[0]);
-    scores += kTileKeys;
-  }
+  for (ptrdiff_t r = 0; r < kRows; ++r) store(scores + r * kTileKeys, sums_of_lanes(all[r]));
+  return fetcher;
 }
 
 inline void score(const Panel& panel, const TileRows& k, float* scores) {
+  Fetcher fetcher(k, row_blocks(panel));
   visit_stored(k.dtype, [&]<class Type>(Type) {
     for (int key = 0; key < k.count; key += kLanes) {
       in_row_blocks(panel, [&]<int kRows>(ptrdiff_t row, Count<kRows>) {
-        score_block<Type, kRows>(panel.q + row * k.dim, k, key, row == 0 ? k.ahead : Ahead{},
-                                 scores + row * kTileKeys + key);
+        fetcher = score_block<Type, kRows>(panel.q + row * k.dim, k.rows + key, k.dim, fetcher,
+                                           scores + row * kTileKeys + key);
       });
     }
   });
@@ -80,26 +81,17 @@ inline Vec weigh(float* scores, int count, float& max, float& sum) {
   return decay;
 }
 
-// One of the passes over a tile of V. Each fetches an equal share of the rows ahead.
-struct Pass {
-  int index;
-  int count;
-};
-
 // Updates kVectors vectors, from value `i` on, of each of kRows rows of `out`.
 template <class Type, int kRows, int kVectors>
-void accumulate_block(const float* weights, const Vec* decays, const TileRows& v, Pass pass, int i,
-                      float* out) {
+Fetcher accumulate_block(const float* weights, const Vec* decays, const TileRows& v, ptrdiff_t i,
+                         Fetcher fetcher, float* out) {
   Vec sums[kRows][kVectors];
   ATTN_UNROLL for (auto& row : sums) { ATTN_UNROLL for (Vec& sum : row) sum = splat(0); }
-  for (int key = 0, due = pass.index; key < v.count; ++key) {
-    if (key == due) {
-      fetch(v.ahead, key, key + 1);
-      due += pass.count;
-    }
-    ATTN_UNROLL for (int n = 0; n < kVectors; ++n) {
+  for (ptrdiff_t key = 0; key < v.count; ++key) {
+    fetcher.follow<Type, kVectors * kLanes>();
+    ATTN_UNROLL for (ptrdiff_t n = 0; n < kVectors; ++n) {
       const Vec value = Type::load(v.rows[key], i + n * kLanes);
-      ATTN_UNROLL for (int r = 0; r < kRows; ++r) {
+      ATTN_UNROLL for (ptrdiff_t r = 0; r < kRows; ++r) {
         sums[r][n] = mul_add(splat(weights[r * kTileKeys + key]), value, sums[r][n]);
       }
     }
@@ -110,6 +102,7 @@ void accumulate_block(const float* weights, const Vec* decays, const TileRows& v
       store(at, mul_add(load(at), decays[r], sums[r][n]));
     }
   }
+  return fetcher;
 }
 
 inline void accumulate(const Panel& panel, float* scores, const TileRows& v) {
@@ -117,15 +110,15 @@ inline void accumulate(const Panel& panel, float* scores, const TileRows& v) {
   for (ptrdiff_t row = 0; row < panel.rows; ++row) {
     decays[row] = weigh(scores + row * kTileKeys, v.count, panel.max[row], panel.sum[row]);
   }
-  const int vectors = v.dim / kLanes;
-  Pass pass{0, (vectors / 4 + vectors % 4) * ((panel.rows + kBlockRows - 1) / kBlockRows)};
+  Fetcher fetcher(v, row_blocks(panel));
   visit_stored(v.dtype, [&]<class Type>(Type) {
-    in_blocks<4, 1>(0, vectors, [&]<int kVectors>(int vector, Count<kVectors>) {
-      in_row_blocks(panel, [&]<int kRows>(ptrdiff_t row, Count<kRows>) {
-        accumulate_block<Type, kRows, kVectors>(scores + row * kTileKeys, decays + row, v, pass,
-                                                vector * kLanes, panel.out + row * v.dim);
-        ++pass.index;
-      });
+    in_row_blocks(panel, [&]<int kRows>(ptrdiff_t row, Count<kRows>) {
+      const auto update = [&]<int kVectors>(ptrdiff_t vector, Count<kVectors>) {
+        fetcher = accumulate_block<Type, kRows, kVectors>(scores + row * kTileKeys, decays + row, v,
+                                                          vector * kLanes, fetcher,
+                                                          panel.out + row * v.dim);
+      };
+      in_blocks<kBlockWidth<kRows>, 1>(0, v.dim / kLanes, update);
     });
   });
 }

@@ -21,10 +21,14 @@ namespace attn::cpu::ATTN_SIMD {
 
 static_assert(kLanes >= 4 && kMaxLanes % kLanes == 0);
 
-// Starts to move rows `begin` to `end` into the level 2 cache.
+constexpr int kLineBytes = 64;
+
+// Starts to move a line into the level 2 cache.
+[[gnu::always_inline]] inline void fetch_line(const char* at) { __builtin_prefetch(at, 0, 2); }
+
 [[gnu::always_inline]] inline void fetch(Ahead ahead, int begin, int end) {
   for (int n = begin; n < end; ++n) {
-    for (int i = 0; i < ahead.bytes; i += 64) __builtin_prefetch(ahead.rows[n] + i, 0, 2);
+    for (int i = 0; i < ahead.bytes; i += kLineBytes) fetch_line(ahead.rows[n] + i);
   }
 }
 
@@ -33,7 +37,7 @@ template <attn_dtype kDtype, ptrdiff_t kValueBytes>
 struct Stored {
   static constexpr ptrdiff_t kBytes = kValueBytes;
 
-  static Vec load(const char* row, int i) { return load_stored<kDtype>(row + i * kBytes); }
+  static Vec load(const char* row, ptrdiff_t i) { return load_stored<kDtype>(row + i * kBytes); }
 };
 
 template <class Visitor>
@@ -67,6 +71,17 @@ void in_blocks(int begin, int end, const Visitor& visit) {
     for (; begin + kSize <= end; begin += kSize) visit(begin, Count<kSize>());
     in_blocks<kSmaller...>(begin, end, visit);
   }
+}
+
+// Lane n is the sum of the lanes of lines[n].
+inline Vec sums_of_lanes(const Vec (&lines)[kLanes]) {
+  Vec sums[kLanes / 4];
+  ATTN_UNROLL for (ptrdiff_t n = 0; n < kLanes / 4; ++n) sums[n] = fold_four(lines + 4 * n);
+  ATTN_UNROLL for (ptrdiff_t left = kLanes / 8; left > 0; left /= 2) {
+    ATTN_UNROLL for (ptrdiff_t n = 0; n < left; ++n) sums[n] =
+        fold_two(sums[2 * n], sums[2 * n + 1]);
+  }
+  return sums[0];
 }
 
 // 2^x for x <= 0, to 2e-7. Below 2^-100 it is 0, since subnormal products are slow.

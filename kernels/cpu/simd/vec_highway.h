@@ -34,6 +34,25 @@ inline Vec if_less(Vec a, Vec b, Vec yes, Vec no) { return hn::IfThenElse(hn::Lt
 inline Vec even_lanes(Vec low, Vec high) { return hn::ConcatEven(Floats(), high, low); }
 inline Vec odd_lanes(Vec low, Vec high) { return hn::ConcatOdd(Floats(), high, low); }
 
+// The steps of sums_of_lanes: four vectors become one, and then two of those do, until one is left.
+#if HWY_TARGET == HWY_AVX2
+// Shuffles between the halves of a vector are slow, so only the last step has them.
+inline Vec fold_two(Vec low, Vec high) {
+  return hn::ConcatLowerLower(Floats(), high, low) + hn::ConcatUpperUpper(Floats(), high, low);
+}
+inline Vec fold_four(const Vec* four) {
+  const auto fold = [](Vec a, Vec b) {
+    return hn::InterleaveLower(Floats(), a, b) + hn::InterleaveUpper(Floats(), a, b);
+  };
+  return fold(fold(four[0], four[2]), fold(four[1], four[3]));
+}
+#else
+inline Vec fold_two(Vec low, Vec high) { return even_lanes(low, high) + odd_lanes(low, high); }
+inline Vec fold_four(const Vec* four) {
+  return fold_two(fold_two(four[0], four[1]), fold_two(four[2], four[3]));
+}
+#endif
+
 // Moves the low bits of each float into its exponent.
 inline Vec low_bits_as_exponent(Vec x) {
   return hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Words(), x)));

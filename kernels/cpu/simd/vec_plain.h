@@ -25,6 +25,11 @@ inline Vec if_less(Vec a, Vec b, Vec yes, Vec no) { return a < b ? yes : no; }
 inline Vec even_lanes(Vec low, Vec high) { return Vec{low[0], low[2], high[0], high[2]}; }
 inline Vec odd_lanes(Vec low, Vec high) { return Vec{low[1], low[3], high[1], high[3]}; }
 
+inline Vec fold_two(Vec low, Vec high) { return even_lanes(low, high) + odd_lanes(low, high); }
+inline Vec fold_four(const Vec* four) {
+  return fold_two(fold_two(four[0], four[1]), fold_two(four[2], four[3]));
+}
+
 inline Vec low_bits_as_exponent(Vec x) {
   return __builtin_bit_cast(Vec, __builtin_bit_cast(Words, x) << 23);
 }

@@ -2,6 +2,7 @@
 #include "src/core/backend.h"
 
 #include "kernels/common/fault.h"
+#include "kernels/cpu/finish.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/schedule/schedule.h"
 #include "src/core/fault.h"
@@ -40,7 +41,7 @@ class CpuExecutor final : public Executor {
     reporting_faults(params, [&](const RunParams& p) {
       if (decode != nullptr) decode->launch(device_, p, &pool_);
       if (prefill != nullptr) prefill->launch(device_, p, &pool_);
-      finish_on_host(p);
+      cpu::finish(p, pool_);
     });
   }
 
