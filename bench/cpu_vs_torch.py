@@ -88,12 +88,7 @@ def libattn_call(
     q_offsets = torch.arange(w.batch + 1) * w.q_len
     kv_lens = torch.full((w.batch,), w.kv_len)
     workspace = torch.empty(plan.workspace_size, dtype=torch.uint8)
-
-    def call() -> torch.Tensor:
-        out = plan.schedule(q_offsets, kv_lens, workspace=workspace).run(rows, cache, table)
-        return torch.as_tensor(out).view(w.batch, w.q_len, w.q_heads, w.dim).transpose(1, 2)
-
-    return call
+    return lambda: plan.schedule(q_offsets, kv_lens, workspace=workspace).run(rows, cache, table)
 
 
 def calls_for(w: Workload, backend: libattn.Backend) -> dict[str, Call]:
@@ -109,7 +104,7 @@ def calls_for(w: Workload, backend: libattn.Backend) -> dict[str, Call]:
     if w.q_len == 1:
         # With a group's heads passed as the queries of one head, PyTorch reads K and V only once.
         folded = q.view(w.batch, w.kv_heads, -1, w.dim)
-        calls["folded"] = lambda: scaled_dot_product_attention(folded, k, v).view(q.shape)
+        calls["folded"] = lambda: scaled_dot_product_attention(folded, k, v)
     return calls
 
 
@@ -158,7 +153,8 @@ def main() -> None:
         if not re.search(args.only, w.name):
             continue
         calls = calls_for(w, backend)
-        ours, theirs = calls["libattn"]().double(), calls["torch"]().double()
+        ours = calls["libattn"]().double()
+        theirs = calls["torch"]().double().transpose(1, 2).reshape(ours.shape)
         ms = median_ms(calls, clock, args.rounds)
         cells = [w.name, f"{ms['libattn']:.2f}"]
         for peer in ("torch", "folded"):
