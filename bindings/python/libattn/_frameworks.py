@@ -5,10 +5,14 @@ No framework is imported here. One is only used once the caller has passed one o
 
 import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from libattn._errors import UnsupportedError
 from libattn._types import Tensor
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 class Framework:
@@ -127,3 +131,15 @@ def require_tensor(name: str, value: Any) -> Framework:
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a DLPack tensor")
     tensor_type: type = type(value)
     return framework_of(tensor_type)
+
+
+def untraced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Makes torch.compile call the function as it is, since DLPack cannot be traced."""
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        compiler: Any = sys.modules.get("torch.compiler")
+        target = compiler.disable(function) if compiler and compiler.is_compiling() else function
+        return target(*args, **keywords)
+
+    return call

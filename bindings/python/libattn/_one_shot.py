@@ -1,20 +1,43 @@
 """Attention and merging in one call each, for first use and for tests."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import index
 from typing import Any
 
 from libattn._cache import Cache
 from libattn._errors import InvalidArgumentError, MetadataError, check_status
-from libattn._frameworks import require_tensor
+from libattn._frameworks import require_tensor, untraced
 from libattn._shared import backend_for, plan_for
 from libattn._types import Tensor, dtype_name
 
 
-def _as_tensor(value: Any, like: Tensor, dtype: str) -> Tensor:
-    """Turns numbers and lists into tensors beside `like`."""
+def _floats(value: Any, like: Tensor) -> Tensor:
+    """Turns numbers and lists into fp32 tensors beside `like`."""
     if value is None or hasattr(value, "__dlpack__"):
         return value
-    return require_tensor("q", like).constant(like, value, dtype)
+    return require_tensor("q", like).constant(like, value, "float32")
+
+
+def _checked_integers(name: str, value: Any) -> Any:
+    """Nested lists of ints. A framework would round fractions, and may wrap large values."""
+    if isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0:
+        return [_checked_integers(name, entry) for entry in value]
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} holds {value!r}, but must hold only integers")
+    if not -(2**31) <= index(value) < 2**31:
+        raise InvalidArgumentError(f"{name} holds {value}, which does not fit 32 bits")
+    return index(value)
+
+
+def _integers(name: str, value: Any, like: Tensor) -> Tensor:
+    """Turns lists into int32 tensors beside `like`."""
+    if value is None or hasattr(value, "__dlpack__"):
+        return value
+    entries = _checked_integers(name, value)
+    try:
+        return require_tensor("q", like).constant(like, entries, "int32")
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{name} has rows of different lengths: pad them") from error
 
 
 def _shape(name: str, tensor: Tensor, *dims: str, when: str = "") -> tuple[int, ...]:
@@ -26,6 +49,7 @@ def _shape(name: str, tensor: Tensor, *dims: str, when: str = "") -> tuple[int, 
     return tuple(tensor.shape)
 
 
+@untraced
 def attention(
     q: Tensor,
     k: Tensor,
@@ -56,12 +80,12 @@ def attention(
     """
     framework = require_tensor("q", q)
     tokens, q_heads, dim_qk = _shape("q", q, "tokens", "heads", "dim")
-    offsets = _as_tensor(q_offsets, q, "int32")
-    table = _as_tensor(page_table, q, "int32")
-    blocks = _as_tensor(block_indices, q, "int32")
+    offsets = _integers("q_offsets", q_offsets, q)
+    table = _integers("page_table", page_table, q)
+    blocks = _integers("block_indices", block_indices, q)
     scales = {
-        "k_scale": _as_tensor(k_scale, q, "float32"),
-        "v_scale": _as_tensor(v_scale, q, "float32"),
+        "k_scale": _floats(k_scale, q),
+        "v_scale": _floats(v_scale, q),
     }
 
     keys: dict[str, Any]
@@ -105,10 +129,10 @@ def attention(
     lse = framework.full(q, (tokens, q_heads), "float32", -float("inf")) if return_lse else None
     status = framework.full(q, (1,), "int64", 0)
     workspace = framework.empty(q, (plan.workspace_size,), "uint8")
-    sinks = _as_tensor(sinks, q, "float32")
+    sinks = _floats(sinks, q)
     try:
         step = plan.schedule(
-            offsets, _as_tensor(kv_lens, q, "int32"), workspace=workspace, status=status
+            offsets, _integers("kv_lens", kv_lens, q), workspace=workspace, status=status
         )
         step.run(q, out=out, lse=lse, sinks=sinks, block_indices=blocks, status=status, **keys)
     except MetadataError:
@@ -120,6 +144,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+@untraced
 def merge(
     outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | Sequence[float] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -136,6 +161,6 @@ def merge(
     framework = require_tensor("outs[0]", first)
     out = framework.empty(first, shape, dtype_name(first.dtype))
     lse = framework.empty(first, shape[:2], "float32")
-    sinks = _as_tensor(sinks, first, "float32")
+    sinks = _floats(sinks, first)
     backend_for(first).merge(outs, lses, out=out, lse=lse, sinks=sinks)
     return framework.forbid_backward(out, *outs, sinks), lse

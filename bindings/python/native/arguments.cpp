@@ -179,6 +179,7 @@ attn_page_table Arguments::page_table(PyObject* pages, PyObject* rows, PyObject*
   ids.shaped({kAny, kAny}).store(table.pages, table.pages_bytes, table.row_stride);
   if (table.rows == nullptr && ids.size(0) < num_requests) ids.shaped({num_requests, kAny});
   table.columns = ids.size(1);
+  if (table.pages_bytes == 0) table.columns = table.row_stride = 0;  // A batch with no keys.
   return table;
 }
 

@@ -41,7 +41,7 @@ void Backend::merge(PyObject* outs, PyObject* lses, PyObject* out, PyObject* lse
       .store(args.lse, args.lse_bytes, args.lse_token_stride, args.lse_head_stride);
   in.read("out_scale", out_scale).scales(args.heads).store(args.out_scale, args.out_scale_bytes);
   args.sinks_dtype = in.read("sinks", sinks)
-                         .floats()
+                         .typed({ATTN_DTYPE_F32, ATTN_DTYPE_BF16})
                          .shaped({args.heads})
                          .store(args.sinks, args.sinks_bytes)
                          .dtype();

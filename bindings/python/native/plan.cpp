@@ -128,7 +128,7 @@ void Step::run(PyObject* q, const Cache* cache, PyObject* page_table, PyObject* 
   in.read("v_scale", v_scale).scales(plan.kv_heads).store(args.v_scale, args.v_scale_bytes);
   in.read("out_scale", out_scale).scales(plan.q_heads).store(args.out_scale, args.out_scale_bytes);
   args.sinks_dtype = in.read("sinks", sinks)
-                         .floats()
+                         .typed({ATTN_DTYPE_F32, ATTN_DTYPE_BF16})
                          .shaped({plan.q_heads})
                          .store(args.sinks, args.sinks_bytes)
                          .dtype();

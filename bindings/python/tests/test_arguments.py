@@ -61,6 +61,7 @@ def test_import_needs_no_framework():
         ({"page_table": None}, "page_table"),
         ({"cache": None}, "cache"),
         ({"sinks": normal(3)}, r"sinks has shape \[3\], but must be \[4\]"),
+        ({"sinks": np.zeros(4, np.float16)}, "float16, but must be float32 or bfloat16$"),
         ({"sinks": normal(8)[::2]}, "must be contiguous"),
         ({"q_scale": normal(3)}, "q_scale has 3 values, but must have 1 or 4"),
         ({"status": np.zeros(1, np.int32)}, "must be int64 or uint64"),
@@ -75,6 +76,48 @@ def test_run_names_a_bad_argument(layer, wrong, message):
 def test_a_list_is_a_type_error(layer, name):
     with pytest.raises(TypeError, match=f"{name} is a list"):
         layer.step.run(**{**layer.arguments, name: [1, 2]})
+
+
+@pytest.mark.parametrize(
+    ("wrong", "exception", "message"),
+    [
+        ({"q_offsets": [0, 4.5, 6]}, TypeError, "q_offsets holds 4.5"),
+        ({"q_offsets": "056"}, TypeError, "q_offsets holds '056'"),
+        ({"kv_lens": [37, 2**32 + 20]}, InvalidArgumentError, "kv_lens holds 4294967316"),
+        ({"page_table": [[0, 1, 2], [3, 4]]}, InvalidArgumentError, "page_table has rows of"),
+    ],
+)
+def test_lists_of_indices_are_never_altered(layer, wrong, exception, message):
+    good = {"q_offsets": (0, np.int64(5), 6), "kv_lens": [37, 20]}
+    good["page_table"] = list(layer.batch.page_table)
+    assert error(libattn.attention(layer.q, layer.k, layer.v, **good), layer.expected) < 1e-5
+    with pytest.raises(exception, match=message):
+        libattn.attention(layer.q, layer.k, layer.v, **good | wrong)
+
+
+@pytest.mark.parametrize(("q_offsets", "shape"), [([0, 6], (1, 0)), ([0], (0, 3))])
+def test_a_batch_with_no_keys_may_have_an_empty_page_table(layer, q_offsets, shape):
+    batch = {"kv_lens": [0] * shape[0], "page_table": np.zeros(shape, np.int32)}
+    out, lse = libattn.attention(
+        layer.q, layer.k, layer.v, q_offsets=q_offsets, **batch, return_lse=True
+    )
+    assert (out == 0).all() and np.isneginf(lse).all()
+
+
+def test_calls_work_inside_torch_compile(layer):
+    torch = pytest.importorskip("torch")
+    batch = {
+        name: torch.from_numpy(getattr(layer.batch, name)) for name in ("q_offsets", "kv_lens")
+    }
+    k, v, table = map(torch.from_numpy, (layer.k, layer.v, layer.batch.page_table))
+
+    def model(q):
+        out, lse = libattn.attention(q * 2, k, v, **batch, page_table=table, return_lse=True)
+        merged, _ = libattn.merge([out], [lse])
+        return merged + layer.plan.schedule(**batch).run(q * 2, layer.arguments["cache"], table)
+
+    result = torch.compile(model, backend="eager")(torch.from_numpy(layer.q / 2))
+    assert error(result.numpy() / 2, layer.expected) < 1e-5
 
 
 def test_plan_fields_are_checked(cpu):
