@@ -133,6 +133,26 @@ func TestCacheWritesCopiesAndGathersRowsThatHoldKThenV(t *testing.T) {
 	wantError(t, cache.Copy(attn.CopyArgs{}, attn.DefaultStream), attn.ErrInvalid, "cache is closed")
 }
 
+func TestABatchWithNoKeysMayHaveAnEmptyPageTable(t *testing.T) {
+	backend, desc, out := cpu(), planDesc, rows(1)
+	desc.PageSize = 2
+	plan := must(backend.NewPlan(desc))
+	cache := must(backend.NewCache(attn.CacheDesc{
+		NumPages: 1, PageSize: 2, KVHeads: 1, DimQK: dim, K: attn.Host(rows(0, 0)),
+	}))
+	workspace := attn.HostWorkspace(plan.WorkspaceSize())
+	err := errors.Join(
+		plan.Schedule(attn.Batch{
+			NumRequests: 1, QOffsets: attn.Host([]int32{0, 1}), KVLens: attn.Host([]int32{0}),
+		}, workspace, attn.DefaultStream),
+		plan.Run(cache, attn.RunArgs{
+			Workspace: workspace, NumTokens: 1, Q: attn.Host(rows(1)), Out: attn.Host(out),
+			PageTable: attn.PageTable{Pages: attn.Host([]int32{}), Columns: 2},
+		}, attn.DefaultStream),
+	)
+	wantClose(t, err, out, rows(0))
+}
+
 func TestMergeWeighsByLSEInPlace(t *testing.T) {
 	out, lse := rows(1), []float32{0}
 	err := cpu().Merge(attn.MergeArgs{

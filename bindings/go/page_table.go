@@ -18,7 +18,10 @@ type PageTable struct {
 
 func (t *PageTable) lower(c *call) sys.Attn_page_table {
 	s := alloc(c, sys.NewAttn_page_table, sys.DeleteAttn_page_table)
-	c.array("pages", t.Pages, anyType, s.SetPages, s.SetPages_bytes)
+	// A batch with no keys may bring an empty table, whose slice need not be nil.
+	if t.Pages.bytes != 0 {
+		c.array("pages", t.Pages, anyType, s.SetPages, s.SetPages_bytes)
+	}
 	s.SetPages_dtype(int(t.Pages.dtype))
 	s.SetColumns(t.Columns)
 	s.SetRow_stride(t.RowStride)

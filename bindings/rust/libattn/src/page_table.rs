@@ -25,7 +25,8 @@ impl PageTable<'_> {
         let offsets = backend.array("offsets", self.offsets.0, None)?;
         Ok(sys::attn_page_table {
             struct_size: struct_size::<sys::attn_page_table>(),
-            pages: pages.ptr,
+            // A batch with no keys may bring an empty table, whose slice is not null.
+            pages: if pages.bytes == 0 { std::ptr::null() } else { pages.ptr },
             pages_bytes: pages.bytes,
             pages_dtype: pages.raw_dtype(),
             columns: int("columns", self.columns)?,

@@ -130,6 +130,25 @@ fn cache_writes_copies_and_gathers_rows_that_hold_k_then_v() {
 }
 
 #[test]
+fn a_batch_with_no_keys_may_have_an_empty_page_table() {
+    let backend = Backend::cpu().unwrap();
+    let (mut pages, mut out) = ([0f32; 4 * DIM], [1f32; DIM]);
+    let cache = backend.cache(cache_desc((&mut pages).into())).unwrap();
+    let plan = backend.plan(&PlanDesc { page_size: 2, ..plan_desc() }).unwrap();
+    let mut workspace = Workspace::host(plan.workspace_size());
+    let batch = Batch {
+        num_requests: 1,
+        q_offsets: (&[0, 1]).into(),
+        kv_lens: (&[0]).into(),
+        ..Default::default()
+    };
+    let table = PageTable { pages: (&[0i32; 0]).into(), columns: 2, ..Default::default() };
+    let args = RunArgs { num_tokens: 1, page_table: Some(table), ..query((&mut out).into()) };
+    plan.schedule(&batch, &mut workspace, NOW).unwrap().run(Some(&cache), args, NOW).unwrap();
+    assert_close(&out, &[0.0; DIM]);
+}
+
+#[test]
 fn merge_weighs_by_lse_in_place() {
     let (mut out, mut lse, other_lse) = ([1f32; DIM], [0f32], [3f32.ln()]);
     let args = MergeArgs {
