@@ -48,15 +48,21 @@ ATTN_HD Range spans_over(const MaskArrays& masks, const Item& item, Range positi
 
 }  // namespace detail
 
+// plain_keys within `bounds`, for a problem that has_sliding_keys.
+ATTN_HD Range sliding_keys(const Problem& problem, const Item& item, int32_t token, Range bounds) {
+  constexpr int32_t kAll = 2 * kMaxKvLen;
+  const int32_t left = problem.window > 0 ? problem.window : kAll;
+  const int32_t right = problem.causal ? 1 : problem.window_right > 0 ? problem.window_right : kAll;
+  const int32_t position = item.kv_len - item.q_len + token;
+  return intersection(bounds, {position - left + 1, position + right});
+}
+
 // The keys that query `token` of the item's request sees, where there are no trees or spans.
 ATTN_HD Range plain_keys(const Problem& problem, const Item& item, int32_t token) {
+  if (problem.has_sliding_keys()) return sliding_keys(problem, item, token, {0, item.kv_len});
   const int32_t position = item.kv_len - item.q_len + token;
-  const Range window = detail::window_limits(problem, position);
-  if (problem.chunked || problem.shard.size.value > 1) {
-    return detail::to_keys(
-        problem, intersection(detail::order_limits(problem, item.kv_len, position), window));
-  }
-  return intersection(detail::causal_limits(problem, item.kv_len, position), window);
+  return detail::to_keys(problem, intersection(detail::order_limits(problem, item.kv_len, position),
+                                               detail::window_limits(problem, position)));
 }
 
 // Every mask and score option, for one query token.

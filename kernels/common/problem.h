@@ -90,6 +90,9 @@ struct Problem {
 
   ATTN_HD constexpr bool sparse() const { return top_k > 0; }
 
+  // Whether the keys that a query sees lie at fixed distances from its position.
+  ATTN_HD bool has_sliding_keys() const { return !chunked && shard.size.value == 1; }
+
   // Whether scores need more than a scale and one range of visible keys for each row.
   ATTN_HD bool general_scores() const { return softcap > 0 || alibi || spans || max_tree_len > 0; }
 };

@@ -36,7 +36,9 @@ struct Rows {
   ATTN_HD explicit operator bool() const { return data != nullptr; }
   template <class T = char>
   ATTN_HD T* at(int32_t token, int32_t head) const {
-    return reinterpret_cast<T*>(data + token * token_stride + head * head_stride);
+    // Neither is negative, and a GPU multiplies unsigned numbers in half the instructions.
+    return reinterpret_cast<T*>(data + static_cast<uint32_t>(token) * token_stride +
+                                static_cast<uint32_t>(head) * head_stride);
   }
 };
 

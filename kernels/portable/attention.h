@@ -152,6 +152,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
       head = next.head;
     }
     const int32_t ticket = attend(Task<C>{*Wave::reread(&p), *item, head, wave}, launch, decode);
+    // Each work ends with one draw.
+    if (!decode && ticket == launch.workers + work.end - 1) workspace.header->prefill_ticket = 0;
     work.begin = decode ? work.begin + 1 : ticket;
   }
 }

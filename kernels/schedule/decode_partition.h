@@ -44,7 +44,9 @@ class DecodePartition {
 
   // The time that one worker would need for all of it.
   ATTN_HD float nanoseconds() const {
-    return static_cast<float>(cost_) * static_cast<float>(granule_.value * p_.workspace.team_size) *
+    // Where a worker has many items, their charges hide behind each other's loads.
+    const int64_t cost = cost_ - int64_t{units_} * (charge_ - 1);
+    return static_cast<float>(cost) * static_cast<float>(granule_.value * p_.workspace.team_size) *
            p_.workspace.decode.key_nanoseconds;
   }
 

@@ -96,12 +96,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   for (int64_t task = thread; task < padding; task += threads) {
     fill_padding(p, header, task / row_tasks, static_cast<int>(task % row_tasks) * 4);
   }
-  if (thread > 0) return;
-  if (usable) {
-    p.workspace.header->prefill_ticket = 0;
-  } else {
-    report_unusable_schedule(p, *p.workspace.header);
-  }
+  if (thread == 0 && !usable) report_unusable_schedule(p, *p.workspace.header);
 }
 
 }  // namespace

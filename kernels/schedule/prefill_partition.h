@@ -22,10 +22,11 @@ class PrefillPartition {
           Entry& entry = ledger_[e];
           if (!entry.is_prefill) return Sums{};
           entry.tiles = p_.workspace.prefill_cuts.rows.ceiling(entry.whole.row_count);
-          const int32_t first = tile_keys(entry, 0).size();
-          entry.longest = greater(first, tile_keys(entry, entry.tiles - 1).size());
+          const int32_t middle = tile_keys(entry, (entry.tiles - 1) / 2).size();
+          entry.longest = greater(greater(tile_keys(entry, 0).size(), middle),
+                                  tile_keys(entry, entry.tiles - 1).size());
           block.max(&tally.longest_prefill, entry.longest);
-          const int32_t mean = (first + entry.longest) / 2 + kPrefillWorkCharge;
+          const int32_t mean = middle + kPrefillWorkCharge;
           return Sums{int64_t{entry.tiles} * mean, entry.tiles, 1};
         },
         [&](int32_t e, const Sums& before) {

@@ -100,7 +100,7 @@ struct alignas(16) Header {
   int32_t merge_rows;    // The largest head_count * row_count.
   int32_t merge_splits;  // The most partial rows in one merge.
 
-  // Hands out prefill work. Schedule and finish zero it.
+  // Hands out prefill work. Schedule zeroes it, and so does the last to draw in each run.
   int32_t prefill_ticket;
   int32_t num_requests;
   IndexArray q_offsets;

@@ -69,8 +69,18 @@ void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& rea
   if (problem.sparse()) reasons.emplace_back("top_k is set, and it reads whole runs of keys");
 }
 
+bool has_small_pages(const Problem& problem) {
+  return problem.paged && problem.page_size.value % sm90::kMinBoxKeys != 0;
+}
+
+// Whether prefill computes Q K^T in FP8.
+bool has_fp8_scores(const Problem& problem) {
+  return problem.q_dtype == ATTN_DTYPE_E4M3 && sm90::prefill::padded_dim(problem) == 128 &&
+         !problem.general_scores() && !has_small_pages(problem);
+}
+
 Tiling decode_tiling(const Device& device, const Problem& problem) {
-  constexpr float kBytesPerNanosecond = 58;  // For one SM. Fitted to mixed batches on an H200.
+  constexpr float kBytesPerNanosecond = 46;  // For one SM. Fitted to mixed batches on an H200.
   const int32_t key_bytes = 2 * sm90::decode::padded_dim(problem) * dtype_bytes(problem.kv_dtype);
   return {.rows = sm90::decode::item_rows(sm90::decode::padded_dim(problem)),
           .keys = 32,
@@ -82,9 +92,9 @@ Tiling decode_tiling(const Device& device, const Problem& problem) {
 Tiling prefill_tiling(const Device& device, const Problem& problem) {
   const int32_t dim = sm90::prefill::padded_dim(problem);
   return {.rows = sm90::prefill::groups(dim, is_fp8(problem.kv_dtype)) * sm90::prefill::kGroupRows,
-          .keys = sm90::prefill::tile_keys(dim, is_fp8(problem.kv_dtype)),
+          .keys = sm90::prefill::tile_keys(dim, is_fp8(problem.kv_dtype), has_fp8_scores(problem)),
           .workers = device.multiprocessors,
-          .key_nanoseconds = 3 + static_cast<float>(dim) / 14};
+          .key_nanoseconds = greater(3 + static_cast<float>(dim) / 14, 10.0F)};
 }
 
 Tiling mla_tiling(const Device& device, const Problem& problem) {
@@ -96,10 +106,6 @@ Tiling mla_tiling(const Device& device, const Problem& problem) {
 }
 
 #if ATTN_WITH_SM90
-
-bool has_small_pages(const Problem& problem) {
-  return problem.paged && problem.page_size.value % sm90::kMinBoxKeys != 0;
-}
 
 template <attn_dtype kKvType>
 Instance decode_instance(const Problem& problem) {
@@ -137,7 +143,7 @@ Instance choose_prefill(const Problem& problem) {
   const bool general = problem.general_scores() || (has_small_pages(problem) && dim != 192);
   if (problem.kv_dtype == ATTN_DTYPE_BF16) return prefill_16_bit<ATTN_DTYPE_BF16>(dim, general);
   if (problem.kv_dtype == ATTN_DTYPE_F16) return prefill_16_bit<ATTN_DTYPE_F16>(dim, general);
-  if (problem.q_dtype == ATTN_DTYPE_E4M3 && dim == 128 && !general) {
+  if (has_fp8_scores(problem)) {
     return sm90::prefill::instance<ATTN_DTYPE_E4M3, ATTN_DTYPE_E4M3, 128, false>();
   }
   return prefill_instance<ATTN_DTYPE_F16, ATTN_DTYPE_E4M3, true>(dim);

@@ -52,7 +52,7 @@ void encode(CUtensorMap& map, const RunParams& p, const Pages& pages, int dim, i
 
 KvMaps make_kv_maps(const RunParams& p, int tile_keys) {
   const int box = box_keys(p, tile_keys);
-  KvMaps maps{.box = Divisor(box)};
+  KvMaps maps{.box = Divisor(box), .tile_boxes = box == 1 ? 0 : tile_keys / box};
   if (box == 1) return maps;
   encode(maps.k, p, p.kv.k, p.kv.k_dim, box);
   encode(maps.v, p, p.kv.v, p.problem.dim_v, box);

@@ -45,17 +45,16 @@ struct RowTarget {
   attn_dtype dtype;
   float lse_unit;
 
-  // Stores four values if they lie within the width, without a branch.
-  ATTN_DEVICE void store(int column, int width, Float4 v) const {
-    const attn_dtype type = column < width ? dtype : 0;
+  // Stores four values, without a branch.
+  ATTN_DEVICE void store(int column, Float4 v) const {
     const uint2 bf16{pack<ATTN_DTYPE_BF16>(v.x, v.y), pack<ATTN_DTYPE_BF16>(v.z, v.w)};
     const uint2 f16{pack<ATTN_DTYPE_F16>(v.x, v.y), pack<ATTN_DTYPE_F16>(v.z, v.w)};
     const uint32_t e4m3 = pack<ATTN_DTYPE_E4M3>(v.x, v.y) | pack<ATTN_DTYPE_E4M3>(v.z, v.w) << 16;
-    if (type == ATTN_DTYPE_BF16 || type == ATTN_DTYPE_F16) {
-      store_as(values + 2 * column, type == ATTN_DTYPE_BF16 ? bf16 : f16);
+    if (dtype == ATTN_DTYPE_BF16 || dtype == ATTN_DTYPE_F16) {
+      store_as(values + 2 * column, dtype == ATTN_DTYPE_BF16 ? bf16 : f16);
     }
-    if (type == ATTN_DTYPE_E4M3) store_as(values + column, e4m3);
-    if (type == ATTN_DTYPE_F32) store_as(values + 4 * column, v);
+    if (dtype == ATTN_DTYPE_E4M3) store_as(values + column, e4m3);
+    if (dtype == ATTN_DTYPE_F32) store_as(values + 4 * column, v);
   }
 
   ATTN_DEVICE void store_lse(float lse2) const {

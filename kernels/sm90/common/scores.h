@@ -5,7 +5,7 @@
 #include "kernels/common/mask.h"
 #include "kernels/common/output.h"
 #include "kernels/common/params.h"
-#include "kernels/sm90/ptx/mma.h"
+#include "kernels/sm90/common/rows.h"
 
 namespace attn::sm90 {
 
@@ -22,6 +22,18 @@ ATTN_DEVICE int packed_row(const Item& item, int first, int h) {
   return item.row_begin + lesser(first + lane_id() / 4 + 8 * h, item.row_count - 1);
 }
 
+// What the scores of the thread's two rows are multiplied by.
+ATTN_DEVICE void find_score_scales(const RunParams& p, const Item& item, int kv_head, int first,
+                                   float (&scales)[2]) {
+  scales[0] = scales[1] = p.problem.scale;
+  if (p.q_scale.data == nullptr && p.kv.k_scale.data == nullptr) return;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int q_head = query_row(p.problem, 0, kv_head, packed_row(item, first, h)).head;
+    scales[h] = score_scale(p, kv_head, q_head);
+  }
+}
+
 // Whether scores are scaled and changed before the softmax sees them.
 ATTN_HD bool changes_scores(const Problem& problem) { return problem.softcap > 0 || problem.alibi; }
 
@@ -31,13 +43,18 @@ class VisibleKeys {
   template <bool kGeneral>
   ATTN_DEVICE void find(const Problem& problem, const MaskArrays& masks, const Item& item,
                         int first, Range bounds) {
+    const auto token = [&](int h) { return problem.group.quotient(packed_row(item, first, h)); };
+    const bool has_tree = kGeneral && item.tree_len > 0;
+    if (!has_tree && problem.has_sliding_keys()) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int token = problem.group.quotient(packed_row(item, first, h));
-      const bool has_tree = kGeneral && item.tree_len > 0;
-      rows_[h] =
-          intersection(bounds, has_tree ? TokenMask(problem, masks, item, token).sure_keys(problem)
-                                        : plain_keys(problem, item, token));
+      for (int h = 0; h < 2; ++h) rows_[h] = sliding_keys(problem, item, token(h), bounds);
+    } else {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        rows_[h] = intersection(
+            bounds, has_tree ? TokenMask(problem, masks, item, token(h)).sure_keys(problem)
+                             : plain_keys(problem, item, token(h)));
+      }
     }
     all_ = {__reduce_max_sync(kAllLanes, greater(rows_[0].begin, rows_[1].begin)),
             __reduce_min_sync(kAllLanes, lesser(rows_[0].end, rows_[1].end))};
@@ -50,9 +67,9 @@ class VisibleKeys {
   // `origin`.
   ATTN_DEVICE void start_run(int origin) {
     // From here on, rows_ counts this thread's values of a row, and four keys make one.
-    const auto values_before = [origin](int key) {
-      const uint32_t columns = greater(key - origin - first_column(), 0);
-      return static_cast<int>(columns / 8 * 2 + lesser(columns % 8, 2U)) + (origin >> 2);
+    const int first = first_column() + (origin & 7);
+    const auto values_before = [first](int key) {
+      return ((key - first + 7) >> 3) + ((key - first + 6) >> 3);
     };
 #pragma unroll
     for (int h = 0; h < 2; ++h)
@@ -63,16 +80,21 @@ class VisibleKeys {
   template <int kValues>
   ATTN_DEVICE void mask_run(float (&s)[kValues], int first_key) const {
     if (first_key >= all_.begin && first_key + 2 * kValues <= all_.end) return;
-    // Through bits, since one instruction turns seven of them into predicates.
+    // An edge seldom crosses both halves of a tile.
+    constexpr int kPart = kValues / 4;
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
+    for (int first = 0; first < kValues / 2; first += kPart) {
+      const int key = first_key + 4 * first;
+      if (key >= all_.begin && key + 4 * kPart <= all_.end) continue;
+      const int base = (first_key >> 3) * 2 + first;
 #pragma unroll
-      for (int first = 0; first < kValues / 2; first += 32) {
-        const int base = (first_key >> 2) + first;
+      for (int h = 0; h < 2; ++h) {
+        // Through bits, since one instruction turns seven of them into predicates.
         const uint32_t seen = low_bits(rows_[h].end - base) & ~low_bits(rows_[h].begin - base);
 #pragma unroll
-        for (int n = first; n < lesser(first + 32, kValues / 2); ++n) {
-          s[in_half(n, h)] = (seen & 1U << (n - first)) != 0 ? s[in_half(n, h)] : -INFINITY;
+        for (int n = 0; n < kPart; ++n) {
+          float& score = s[in_half(first + n, h)];
+          score = (seen & 1U << n) != 0 ? score : -INFINITY;
         }
       }
     }

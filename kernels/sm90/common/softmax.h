@@ -15,6 +15,8 @@ struct RowTotal {
   float sum;
 };
 
+// kRoughSums adds the weights in fp16, two at a time, which is as exact as FP8 scores need.
+template <bool kRoughSums = false>
 class Softmax {
  public:
   // Starts two rows, whose base-2 logits are their scores times these positive scales.
@@ -61,10 +63,31 @@ class Softmax {
     for (int i = 0; i < kValues; ++i) {
       s[i] = weight_of(fmaf(s[i], scale2_[i / 2 % 2], offset_[i / 2 % 2]));
     }
+    if constexpr (!kRoughSums) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h)
-      sum_[h] += reduce_row<2>(s, h, [](float a, float b) { return a + b; });
+      for (int h = 0; h < 2; ++h)
+        sum_[h] += reduce_row<2>(s, h, [](float a, float b) { return a + b; });
+    }
     return raised;
+  }
+
+  // Turns those weights into the left operands of P V, one for every 16 columns.
+  template <attn_dtype kType, int kValues>
+  ATTN_DEVICE void pack_weights(uint32_t (&w)[kValues / 8][4], const float (&s)[kValues]) {
+#pragma unroll
+    for (int i = 0; i < kValues / 2; ++i) w[i / 4][i % 4] = pack<kType>(s[2 * i], s[2 * i + 1]);
+    if constexpr (kRoughSums) {
+      static_assert(kType == ATTN_DTYPE_F16 &&
+                    kValues / 4 < 1 << static_cast<int>(16 - kLift - kHeadroom));
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        uint32_t sums = add_halves(w[0][h], w[0][h + 2]);
+#pragma unroll
+        for (int i = 1; i < kValues / 8; ++i)
+          sums = add_halves(sums, add_halves(w[i][h], w[i][h + 2]));
+        sum_[h] += sum_of_halves(sums);
+      }
+    }
   }
 
   // Where two warps take turns on the same rows, each follows the peaks that the other has set.
@@ -81,8 +104,9 @@ class Softmax {
   }
 
  private:
-  // The peak has weight 2^kLift, and no weight passes 2^(kLift + kHeadroom), which fp16 can hold.
-  static constexpr float kLift = 7;
+  // The peak has weight 2^kLift, and no weight passes 2^(kLift + kHeadroom), which fp16 can hold,
+  // as it must a rough sum.
+  static constexpr float kLift = kRoughSums ? 3 : 7;
   static constexpr float kHeadroom = 8;
   // Past this logit, rounding peak * scale could push a weight out of range.
   static constexpr float kHuge = 65536;

@@ -17,6 +17,7 @@ struct KvMaps {
   CUtensorMap k_rope;
   CUtensorMap v;
   Divisor box;  // Keys in a box: a power of two from 8, or 1 where TMA cannot be used.
+  int32_t tile_boxes;
 };
 
 KvMaps make_kv_maps(const RunParams& p, int tile_keys);
@@ -44,8 +45,8 @@ struct Share {
   Range panels{0, INT32_MAX};
 };
 
-// One warp is slow at a chain of dependent instructions, so its lanes each prepare a box, before
-// the tile is free.
+// Every instruction here delays a computing warp, and with it its warpgroup. So each lane finds one
+// box, and together they find several tiles at a time.
 template <class TileType, int kValueBytes, bool kIsV>
 class TileLoader {
  public:
@@ -62,45 +63,52 @@ class TileLoader {
 
   // Finds the boxes of the next tile. It writes nothing, so it need not wait for the prior kernel.
   ATTN_DEVICE void prepare() {
+    if (lane_ + boxes() <= kLanes) return;
+    lane_ = 0;
     const Range keys = box_keys(key_);
-    const bool mine = lane_id() * maps_.box.value < TileType::kRows;
-    const bool needed = mine && keys.begin < item_.keys.end && keys.end > item_.keys.begin;
+    const bool needed = keys.begin < item_.keys.end && keys.end > item_.keys.begin;
     const bool by_rows = needed && (keys.begin < item_.stored.begin || keys.end > item_.stored.end);
-    row_boxes_ = __ballot_sync(kAllLanes, by_rows);
     const Slot last = checked_slot(p_, run_.table, keys.end - 1, page_);
-    bad_slot_ = needed && !by_rows && !last.valid();
+    row_boxes_ = __ballot_sync(kAllLanes, by_rows || (needed && !last.valid()));
     box_ = needed && last.valid() ? Slot{last.page, last.token + 1 - maps_.box.value}
                                   : Slot{0, p_.kv.page_tokens};
-    page_ = look_up(key_ + step_);
+    // A dimension with a stride of 0 has length 1 in the map.
+    if (source().page_stride == 0) box_.page = 0;
+    page_ = look_up(key_ + kLanes * maps_.box.value / TileType::kRows * step_);
   }
 
   // Starts the prepared tile on its way to L2.
   ATTN_DEVICE void prefetch() const {
     if (maps_.box.value == 1) return;
-    for_each_box([](int /*offset*/, const CUtensorMap& map, int x, int y, int z, int w) {
-      prefetch_box(map, x, y, z, w);
-    });
+    for_each_box([] {}, [](int /*offset*/, const CUtensorMap& map, int x, int y, int z,
+                           int w) { prefetch_box(map, x, y, z, w); });
   }
 
   // Fills `tile` with the prepared keys, and arrives once on `full`.
   ATTN_DEVICE void load(TileType& tile, Barrier& full, bool read_once = false) {
     const int box = maps_.box.value;
     const uint32_t target = shared_address(&tile);
-    if (box > 1) {
-      if (bad_slot_) report_bad_slot(p_, item_.request);
-      const int rows = TileType::kRows - __popc(row_boxes_) * box;
-      if (elect_one()) full.expect_bytes(rows * panels_.size() * kPanelRow);
-      for_each_box([&](int offset, const CUtensorMap& map, int x, int y, int z, int w) {
-        copy_box(target + offset, map, full, x, y, z, w, read_once);
-      });
+    const auto copy = [&](int offset, const CUtensorMap& map, int x, int y, int z, int w) {
+      copy_box(target + offset, map, full, x, y, z, w, read_once);
+    };
+    if (box > 1 && row_boxes() == 0) {
+      for_each_box([&] { full.arrive_expecting(TileType::kRows * panels_.size() * kPanelRow); },
+                   copy);
+    } else {
+      if (box > 1) {
+        const int rows = TileType::kRows - __popc(row_boxes()) * box;
+        if (elect_one()) full.expect_bytes(rows * panels_.size() * kPanelRow);
+        for_any_boxes(copy);
+      }
+      const int height = box > 1 ? box : TileType::kRows;
+      for (unsigned rest = box > 1 ? row_boxes() : 1; rest != 0; rest &= rest - 1) {
+        const int first = (__ffs(static_cast<int>(rest)) - 1) * height;
+        copy_rows(target, {first, first + height});
+      }
+      full.arrive_as_warp();
     }
-    const int height = box > 1 ? box : TileType::kRows;
-    for (unsigned rest = box > 1 ? row_boxes_ : 1; rest != 0; rest &= rest - 1) {
-      const int first = (__ffs(static_cast<int>(rest)) - 1) * height;
-      copy_rows(target, {first, first + height});
-    }
-    full.arrive_as_warp();
     key_ += step_;
+    lane_ += boxes();
   }
 
  private:
@@ -116,56 +124,87 @@ class TileLoader {
   ATTN_DEVICE bool has_rope() const { return !kIsV && p_.kv.k_rope; }
   ATTN_DEVICE int first_rope_panel() const { return p_.kv.k_dim * kValueBytes / kPanelRow; }
 
-  // Lane b takes box b.
+  ATTN_DEVICE int boxes() const { return maps_.tile_boxes; }
+
+  // The boxes of the prepared tile that go row by row.
+  ATTN_DEVICE unsigned row_boxes() const { return row_boxes_ >> lane_ & ~(~0U << boxes()); }
+
+  // The lanes take the boxes of this loader's tiles from `first_key` on.
   ATTN_DEVICE Range box_keys(int first_key) const {
-    const int begin = first_key + lane_id() * maps_.box.value;
+    const int row = lane_id() * maps_.box.value;
+    const int begin = first_key + row + row / TileType::kRows * (step_ - TileType::kRows);
     return {begin, begin + maps_.box.value};
   }
 
   ATTN_DEVICE int64_t look_up(int first_key) const {
     const Range keys = box_keys(first_key);
-    const bool needed = keys.begin < lesser(first_key + TileType::kRows, item_.keys.end);
-    return needed ? page_entry(p_, run_.table, keys.end - 1) : -1;
+    return keys.begin < item_.keys.end ? page_entry(p_, run_.table, keys.end - 1) : -1;
   }
 
-  // One lane calls `use` with each TMA box's place in the tile, its map and its coordinates.
-  template <class Use>
-  ATTN_DEVICE void for_each_box(Use use) const {
-    const int head = uniform(run_.head);
-    const auto slot_of = [&](int b) {
-      return Slot{from_lane(box_.page, b), from_lane(box_.token, b)};
-    };
-    // A dimension with a stride of 0 has length 1 in the map.
-    const auto use_box = [&](int row, Slot slot, int panel, bool in_rope) {
-      const Pages& from = in_rope ? p_.kv.k_rope : source();
-      const CUtensorMap& map = in_rope ? maps_.k_rope : kIsV ? maps_.v : maps_.k;
-      use(panel * TileType::kPanelBytes + row * kPanelRow, map,
-          panel * kPanelRow / kValueBytes - (in_rope ? p_.kv.k_dim : 0), slot.token,
-          from.head_stride == 0 ? 0 : head, from.page_stride == 0 ? 0 : slot.page);
-    };
-    if (maps_.box.value == kUsualPage && row_boxes_ == 0 && !has_rope()) {
-      Slot slots[TileType::kRows / kUsualPage];
-#pragma unroll
-      for (int b = 0; b < TileType::kRows / kUsualPage; ++b) slots[b] = slot_of(b);
-      if (!elect_one()) return;
-#pragma unroll 1
-      for (int panel = panels_.begin; panel < panels_.end; ++panel) {
-#pragma unroll
-        for (int b = 0; b < TileType::kRows / kUsualPage; ++b)
-          use_box(b * kUsualPage, slots[b], panel, false);
-      }
-      return;
+  ATTN_DEVICE Slot box_slot(int b) const {
+    return {from_lane(box_.page, lane_ + b), from_lane(box_.token, lane_ + b)};
+  }
+
+  ATTN_DEVICE int head_in(const Pages& pages) const {
+    return pages.head_stride == 0 ? 0 : run_.head;
+  }
+
+  // One lane calls `first`, and then `use` with each TMA box's place in the tile, its map and its
+  // coordinates.
+  template <class First, class Use>
+  ATTN_DEVICE void for_each_box(First first, Use use) const {
+    if (maps_.box.value == kUsualPage && !has_rope()) {
+      for_boxes_of<kUsualPage>(first, use);
+    } else if (maps_.box.value == TileType::kRows && !has_rope()) {
+      for_boxes_of<TileType::kRows>(first, use);
+    } else {
+      if (elect_one()) first();
+      for_any_boxes(use);
     }
+  }
+
+  template <int kBox, class First, class Use>
+  ATTN_DEVICE void for_boxes_of(First first, Use use) const {
+    const int head = uniform(head_in(source()));
+    Slot slots[TileType::kRows / kBox];
+#pragma unroll
+    for (int b = 0; b < TileType::kRows / kBox; ++b) slots[b] = box_slot(b);
+    if (!elect_one()) return;
+    first();
+#pragma unroll 1
+    for (int panel = panels_.begin; panel < panels_.end; ++panel) {
+#pragma unroll
+      for (int b = 0; b < TileType::kRows / kBox; ++b) {
+        use(panel * TileType::kPanelBytes + b * kBox * kPanelRow, kIsV ? maps_.v : maps_.k,
+            panel * kPanelRow / kValueBytes, slots[b].token, head, slots[b].page);
+      }
+    }
+  }
+
+  // It leaves out those that go row by row.
+  template <class Use>
+  ATTN_DEVICE void for_any_boxes(Use use) const {
+    const int split =
+        has_rope() ? clamped(first_rope_panel(), panels_.begin, panels_.end) : panels_.end;
+    const int head = uniform(head_in(source()));
+    const int rope_head = uniform(head_in(p_.kv.k_rope));
 #pragma unroll 1
     for (int b = 0, row = 0; row < TileType::kRows; ++b, row += maps_.box.value) {
-      const Slot slot = slot_of(b);
-      if (!elect_one() || (row_boxes_ >> b & 1) != 0) continue;
-      const int split =
-          has_rope() ? clamped(first_rope_panel(), panels_.begin, panels_.end) : panels_.end;
+      const Slot slot = box_slot(b);
+      if (!elect_one() || (row_boxes() >> b & 1) != 0) continue;
+      const auto offset = [row](int panel) {
+        return panel * TileType::kPanelBytes + row * kPanelRow;
+      };
 #pragma unroll 1
-      for (int panel = panels_.begin; panel < split; ++panel) use_box(row, slot, panel, false);
+      for (int panel = panels_.begin; panel < split; ++panel) {
+        use(offset(panel), kIsV ? maps_.v : maps_.k, panel * kPanelRow / kValueBytes, slot.token,
+            head, slot.page);
+      }
 #pragma unroll 1
-      for (int panel = split; panel < panels_.end; ++panel) use_box(row, slot, panel, true);
+      for (int panel = split; panel < panels_.end; ++panel) {
+        use(offset(panel), maps_.k_rope, panel * kPanelRow / kValueBytes - p_.kv.k_dim, slot.token,
+            rope_head, slot.page);
+      }
     }
   }
 
@@ -205,10 +244,10 @@ class TileLoader {
   int step_;
   Range panels_;
   int key_;
-  int64_t page_;            // Of this lane's box in the next tile, fetched a tile ahead.
-  Slot box_;                // Where this lane's box of the prepared tile starts.
-  unsigned row_boxes_ = 0;  // Those that go row by row.
-  bool bad_slot_ = false;
+  int64_t page_;            // Of this lane's next box, fetched ahead.
+  Slot box_;                // Where this lane's box starts.
+  unsigned row_boxes_ = 0;  // The lanes whose boxes go row by row, which also reports bad pages.
+  int lane_ = kLanes;       // That has the first box of the prepared tile.
 };
 
 }  // namespace attn::sm90

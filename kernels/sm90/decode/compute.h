@@ -26,8 +26,6 @@ class Computer {
   // Takes its gang's share of the first `count` of shared.items.
   ATTN_DEVICE void run(int count) {
     if (gang_.rank == 0) prefetch_queries(shared_.items[gang_.index]);
-    wait_for_prior_kernel();
-    allow_next_kernel();  // A prefill kernel takes its start to mean that the wait is over.
     for (int i = gang_.index; i < count; i += gang_.count) take(shared_.items[i]);
   }
 
@@ -70,11 +68,14 @@ class Computer {
 
   ATTN_DEVICE void sync_gang() const { sync_named(1 + gang_.index, gang_.size * kLanes); }
 
-  // Lane r keeps the constants of row r. Most items have the same heads as the one before.
+  // Lane r keeps the constants of row r. Most items have the same heads as the one before. They are
+  // the first of the caller's data that this warp reads.
   ATTN_DEVICE void load_constants(const Item& item) {
     const Problem& problem = p_.problem;
     const int kv_head = head_of(item);
     const int q_head = query_row(problem, 0, kv_head, item.row_begin + lane_id()).head;
+    wait_for_prior_kernel();
+    allow_next_kernel();  // A prefill kernel takes its start to mean that the wait is over.
     if (q_head == q_head_) return;
     q_head_ = q_head;
     score_scale_ = score_scale(p_, kv_head, q_head);
@@ -84,20 +85,23 @@ class Computer {
   }
 
   ATTN_DEVICE void start(const Item& item) {
-    load_constants(item);
-    visible_.find<kGeneral>(p_.problem, shared_.masks, item, first_row(), {0, INT32_MAX});
+    visible_.find<kGeneral>(p_.problem, shared_.masks, item, first_row(), {0, item.kv_len});
 #pragma unroll
     for (int i = 0; i < C::kDim / 2; ++i) o_[i] = 0;
-    queries_.wait_full();
+    pin(o_);
     auto* const rows = shared_.queries + queries_.first_row();
     // Rows past the last repeat it.
     const int row = lesser(first_row() + lane_id() % 16, item.row_count - 1);
     query_address_ = shared_address(rows[row]) + lane_id() / 16 * kChunk;
+    settle(query_address_);
+    load_constants(item);
     if constexpr (C::kFp8) {
+      queries_.wait_full();
       float* const units = shared_.query_units + queries_.first_row();
 #pragma unroll 1
-      for (int r = gang_.rank; r < item.row_count; r += gang_.size) {
-        units[r] = convert_query<C>(rows[r], p_.problem.q_dtype);
+      for (int r = gang_.rank * kConvertedRows<C>; r < item.row_count;
+           r += gang_.size * kConvertedRows<C>) {
+        convert_queries<C>(rows + r, units + r, item.row_count - r, p_.problem.q_dtype);
       }
       sync_gang();  // Publishes the converted rows.
       unit_ = units[lesser(lane_id(), item.row_count - 1)];
@@ -108,6 +112,7 @@ class Computer {
     for (float& value : scale)
       value = kGeneral && changes_scores(p_.problem) ? kLog2e : value * kLog2e;
     softmax_.start(scale);
+    if constexpr (!C::kFp8) queries_.wait_full();
   }
 
   ATTN_DEVICE void row_scales(float (&scale)[2]) const {
@@ -142,8 +147,12 @@ class Computer {
     Values<C> values(k_tile + C::kTileBytes);
     float rescale[2];
     if (softmax_.weigh(s, rescale) && has_output_) scale_rows(o_, rescale);
-    values.add_to(o_, s);
+    uint32_t weights[C::kTileKeys / 16][4];
+    softmax_.pack_weights<C::kMathType>(weights, s);
+    values.add_to(o_, weights);
   }
+
+  ATTN_DEVICE static int log2_up(int n) { return 32 - __clz(n - 1); }
 
   ATTN_DEVICE float* scratch(int warp) const {
     return reinterpret_cast<float*>(&shared_.stages[warp][place_.stage]);
@@ -158,80 +167,72 @@ class Computer {
     for (int h = 0; h < 2; ++h) {
       const RowTotal total = softmax_.total(h);
       const int row = first_row() + lane_id() / 4 + 8 * h;
-      if (paired_ && lane_id() % 4 == 0) shared_.totals[warp_][row ^ kTileRows] = {-INFINITY, 0};
       if (row >= rows) continue;
-      if (lane_id() % 4 == 0) shared_.totals[warp_][row] = total;
-      if (total.base2 != -INFINITY) spill_row<C>(scratch(warp_), o_, h);
+      if (lane_id() % 4 == 0) shared_.totals[warp_][row % kTileRows] = total;
+      spill_row<C>(scratch(warp_), o_, h);
     }
-    // The last warps take the first sums, as they have had the fewest keys.
-    int first = (gang_.size - 1 - gang_.rank) * kLanes;
-    Sum sum;
-    if (first < rows * kRowSums) sum = plan_sum(item, first + lane_id());
+    // The last warps take the first rows, as they have had the fewest keys.
+    const int thread = (gang_.size - 1 - gang_.rank) * kLanes + lane_id();
+    const int row_lanes = lesser(gang_.size * kLanes >> log2_up(rows), C::kDim / 4);
+    const int row = thread >> log2_up(row_lanes);
+    const Sum sum = plan_sum(item, lesser(row, rows - 1));
     sync_gang();  // All have spilled.
-    while (first < rows * kRowSums) {
-      store_sum(sum);
-      first += gang_.size * kLanes;
-      if (first < rows * kRowSums) sum = plan_sum(item, first + lane_id());
-    }
+    if (row < rows) store_sum(sum, (thread & (row_lanes - 1)) * 4, row_lanes * 4);
     sync_gang();  // All have read what the others spilled.
   }
 
-  // Four values in each half of a row, to be added up over the warps.
+  // A row, to be added up over the warps.
   struct Sum {
     int row;
-    int column;
-    int width;  // Of the row, or 0 for a lane with nothing to do.
     float sink2;
     float scale;
     RowTarget target;
   };
-  static constexpr int kRowSums = C::kDim / 8;
 
-  ATTN_DEVICE Sum plan_sum(const Item& item, unsigned index) const {
-    const int row = lesser<int>(index / kRowSums, item.row_count - 1);
-    const int column = static_cast<int>(index % kRowSums * 4);
-    const int width = index < item.row_count * kRowSums ? p_.problem.dim_v : 0;
+  ATTN_DEVICE Sum plan_sum(const Item& item, int row) const {
     if (item.partial >= 0) {
-      return {row,       column,       width,
-              -INFINITY, value_scale_, partial_target(p_, item, head_of(item), row)};
+      return {row, -INFINITY, value_scale_, partial_target(p_, item, head_of(item), row)};
     }
     const QueryRow query = query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row);
-    return {row,
-            column,
-            width,
-            from_lane(sink2_, row),
-            __fdividef(value_scale_, from_lane(out_scale_, row)),
+    return {row, from_lane(sink2_, row), __fdividef(value_scale_, from_lane(out_scale_, row)),
             output_target(p_, query)};
   }
 
-  ATTN_DEVICE void store_sum(const Sum& sum) const {
-    const int first_warp = warp_ - gang_.rank;
+  // Takes four columns from `first` on, and again every `step`.
+  ATTN_DEVICE void store_sum(const Sum& sum, int first, int step) const {
+    const int row = sum.row % kTileRows;
+    const int first_warp = warp_ - gang_.rank + sum.row / kTileRows;
+    const int count = paired_ ? gang_.size / 2 : gang_.size;
+    // Those past the last repeat it, with no weight.
+    const auto source = [&](int n) {
+      return first_warp + (lesser(n, count - 1) << (paired_ ? 1 : 0));
+    };
     RowTotal totals[C::kStreams];
     float top = -INFINITY;
 #pragma unroll
-    for (int warp = 0; warp < C::kStreams; ++warp) {
-      totals[warp] =
-          warp < gang_.size ? shared_.totals[first_warp + warp][sum.row] : RowTotal{-INFINITY, 0};
-      top = fmaxf(top, totals[warp].base2);
+    for (int n = 0; n < C::kStreams; ++n) {
+      totals[n] = shared_.totals[source(n)][row];
+      top = fmaxf(top, totals[n].base2);
     }
-    Blend low{top};
-    Blend high{top};
-    const int index = scratch_index<C>(sum.row % kTileRows, sum.column);
+    float weights[C::kStreams];
+    float total = 0;
 #pragma unroll
-    for (int warp = 0; warp < C::kStreams; ++warp) {
-      const bool saw = totals[warp].base2 != -INFINITY;
-      const float weight = saw ? weight_of(totals[warp].base2 - top) : 0;
-      const float* values = scratch(first_warp + warp) + index;
-      low.sum += weight * totals[warp].sum;
-      low.add(weight, saw ? load_as<Float4>(values) : Float4{});
-      high.add(weight, saw ? load_as<Float4>(values + C::kDim / 2) : Float4{});
+    for (int n = 0; n < C::kStreams; ++n) {
+      weights[n] = n < count ? weight_of(totals[n].base2 - (top == -INFINITY ? 0 : top)) : 0;
+      total += weights[n] * totals[n].sum;
     }
-
-    const RowEnd end = end_row(top, low.sum, sum.sink2);
+    const RowEnd end = end_row(top, total, sum.sink2);
     const float factor = end.factor * sum.scale;
-    if (sum.column == 0 && sum.width > 0) sum.target.store_lse(end.lse2);
-    sum.target.store(sum.column, sum.width, low.scaled(factor));
-    sum.target.store(sum.column + C::kDim / 2, sum.width, high.scaled(factor));
+    if (first == 0) sum.target.store_lse(end.lse2);
+#pragma unroll 1
+    for (int column = first; column < p_.problem.dim_v; column += step) {
+      Blend blend;
+#pragma unroll
+      for (int n = 0; n < C::kStreams; ++n) {
+        blend.add(weights[n], load_as<Float4>(scratch(source(n)) + scratch_index<C>(row, column)));
+      }
+      sum.target.store(column, blend.scaled(factor));
+    }
   }
 
   const RunParams& p_;
@@ -253,7 +254,7 @@ class Computer {
 
   uint32_t query_address_ = 0;
   VisibleKeys visible_;
-  Softmax softmax_;
+  Softmax<> softmax_;
   float o_[C::kDim / 2];
 };
 

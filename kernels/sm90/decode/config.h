@@ -103,12 +103,13 @@ struct Shared {
   Stage stages[C::kStreams][C::kStages];
   alignas(16) char queries[C::kQueryRows][C::kQueryPitch];
   float query_units[C::kQueryRows];
-  RowTotal totals[C::kStreams][C::kRows];
+  RowTotal totals[C::kStreams][kTileRows];
   Stream streams[C::kStreams];
   Ring<kQueryStages>
       query_rings[2 * kMaxGangs - 1];  // For one gang, each of two, and each of four.
 
   ParameterWarmer warmer;
+  Range items_left;  // From those of this round on.
   int gangs;
   int query_depth;
   Item items[C::kRoundItems];

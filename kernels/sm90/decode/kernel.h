@@ -15,17 +15,15 @@
 namespace attn::sm90::decode {
 
 template <class C, bool kSparse>
-ATTN_DEVICE void load(const RunParams& p, Shared<C>& shared, Range items, int stream,
-                      int head_in_team) {
-  for_each_round<C, false>(p, shared, items, [&](int count) {
+ATTN_DEVICE void load(const RunParams& p, Shared<C>& shared, int stream, int head_in_team) {
+  for_each_round<C, false>(p, shared, [&](int count) {
     Loader<C, kSparse>(p, shared, stream, head_in_team, count).run();
   });
 }
 
 template <class C, bool kGeneral>
-ATTN_DEVICE void compute(const RunParams& p, Shared<C>& shared, Range items, int stream,
-                         int head_in_team) {
-  for_each_round<C, true>(p, shared, items, [&](int count) {
+ATTN_DEVICE void compute(const RunParams& p, Shared<C>& shared, int stream, int head_in_team) {
+  for_each_round<C, true>(p, shared, [&](int count) {
     Computer<C, kGeneral>(p, shared, stream, head_in_team).run(count);
   });
 }
@@ -48,7 +46,6 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
     item = ws.decode_items[guess];
     masks = ws.header->masks;
   }
-  init_barriers(shared, warp);
   shared.warmer.warm(p);
 
   const bool has_work = p.can_follow(header) && team < header.decode_teams && !items.empty();
@@ -57,27 +54,28 @@ __global__ void __maxnreg__(C::kLaunchRegisters) kernel(const __grid_constant__ 
     if (team + head_in_team == 0 && threadIdx.x == 0) wait_for_prior_kernel();
     return;
   }
+  init_barriers(shared, warp);
   if (warp == C::kStreams) {
     if (items.begin != guess || items.size() > 1) {
       item = ws.decode_items[lesser(items.begin + lane_id(), items.end - 1)];
     }
-    list_items(p, shared, item, lesser(items.size(), C::kRoundItems));
-    shared.masks = masks;
+    list_items(p, shared, items, item);
+    if (lane_id() == 0) shared.masks = masks;
   }
 
   if (warp < C::kStreams) {
     if constexpr (C::kMovesRegisters) shrink_registers<C::kLoaderRegisters>();
     if (p.problem.sparse()) {
-      load<C, true>(p, shared, items, warp, head_in_team);
+      load<C, true>(p, shared, warp, head_in_team);
     } else {
-      load<C, false>(p, shared, items, warp, head_in_team);
+      load<C, false>(p, shared, warp, head_in_team);
     }
   } else {
     if constexpr (C::kMovesRegisters) grow_registers<C::kComputeRegisters>();
     if (p.problem.general_scores()) {
-      compute<C, true>(p, shared, items, warp - C::kStreams, head_in_team);
+      compute<C, true>(p, shared, warp - C::kStreams, head_in_team);
     } else {
-      compute<C, false>(p, shared, items, warp - C::kStreams, head_in_team);
+      compute<C, false>(p, shared, warp - C::kStreams, head_in_team);
     }
   }
 }

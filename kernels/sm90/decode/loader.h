@@ -25,24 +25,20 @@ class Loader {
 
   ATTN_DEVICE void run() {
     look_up_first_lap(/*guess=*/kSparse);
-    bool waited = false;
+    prefetch_first_tile();
+    bool guessed = kSparse;
     for (int i = gang_.index; i < count_; i += gang_.count) {
       const Item& item = shared_.items[i];
+      load_queries(item);
+      if (guessed) {
+        wait();
+        if (!guessed_right()) look_up_first_lap(/*guess=*/false);
+        guessed = false;
+      }
       int keys_left = item.keys.size();
       do {
         mine_.ring.wait_empty(place_);
-        Row row = find_row(i);
-        if (!waited) {
-          prefetch(row);
-          wait_for_prior_kernel();
-          if (kSparse && !guessed_right()) {
-            look_up_first_lap(/*guess=*/false);
-            row = find_row(i);
-          }
-          waited = true;
-        }
-        if (keys_left == item.keys.size()) load_queries(item);
-        load_tile(item, row);
+        load_tile(item, find_row(i));
         look_up(place_.stage);
         mine_.ring.full[place_.stage].arrive_after_copies();
         mine_.ring.publish(place_);  // For `keys`.
@@ -59,6 +55,12 @@ class Loader {
     int item;
     Range keys;
   };
+
+  // Comes as late as it can before each read of the caller's data.
+  ATTN_DEVICE void wait() {
+    if (!waited_) wait_for_prior_kernel();
+    waited_ = true;
+  }
 
   ATTN_DEVICE Cursor first_step() const { return {gang_.index, shared_.items[gang_.index].keys}; }
 
@@ -167,12 +169,13 @@ class Loader {
   }
 
   // Memory is idle while the prior kernel ends.
-  ATTN_DEVICE void prefetch(const Row& row) const {
-    const bool wanted = row.slot.valid() && twin_rows_;
+  ATTN_DEVICE void prefetch_first_tile() const {
+    if (gang_.index >= count_ || !twin_rows_) return;
+    const Row row = find_row(gang_.index);
 #pragma unroll
     for (int offset = 0; offset < C::kRowBytes; offset += 128) {
-      prefetch_line(row.k + offset, wanted);
-      prefetch_line(row.k + offset + (p_.kv.v.data - p_.kv.k.data), wanted);
+      prefetch_line(row.k + offset, row.slot.valid());
+      prefetch_line(row.k + offset + (p_.kv.v.data - p_.kv.k.data), row.slot.valid());
     }
   }
 
@@ -189,11 +192,15 @@ class Loader {
           p_, query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row));
       const uint32_t target =
           shared_address(shared_.queries[queries_.first_row() + first_row + lane_id() / 8]);
+      constexpr int kPasses = 2 * C::kDim / (8 * kChunk);
+      const auto offset = [](int pass) { return (8 * pass + lane_id() % 8) * kChunk; };
+      const char* sources[kPasses];
 #pragma unroll
-      for (int first = 0; first < 2 * C::kDim; first += 8 * kChunk) {
-        const int offset = first + lane_id() % 8 * kChunk;
-        copy_chunk(target + offset, query.at(offset), offset < bytes);
-      }
+      for (int i = 0; i < kPasses; ++i) settle(sources[i] = query.at(offset(i)));
+      wait();
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i)
+        copy_chunk(target + offset(i), sources[i], offset(i) < bytes);
     }
     queries_.publish_after_copies();
   }
@@ -225,14 +232,25 @@ class Loader {
            kv.k.head_stride == kv.v.head_stride;
   }
 
-  ATTN_DEVICE void copy_twin_rows(uint32_t tile, const char* k_row, unsigned real_rows) const {
+  ATTN_DEVICE void copy_twin_rows(uint32_t tile, const char* k_row, unsigned real_rows) {
     const typename C::Spot spot(tile, lane_id() / kRowLanes, lane_id() % kRowLanes);
     const int64_t to_v = p_.kv.v.data - p_.kv.k.data;
     real_rows >>= lane_id() / kRowLanes;
+    constexpr int kPasses = C::kTileKeys / kPassRows;
+    // These addresses are found before the wait. FP8 has no registers for more.
+    constexpr int kAhead = lesser(kPasses, C::kFp8 ? 1 : 4);
+    const auto source = [&](int pass) {
+      return from_lane(k_row, pass * kPassRows + lane_id() / kRowLanes) +
+             lane_id() % kRowLanes * kChunk;
+    };
+    const char* ahead[kAhead];
 #pragma unroll
-    for (int row = 0; row < C::kTileKeys; row += kPassRows) {
-      const char* k =
-          from_lane(k_row, row + lane_id() / kRowLanes) + lane_id() % kRowLanes * kChunk;
+    for (int pass = 0; pass < kAhead; ++pass) settle(ahead[pass] = source(pass));
+    wait();
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = pass * kPassRows;
+      const char* k = pass < kAhead ? ahead[pass] : source(pass);
       const bool real = (real_rows >> row & 1) != 0;
 #pragma unroll
       for (int chunk = 0; chunk < C::kRowBytes / kChunk; chunk += kRowLanes) {
@@ -246,7 +264,10 @@ class Loader {
     const int stage = place_.stage;
     const int key = next_keys_[0];
     const Slot slot = row.slot;
-    if (key >= 0 && !slot.valid()) report_bad_slot(p_, item.request);
+    if (key >= 0 && !slot.valid()) {
+      wait();
+      report_bad_slot(p_, item.request);
+    }
     if (lane_id() < C::kTileKeys) mine_.keys[stage][lane_id()] = slot.valid() ? key : -1;
     const unsigned real_rows = __ballot_sync(kAllLanes, slot.valid());
     if (real_rows == 0) return;
@@ -258,6 +279,7 @@ class Loader {
       copy_twin_rows(k, row.k, real_rows);
       return;
     }
+    wait();
     const int k_bytes = kv.k_dim * C::kValueBytes;
     copy_rows(k, row.k, real_rows, 0, k_bytes, !kv.k_rope);
     if (kv.k_rope) {
@@ -276,6 +298,7 @@ class Loader {
   int head_in_team_;
   int count_;
   bool twin_rows_ = has_twin_rows();
+  bool waited_ = false;
   Cursor ahead_;  // The next step to look up.
   Place<C::kStages> place_;
   QueryRing<C> queries_{shared_, gang_};

@@ -10,32 +10,39 @@
 
 namespace attn::sm90::decode {
 
-// Rewrites a row of queries as fp16 in the permuted order, in place. Returns what its scores must
-// be multiplied by.
 template <class C>
-ATTN_DEVICE float convert_query(char* row, attn_dtype dtype) {
-  constexpr int kParts = ceil_div(C::kDim, 4 * kLanes);
-  const auto column = [](int part) { return 4 * (part * kLanes + lane_id()) % C::kDim; };
-  Float4 q[kParts];
+constexpr int kConvertedRows = 8 * kLanes / C::kDim;
+
+// Rewrites the first kConvertedRows of `count` queries as fp16 in the permuted order, in place.
+// `units` gets what their scores must be multiplied by.
+template <class C>
+ATTN_DEVICE void convert_queries(char (*rows)[C::kQueryPitch], float* units, int count,
+                                 attn_dtype dtype) {
+  constexpr int kRowLanes = C::kDim / 8;
+  const int index = lane_id() / kRowLanes;
+  const int part = lane_id() % kRowLanes;
+  char* const row = rows[lesser(index, count - 1)];
+  float q[8];
+  if (dtype == ATTN_DTYPE_BF16) {
+    load_values(row, ATTN_DTYPE_BF16, 8 * part, q);
+  } else if (dtype == ATTN_DTYPE_F16) {
+    load_values(row, ATTN_DTYPE_F16, 8 * part, q);
+  } else {
+    load_values(row, ATTN_DTYPE_E4M3, 8 * part, q);
+  }
   float top = 0;
 #pragma unroll
-  for (int i = 0; i < kParts; ++i) {
-    q[i] = dtype == ATTN_DTYPE_BF16  ? load4(row, ATTN_DTYPE_BF16, column(i))
-           : dtype == ATTN_DTYPE_F16 ? load4(row, ATTN_DTYPE_F16, column(i))
-                                     : load4(row, ATTN_DTYPE_E4M3, column(i));
-    top =
-        fmaxf(top, fmaxf(fmaxf(fabsf(q[i].x), fabsf(q[i].y)), fmaxf(fabsf(q[i].z), fabsf(q[i].w))));
-  }
-  const float gain = fp16_gain(float_from_bits(__reduce_max_sync(kAllLanes, bits_of(top))));
-  __syncwarp();  // The whole row has been read.
+  for (int i = 0; i < 8; i += 2) top = fmaxf(top, fmaxf(fabsf(q[i]), fabsf(q[i + 1])));
 #pragma unroll
-  for (int i = 0; i < kParts; ++i) {
-    if (4 * lane_id() >= C::kDim) continue;
-    char* pairs = row + column(i) / 16 * 32 + lane_id() % 4 * 4;
-    store_as(pairs, pack<ATTN_DTYPE_F16>(q[i].x * gain, q[i].y * gain));
-    store_as(pairs + kChunk, pack<ATTN_DTYPE_F16>(q[i].z * gain, q[i].w * gain));
-  }
-  return __fdividef(1, gain);
+  for (int bit = 1; bit < kRowLanes; bit *= 2) top = fmaxf(top, from_lane_xor(top, bit));
+  const float gain = fp16_gain(top);
+  __syncwarp();  // The whole row has been read.
+  if (index >= count) return;
+  const auto pair = [&](int i) { return pack<ATTN_DTYPE_F16>(q[i] * gain, q[i + 1] * gain); };
+  char* const pairs = row + part / 2 * 32 + part % 2 * 8;
+  store_as(pairs, uint2{pair(0), pair(4)});
+  store_as(pairs + kChunk, uint2{pair(2), pair(6)});
+  if (part == 0) units[index] = __fdividef(1, gain);
 }
 
 // `queries` is this lane's address for ldmatrix. Reading them for every tile spares 32 registers.
@@ -84,9 +91,7 @@ class Values {
     for (int n = 0; n < kEarly; ++n) read(early_[n], n);
   }
 
-  ATTN_DEVICE void add_to(float (&o)[C::kDim / 2], const float (&weights)[C::kTileKeys / 2]) {
-    uint32_t p[C::kTileKeys / 16][4];
-    pack_operands<C::kMathType>(p, weights);
+  ATTN_DEVICE void add_to(float (&o)[C::kDim / 2], const uint32_t (&p)[C::kTileKeys / 16][4]) {
 #pragma unroll
     for (int n = 0; n < kReads; ++n) {
       uint32_t (&v)[4] = early_[n % kEarly];

@@ -38,13 +38,18 @@ ATTN_DEVICE void init_barriers(Shared<C>& shared, int warp) {
                [](auto& ring, int producers, int consumers) { ring.init(producers, consumers); });
 }
 
-// Warp kStreams calls it with an item in each of its first `count` lanes.
+// Sets up a round with the first of `items`. Warp kStreams calls it, with one in each lane.
 template <class C>
-ATTN_DEVICE void list_items(const RunParams& p, Shared<C>& shared, const Item& item, int count) {
+ATTN_DEVICE void list_items(const RunParams& p, Shared<C>& shared, Range items, const Item& item) {
+  const int count = lesser(items.size(), C::kRoundItems);
   const int gangs = gangs_for<C>(p, item, count);
   const bool few_rows = item.row_count * gangs * kQueryStages <= C::kQueryRows;
-  shared.gangs = gangs;
-  shared.query_depth = __all_sync(kAllLanes, few_rows) ? kQueryStages : 2;
+  const int query_depth = __all_sync(kAllLanes, few_rows) ? kQueryStages : 2;
+  if (lane_id() == 0) {
+    shared.items_left = items;
+    shared.gangs = gangs;
+    shared.query_depth = query_depth;
+  }
   if (lane_id() >= count) return;
   shared.items[lane_id()] = item;
   shared.table_rows[lane_id()] = table_row(p, item);
@@ -52,19 +57,19 @@ ATTN_DEVICE void list_items(const RunParams& p, Shared<C>& shared, const Item& i
 
 // Calls `serve` with the number of items in each round. The first is already set up.
 template <class C, bool kLists, class Serve>
-ATTN_DEVICE void for_each_round(const RunParams& p, Shared<C>& shared, Range items, Serve serve) {
+ATTN_DEVICE void for_each_round(const RunParams& p, Shared<C>& shared, Serve serve) {
   for (;;) {
     sync_named(0, C::kThreads);  // Publishes the round's items and barriers.
-    serve(lesser(items.size(), C::kRoundItems));
-    items.begin += C::kRoundItems;
+    serve(lesser(shared.items_left.size(), C::kRoundItems));
+    const Range items{shared.items_left.begin + C::kRoundItems, shared.items_left.end};
     if (items.empty()) return;
     sync_named(0, C::kThreads);  // Everyone is done with them.
     const int warp = warp_id();
     for_own_ring(shared, warp, [](auto& ring, int, int) { ring.invalidate(); });
     init_barriers(shared, warp);
     if (!kLists || warp != C::kStreams) continue;
-    list_items(p, shared, p.workspace.decode_items[lesser(items.begin + lane_id(), items.end - 1)],
-               lesser(items.size(), C::kRoundItems));
+    list_items(p, shared, items,
+               p.workspace.decode_items[lesser(items.begin + lane_id(), items.end - 1)]);
   }
 }
 

@@ -11,9 +11,13 @@ namespace attn::sm90::mla {
 template <attn_dtype kType>
 class Computer {
  public:
-  ATTN_DEVICE Computer(const RunParams& p, const KvMaps& maps, Shared& shared,
-                       const Assignment& mine, int warp)
-      : p_(p), maps_(maps), shared_(shared), mine_(mine), group_(warp / 4), warp_(warp % 4) {}
+  ATTN_DEVICE Computer(const RunParams& p, const KvMaps& maps, Shared& shared, int warp)
+      : p_(p),
+        maps_(maps),
+        shared_(shared),
+        mine_(shared.mine),
+        group_(warp / 4),
+        warp_(warp % 4) {}
 
   ATTN_DEVICE void run() {
     int index = mine_.next(p_, mine_.items.begin);
@@ -30,7 +34,9 @@ class Computer {
       add_sums(totals);
       if (index < mine_.items.end) copy_queries(p_.workspace.decode_items[index]);
       if (first_row() >= item.row_count) continue;
-      RowPair(p_, item, head_of(item), first_row(), group_ * kDimV / 2, totals).store(o);
+      const uint32_t sink = RowPair::read_sink(p_, item, head_of(item), first_row());
+      RowPair(p_, item, head_of(item), first_row(), group_ * kDimV / 2, totals, sink)
+          .store(o, ShuffleTransposer());
     }
   }
 
@@ -84,12 +90,8 @@ class Computer {
     visible_.find<false>(p_.problem, {}, item, first_row(), item.keys);
     visible_.start_run(run.origin);
     float scale[2];
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int q_head = query_row(p_.problem, 0, run.head, packed_row(item, first_row(), h)).head;
-      scale[h] = score_scale(p_, run.head, q_head) * kLog2e;
-    }
-    softmax_.start(scale);
+    find_score_scales(p_, item, run.head, first_row(), scale);
+    softmax_.start({scale[0] * kLog2e, scale[1] * kLog2e});
     wait_for_copies();
     fence_async_proxy();  // Before wgmma reads Q.
     sync_named(kBothGroups, 2 * kWarpgroup);
@@ -147,7 +149,7 @@ class Computer {
     float rescale[2];
     const bool raised = softmax_.weigh(s, rescale);
     Weights w;
-    pack_operands<kType>(w, s);
+    softmax_.pack_weights<kType>(w, s);
     send(w);
     if (raised) scale_rows(o, rescale);
     issue_values(w, o, group_);
@@ -230,7 +232,7 @@ class Computer {
 
   int key_ = 0;  // The first key of its next tile.
   VisibleKeys visible_;
-  Softmax softmax_;
+  Softmax<> softmax_;
 };
 
 }  // namespace attn::sm90::mla

@@ -17,8 +17,9 @@ namespace attn::sm90::mla {
 constexpr int kThreads = 3 * kWarpgroup;
 
 template <bool kAnyPages>
-ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& shared,
-                           const Assignment& mine, int stage, int part) {
+ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& shared, int stage,
+                           int part) {
+  const Assignment& mine = shared.mine;
   const int blocks = p.workspace.decode.rows / kBlockRows;
   const bool alone = blocks == 1;  // No other block reads these keys.
   uint32_t parity = 1;
@@ -26,16 +27,18 @@ ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& share
        index = mine.next(p, index + 1)) {
     const Item item = p.workspace.decode_items[index];
     const KeyRun run(p, maps, item, item.head_begin + mine.head_in_team, kKeys);
+    const int tiles = uniform(run.tiles);
     with_loader<LatentTile, 2, false, kAnyPages>(
         p, maps, item, run, {stage, 2, panels_of(stage, part)}, [&](auto loader) {
-          for (int tile = stage; tile < run.tiles; tile += 2, parity ^= 1) {
+          int turn = mine.first_row / kBlockRows;  // The blocks take turns to prefetch.
+          for (int tile = stage; tile < tiles; tile += 2, parity ^= 1) {
             loader.prepare();
             // With many rows, the time until a free part is needed is too short for a trip to
             // memory. With few, prefetching costs bandwidth, and pays only while the pipeline
             // fills.
-            const bool starting =
-                index == mine.items.begin && tile < 4 && run.tiles <= kShortRunTiles;
-            const bool my_turn = mine.first_row / kBlockRows == tile / 2 % blocks;
+            const bool starting = index == mine.items.begin && tile < 4 && tiles <= kShortRunTiles;
+            const bool my_turn = turn == 0;
+            turn = turn == 0 ? blocks - 1 : turn - 1;
             if (alone ? starting : my_turn) loader.prefetch();
             wait_for_prior_kernel();
             shared.empty[stage][part].wait(parity);
@@ -54,8 +57,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int worker = static_cast<int>(blockIdx.x) / blocks;
   const int team = worker / p.workspace.team_size;
   const Header header = *p.workspace.header;
-  const Assignment mine{p.workspace.team_items[team], worker % p.workspace.team_size,
-                        static_cast<int>(blockIdx.x) % blocks * kBlockRows};
+  const Range items = p.workspace.team_items[team];
   shared.warmer.warm(p);
   if (threadIdx.x == 0 && maps.box.value > 1) prefetch_map(maps.k);
   if (!p.can_follow(header) || team >= header.decode_teams) {
@@ -68,18 +70,22 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.empty[warp / 2][warp % 2].init(4);
     fence_async_proxy();  // Before TMA counts bytes on them.
   }
-  __syncthreads();  // Publishes the barriers.
+  if (threadIdx.x == kThreads - 1)
+    shared.mine = {items, worker % p.workspace.team_size,
+                   static_cast<int>(blockIdx.x) % blocks * kBlockRows};
+  __syncthreads();  // Publishes that and the barriers.
 
   if (warp < 4) {
     shrink_registers<56>();
-    load_part<kAnyPages>(p, maps, shared, mine, warp / 2, warp % 2);
+    load_part<kAnyPages>(p, maps, shared, warp / 2, warp % 2);
     // Not sooner, or the finish kernel's blocks would crowd onto the first SMs that come free. A
     // prefill kernel takes this to mean that the prior kernel is done.
     wait_for_prior_kernel();
     allow_next_kernel();
   } else {
     grow_registers<224>();
-    Computer<kType>(p, maps, shared, mine, warp - 4).run();
+    // Sharing `warp` with the loaders would keep it out of the uniform registers.
+    Computer<kType>(p, maps, shared, warp_id() - 4).run();
   }
 }
 

@@ -21,18 +21,6 @@ ATTN_DEVICE Range panels_of(int stage, int part) {
   return stage == part ? Range{0, kHalfPanels} : Range{kHalfPanels, kRopePanel + 1};
 }
 
-struct Shared {
-  LatentTile q;
-  LatentTile stages[2];
-  // Passes a thread's weights and peaks to the same thread of the other warpgroup.
-  uint4 weights[kKeys / 16][kWarpgroup];
-  float2 peaks[kWarpgroup];
-  float2 sums[2][kWarpgroup / 4];
-  Barrier full[2][2];  // [stage][part]
-  Barrier empty[2][2];
-  ParameterWarmer warmer;
-};
-
 // This block's share of its worker's items.
 struct Assignment {
   Range items;
@@ -44,6 +32,19 @@ struct Assignment {
     while (index < items.end && p.workspace.decode_items[index].row_count <= first_row) ++index;
     return index;
   }
+};
+
+struct Shared {
+  LatentTile q;
+  LatentTile stages[2];
+  // Passes a thread's weights and peaks to the same thread of the other warpgroup.
+  uint4 weights[kKeys / 16][kWarpgroup];
+  float2 peaks[kWarpgroup];
+  float2 sums[2][kWarpgroup / 4];
+  Barrier full[2][2];  // [stage][part]
+  Barrier empty[2][2];
+  Assignment mine;
+  ParameterWarmer warmer;
 };
 
 }  // namespace attn::sm90::mla

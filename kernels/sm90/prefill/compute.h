@@ -24,11 +24,12 @@ class Computer {
     Outputs o = {};
     if (group_ == C::kGroups - 1) pass_turn();
     if (!next_work(q)) return;
+    start_rows();
     issue_scores(s, q);
     pass_turn();
-    start_rows();
+    if (first_row_ == 0) shared_.started.arrive_as_warp();
     weigh_scores</*kPending=*/0>(s);
-    pack_operands<C::kPvType>(w, s);
+    softmax_.template pack_weights<C::kPvType>(w, s);
     for (;;) {
       const bool between_works = tiles_left_ == 0;
       if (between_works) {
@@ -43,11 +44,11 @@ class Computer {
         start_rows();
         wgmma_wait<0>();
         pin(o);
-        rows.store(o);
+        rows.store(o, transposer());
       }
       const bool raised = weigh_scores<1>(s);
       await_values(o, w);
-      pack_operands<C::kPvType>(w, s);
+      softmax_.template pack_weights<C::kPvType>(w, s);
       has_output_ = !between_works;
       if (raised && has_output_) scale_rows(o, rescale_);
     }
@@ -56,7 +57,7 @@ class Computer {
     pass_turn();
     const RowPair rows = end_rows();
     await_values(o, w);
-    rows.store(o);
+    rows.store(o, last_transposer());
   }
 
  private:
@@ -65,6 +66,20 @@ class Computer {
   using Scores = float[C::kKeys / 2];
   using Weights = uint32_t[C::kKeys / 16][4];
   using Outputs = float[C::kDimV / 2];
+
+  ATTN_DEVICE auto transposer() const {
+    if constexpr (C::kHasStoreScratch) {
+      return ScratchTransposer(shared_.store_scratch[first_row_ / 16]);
+    } else {
+      return ShuffleTransposer();
+    }
+  }
+
+  // In the group's buffer for queries. Its warps have all read theirs, as it has since had a turn.
+  ATTN_DEVICE ScratchTransposer last_transposer() const {
+    auto* const memory = reinterpret_cast<ScratchTransposer::Memory*>(shared_.q[group_]);
+    return ScratchTransposer(memory[first_row_ / 16 % 4]);
+  }
 
   ATTN_DEVICE const Work& work() const { return shared_.works[work_place_.stage]; }
 
@@ -92,12 +107,10 @@ class Computer {
     const Item& item = work().item;
     visible_.find<C::kGeneral>(p_.problem, shared_.masks, item, first_row_, item.keys);
     visible_.start_run(key_);
+    find_score_scales(p_, item, work().run.head, first_row_, score_scale_);
     float scale[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int kv_head = work().run.head;
-      const int q_head = query_row(p_.problem, 0, kv_head, packed_row(item, first_row_, h)).head;
-      score_scale_[h] = score_scale(p_, kv_head, q_head);
       if constexpr (C::kWidensK) {
         score_scale_[h] *= shared_.query_units[group_][q_place_.stage]
                                               [first_row_ % kGroupRows + lane_id() / 4 + 8 * h];
@@ -105,7 +118,12 @@ class Computer {
       scale[h] = C::kGeneral && changes_scores(p_.problem) ? kLog2e : score_scale_[h] * kLog2e;
     }
     softmax_.start(scale);
+    if constexpr (C::kReadsSinkEarly) sink_ = read_sink(work());
     if constexpr (C::kQueryInRegisters) shared_.q_ring[group_].release(q_place_);
+  }
+
+  ATTN_DEVICE uint32_t read_sink(const Work& work) const {
+    return RowPair::read_sink(p_, work.item, work.run.head, first_row_);
   }
 
   // Of the work before the present one.
@@ -113,7 +131,8 @@ class Computer {
     const int stage = (work_place_.stage + kWorkStages - 1) % kWorkStages;
     const Work& done = shared_.works[stage];
     const RowPair rows(p_, done.item, done.run.head, first_row_, 0,
-                       {softmax_.total(0), softmax_.total(1)});
+                       {softmax_.total(0), softmax_.total(1)},
+                       C::kReadsSinkEarly ? sink_ : read_sink(done));
     shared_.work_ring.empty[stage].arrive_as_warp();
     return rows;
   }
@@ -200,7 +219,8 @@ class Computer {
   int key_ = 0;  // The first key of the next tile of scores.
   bool has_output_ = false;
   VisibleKeys visible_;
-  Softmax softmax_;
+  Softmax<C::kFp8Scores> softmax_;
+  uint32_t sink_ = 0;
   float score_scale_[2];
   float rescale_[2];
 };

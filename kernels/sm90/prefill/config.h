@@ -1,8 +1,11 @@
 // The variants of the prefill kernel, and their shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/sm90/common/ring.h"
 #include "kernels/sm90/common/row_loader.h"
+#include "kernels/sm90/common/store.h"
 #include "kernels/sm90/prefill/shape.h"
 
 namespace attn::sm90::prefill {
@@ -16,19 +19,20 @@ struct Config {
   static constexpr attn_dtype kPvType = is_fp8(kKv) ? ATTN_DTYPE_F16 : kKv;
   static constexpr int kStoredBytes = dtype_bytes(kKv);
   static constexpr bool kWidensV = is_fp8(kKv);
-  static constexpr bool kWidensK = kWidensV && !is_fp8(kQk);
+  static constexpr bool kFp8Scores = is_fp8(kQk);
+  static constexpr bool kWidensK = kWidensV && !kFp8Scores;
   static constexpr bool kGeneral = kGeneralScores;
 
   static constexpr int kDimV = kDim == 192 ? 128 : kDim;
   static constexpr int kQkBytes = kDim * dtype_bytes(kQk);
   static constexpr int kGroups = groups(kDim, kWidensV);
-  static constexpr int kKeys = tile_keys(kDim, kWidensV);
+  static constexpr int kKeys = tile_keys(kDim, kWidensV, kFp8Scores);
 
   // Q in registers spares shared memory a third of the first product's reads, and frees its buffer.
-  static constexpr bool kQueryInRegisters = kQkBytes <= (kGeneral || kWidensV ? 128 : 256);
+  static constexpr bool kQueryInRegisters = !kFp8Scores && kQkBytes <= (kGeneral ? 128 : 256);
   static constexpr int kQueryStages = kQkBytes == 128 ? 2 : 1;
   static constexpr int kStages = kGroups == 3                               ? 6
-                                 : kDim == 64 || (kDim == 128 && !kWidensK) ? 3
+                                 : kDim == 64 || (kDim == 128 && !kWidensV) ? 3
                                                                             : 2;
   static constexpr int kStoredStages = kDim == 256 ? 1 : 2;
 
@@ -39,6 +43,11 @@ struct Config {
 
   // One wgmma must fit in the registers that a thread has at launch.
   static constexpr int kPvWidth = kWidensV ? lesser(kDimV, 128) : kDimV;
+
+  // At size 64 there is room to end a work faster: for its output on the way to be stored, and in a
+  // register for its sink.
+  static constexpr bool kHasStoreScratch = kDim == 64;
+  static constexpr bool kReadsSinkEarly = kDim == 64 && !kGeneral;
 
   using QueryTile = Tile<kGroupRows, kQkBytes>;
   using KTile = Tile<kKeys, kQkBytes>;
@@ -64,11 +73,14 @@ struct Shared {
                                 sizeof(typename C::StoredTile) +
                             16];
   float query_units[C::kGroups][C::kQueryStages][C::kWidensK ? kGroupRows : 1];
+  std::conditional_t<C::kHasStoreScratch, ScratchTransposer::Memory, char>
+      store_scratch[4 * C::kGroups];
 
   Work works[kWorkStages];
   MaskArrays masks;
 
   Ring<kWorkStages> work_ring;
+  Barrier started;      // The first scores have all that they need.
   Barrier work_wanted;  // The K loader is near the end of the latest work.
   Ring<C::kQueryStages> q_ring[C::kGroups];
   Ring<C::kStages> k_ring;

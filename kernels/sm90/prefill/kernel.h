@@ -22,6 +22,7 @@ ATTN_DEVICE void init_barriers(Shared<C>& shared, int warp) {
   if (warp == 2) shared.k_ring.init(C::kWidensK ? kWideningWarps<C> : 1, kComputeWarps);
   if (warp == 3) shared.v_ring.init(C::kWidensV ? kWideningWarps<C> : 1, kComputeWarps);
   if (warp == 4) shared.work_wanted.init(1);
+  if (warp == 5) shared.started.init(1);
   if (C::kWidensV && warp / 2 == 3) shared.stored_rings[warp % 2].init(1, kWideningWarps<C>);
   if (warp >= 8 && warp < 8 + C::kGroups) shared.q_ring[warp - 8].init(kLanes, 4);
   fence_async_proxy();  // Before TMA counts bytes on them.
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     feed(p, maps, header, shared, warp);
   } else {
     grow_registers<C::kComputeRegisters>();
-    Computer<C>(p, shared, warp - 4 * C::kLoaderGroups).run();
+    Computer<C>(p, shared, warp_id() - 4 * C::kLoaderGroups).run();
   }
 }
 

@@ -18,7 +18,13 @@ ATTN_DEVICE void find_work(const RunParams& p, const KvMaps& maps, const Header&
   int32_t* ticket = &p.workspace.header->prefill_ticket;
   const int32_t works = header.prefill_items * p.problem.kv_heads;
   const int32_t skipped = beside_decode ? 0 : static_cast<int32_t>(gridDim.x);
-  int32_t index = beside_decode ? atomicAdd(ticket, 1) : static_cast<int32_t>(blockIdx.x);
+  const auto draw = [&] {
+    const int32_t drawn = atomicAdd(ticket, 1);
+    // Each block's last draw finds no work.
+    if (skipped + drawn == works + static_cast<int32_t>(gridDim.x) - 1) *ticket = 0;
+    return skipped + drawn;
+  };
+  int32_t index = beside_decode ? draw() : static_cast<int32_t>(blockIdx.x);
   Place<kWorkStages> at;
   for (uint32_t parity = 0;; parity ^= 1, at.advance()) {
     shared.work_ring.wait_empty(at);
@@ -32,7 +38,7 @@ ATTN_DEVICE void find_work(const RunParams& p, const KvMaps& maps, const Header&
     shared.work_ring.full[at.stage].arrive();
     if (index >= works) return;
     shared.work_wanted.wait(parity);  // The K loader has also waited for the prior kernel.
-    index = works <= skipped ? works : skipped + atomicAdd(ticket, 1);
+    index = works <= skipped ? works : draw();
   }
 }
 
@@ -42,6 +48,7 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
                            TileType* tiles, Ring<kStages>& ring, Wait wait) {
   constexpr int kLookahead = 2;
   Place<kStages> at;
+  int loaded = 0;
   for_each_work(shared, [&](const Work& work) {
     const int count = uniform(work.run.tiles);
     with_loader<TileType, C::kStoredBytes, kIsV, C::kGeneral>(
@@ -50,6 +57,8 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
             loader.prepare();
             wait();
             if (!kIsV && left == lesser(count, kLookahead)) shared.work_wanted.arrive_as_warp();
+            // The first tile of K has the way to itself.
+            if (loaded++ == (kIsV ? 0 : 1)) shared.started.wait(0);
             ring.wait_empty(at);
             loader.load(tiles[at.stage], ring.full[at.stage]);
           }
@@ -57,7 +66,7 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
   });
 }
 
-// Where a group's rows start in one part of Q. Lane l has rows l and l + 32, and rows past the
+// Where a group's rows start in one part of Q. Four lanes share eight rows, and rows past the
 // item's end repeat its last.
 struct QuerySources {
   const char* rows[kGroupRows / kLanes];
@@ -66,7 +75,7 @@ struct QuerySources {
     const Item& item = work.item;
 #pragma unroll
     for (int i = 0; i < kGroupRows / kLanes; ++i) {
-      const int row = lesser(first + i * kLanes + lane_id(), item.row_count - 1);
+      const int row = lesser(first + lane_id() / 4 * 8 + 4 * i + lane_id() % 4, item.row_count - 1);
       const QueryRow query =
           query_row(p.problem, item.q_begin, work.run.head, item.row_begin + row);
       rows[i] = part.at(query.token, query.head);
@@ -91,18 +100,20 @@ ATTN_DEVICE void prefetch_queries(const RunParams& p, const Work& work, int byte
 // copy each panel of a row.
 template <class TileType>
 ATTN_DEVICE void copy_queries(TileType& tile, const QuerySources& sources, Range span, int end) {
-  const int offset = lane_id() % 8 * kChunk;
+  const int lane = lane_id();
+  const int offset = lane % 8 * kChunk;
+  const uint32_t targets[2] = {shared_address(&tile) + tile.offset(lane / 8, lane % 8),
+                               shared_address(&tile) + tile.offset(lane / 8 + 4, lane % 8)};
+#pragma unroll 1
+  for (int row = 0; row < kGroupRows; row += 8) {
 #pragma unroll
-  for (int i = 0; i < kGroupRows / kLanes; ++i) {
-#pragma unroll 2
-    for (int row = lane_id() / 8, pass = 0; pass < kLanes / 4; ++pass, row += 4) {
-      const char* from = from_lane(sources.rows[i], row) + (offset - span.begin);
-      const uint32_t target = shared_address(&tile) + tile.offset(i * kLanes + row, lane_id() % 8);
+    for (int i = 0; i < 2; ++i) {
+      const char* from = from_lane(sources.rows[i], row / 2 + lane / 8) + (offset - span.begin);
 #pragma unroll
       for (int panel = 0; panel < TileType::kPanels; ++panel) {
         if (!span.contains(panel * kPanelRow)) continue;
-        copy_chunk(target + panel * TileType::kPanelBytes, from + panel * kPanelRow,
-                   panel * kPanelRow + offset < end);
+        copy_chunk(targets[i] + row * kPanelRow + panel * TileType::kPanelBytes,
+                   from + panel * kPanelRow, panel * kPanelRow + offset < end);
       }
     }
   }

@@ -19,7 +19,8 @@ ATTN_HD int padded_dim(const Problem& problem) {
 // products, and a third warpgroup hides its latency.
 constexpr int groups(int dim, bool fp8_cache) { return dim == 64 && !fp8_cache ? 3 : 2; }
 
-constexpr int tile_keys(int dim, bool fp8_cache) {
+constexpr int tile_keys(int dim, bool fp8_cache, bool fp8_scores) {
+  if (fp8_scores) return 160;
   if (dim == 256) return fp8_cache ? 64 : 80;
   return groups(dim, fp8_cache) == 3 ? 80 : 128;
 }

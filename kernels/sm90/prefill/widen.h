@@ -11,13 +11,35 @@ namespace attn::sm90::prefill {
 template <class C>
 constexpr int kWideningWarps = C::kWidensK ? 2 : 4;
 
-// `warp` counts among those that serve these tiles. Neighbouring lanes take neighbouring rows,
+// Widens one chunk of every 16th row, from `row` on. Neighbouring lanes take neighbouring rows,
 // whose chunks the swizzle puts in different banks on both sides.
+template <class Stored, class Wide>
+ATTN_DEVICE void widen_chunks(const Stored& stored, Wide& wide, int row, int chunk) {
+  constexpr int kPasses = Wide::kRows / 16;
+  constexpr int kPassBytes = 16 * kPanelRow;
+  constexpr int kBatch = 4;
+  const char* const from = stored.bytes + Stored::offset(row, chunk);
+  char* const to[2] = {wide.bytes + Wide::offset(row, 2 * chunk),
+                       wide.bytes + Wide::offset(row, 2 * chunk + 1)};
+#pragma unroll
+  for (int first = 0; first < kPasses; first += kBatch) {
+    const int count = lesser(kBatch, kPasses - first);
+    uint4 codes[kBatch];
+#pragma unroll
+    for (int i = 0; i < count; ++i) codes[i] = load_as<uint4>(from + (first + i) * kPassBytes);
+#pragma unroll
+    for (int i = 0; i < 2 * count; ++i) {
+      const uint2 low = widen(i % 2 == 0 ? codes[i / 2].x : codes[i / 2].z);
+      const uint2 high = widen(i % 2 == 0 ? codes[i / 2].y : codes[i / 2].w);
+      store_as(to[i % 2] + (first + i / 2) * kPassBytes, uint4{low.x, low.y, high.x, high.y});
+    }
+  }
+}
+
+// `warp` counts among those that serve these tiles.
 template <class C>
 ATTN_DEVICE void widen_tiles(Shared<C>& shared, bool is_v, int warp) {
-  using Stored = typename C::StoredTile;
   using Wide = typename C::VTile;
-  constexpr int kThreads = kWideningWarps<C> * kLanes;
   Ring<C::kStoredStages>& stored_ring = shared.stored_rings[is_v ? 0 : 1];
   Ring<C::kStages>& wide_ring = is_v ? shared.v_ring : shared.k_ring;
   Wide* wide_tiles = is_v ? shared.v : reinterpret_cast<Wide*>(shared.k);
@@ -27,23 +49,11 @@ ATTN_DEVICE void widen_tiles(Shared<C>& shared, bool is_v, int warp) {
     for (int left = work.run.tiles; left > 0; --left) {
       stored_ring.wait_full(from);
       wide_ring.wait_empty(to);
-      const char* stored = shared.stored_tiles(is_v)[from.stage].bytes;
-      char* wide = wide_tiles[to.stage].bytes;
+      const int lane = lane_id();
 #pragma unroll 1
-      for (int row = warp * kLanes + lane_id(); row < C::kKeys; row += kThreads) {
-#pragma unroll
-        for (int first = 0; first < C::kDimV / kChunk; first += 4) {
-          uint4 codes[4];
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
-            codes[i] = load_as<uint4>(stored + Stored::offset(row, first + i));
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            const uint2 low = widen(i % 2 == 0 ? codes[i / 2].x : codes[i / 2].z);
-            const uint2 high = widen(i % 2 == 0 ? codes[i / 2].y : codes[i / 2].w);
-            store_as(wide + Wide::offset(row, 2 * first + i), uint4{low.x, low.y, high.x, high.y});
-          }
-        }
+      for (int first = 0; first < C::kDimV / kChunk; first += 2 * kWideningWarps<C>) {
+        widen_chunks(shared.stored_tiles(is_v)[from.stage], wide_tiles[to.stage], lane % 16,
+                     first + 2 * warp + lane / 16);
       }
       fence_async_proxy();  // Before wgmma reads the wide tile.
       wide_ring.publish(to);

@@ -24,6 +24,13 @@ ATTN_DEVICE void load_tiles_transposed(uint32_t (&tiles)[4], uint32_t address) {
                : "memory");
 }
 
+// The reverse of load_tiles.
+ATTN_DEVICE void store_tiles(uint32_t address, const uint32_t (&tiles)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(tiles[0]), "r"(tiles[1]), "r"(tiles[2]), "r"(tiles[3])
+               : "memory");
+}
+
 // d[16, 8] += a[16, 16] * b[16, 8]
 template <attn_dtype kType>
 ATTN_DEVICE void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -56,11 +63,20 @@ ATTN_DEVICE uint32_t pack(float first, float second) {
   return pair;
 }
 
-// Turns an accumulator into the left operands of the next product, one for every 16 columns.
-template <attn_dtype kType, int kValues>
-ATTN_DEVICE void pack_operands(uint32_t (&a)[kValues / 8][4], const float (&d)[kValues]) {
-#pragma unroll
-  for (int i = 0; i < kValues / 2; ++i) a[i / 4][i % 4] = pack<kType>(d[2 * i], d[2 * i + 1]);
+// For pairs of fp16.
+ATTN_DEVICE uint32_t add_halves(uint32_t a, uint32_t b) {
+  uint32_t sums;
+  asm("add.f16x2 %0, %1, %2;" : "=r"(sums) : "r"(a), "r"(b));
+  return sums;
+}
+
+ATTN_DEVICE float sum_of_halves(uint32_t pair) {
+  float low;
+  float high;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+  return low + high;
 }
 
 // Four e4m3 values as two pairs of fp16, exactly.

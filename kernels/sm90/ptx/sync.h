@@ -65,6 +65,12 @@ class Barrier {
                  : "memory");
   }
 
+  ATTN_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
   // Returns when the phase of this parity has ended.
   ATTN_DEVICE void wait(uint32_t parity) {
 #ifndef NDEBUG
@@ -107,6 +113,19 @@ ATTN_DEVICE void arrive_named(int number, int threads) {
 // Orders ordinary accesses to shared memory before later ones by wgmma or TMA.
 ATTN_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Keeps the compiler from moving accesses to these registers across this point.
+template <int kValues>
+ATTN_DEVICE void pin(float (&values)[kValues]) {
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int kSteps>
+ATTN_DEVICE void pin(uint32_t (&operands)[kSteps][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
 }
 
 // A whole warpgroup gives registers back to its block, or takes those that others gave.

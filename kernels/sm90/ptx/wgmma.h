@@ -56,19 +56,6 @@ ATTN_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving accesses to these registers across this point.
-template <int kValues>
-ATTN_DEVICE void pin(float (&values)[kValues]) {
-#pragma unroll
-  for (int i = 0; i < kValues; ++i) asm volatile("" : "+f"(values[i])::"memory");
-}
-
-template <int kSteps>
-ATTN_DEVICE void pin(uint32_t (&operands)[kSteps][4]) {
-#pragma unroll
-  for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
-}
-
 // For each width N there are two functions, with A in registers or in shared memory:
 //   wgmma<kType, kRowsAreK>(d, a, b, accumulate):  d[64, N] (+)= a[64, 32 bytes] * b
 // B's rows in its tile are N, or with kRowsAreK (16-bit types only) the summed dimension. Inline
@@ -82,15 +69,16 @@ ATTN_DEVICE void pin(uint32_t (&operands)[kSteps][4]) {
 #define ATTN_D32 ATTN_D16, ATTN_D8(16), ATTN_D8(24)
 #define ATTN_D40 ATTN_D32, ATTN_D8(32)
 #define ATTN_D64 ATTN_D40, ATTN_D8(40), ATTN_D8(48), ATTN_D8(56)
-#define ATTN_D128 ATTN_D64, ATTN_D8(64), ATTN_D8(72), ATTN_D8(80), ATTN_D8(88), ATTN_D8(96), \
-  ATTN_D8(104), ATTN_D8(112), ATTN_D8(120)
+#define ATTN_D80 ATTN_D64, ATTN_D8(64), ATTN_D8(72)
+#define ATTN_D128 ATTN_D80, ATTN_D8(80), ATTN_D8(88), ATTN_D8(96), ATTN_D8(104), ATTN_D8(112), \
+  ATTN_D8(120)
 #define ATTN_NAMES16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define ATTN_NAMES32 ATTN_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define ATTN_NAMES40 ATTN_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define ATTN_NAMES64 ATTN_NAMES40 \
   ",%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define ATTN_NAMES128 ATTN_NAMES64 ",%64,%65,%66,%67,%68,%69,%70,%71" \
-  ",%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87" \
+#define ATTN_NAMES80 ATTN_NAMES64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define ATTN_NAMES128 ATTN_NAMES80 ",%80,%81,%82,%83,%84,%85,%86,%87" \
   ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103" \
   ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119" \
   ",%120,%121,%122,%123,%124,%125,%126,%127"
@@ -125,6 +113,7 @@ ATTN_DEVICE void pin(uint32_t (&operands)[kSteps][4]) {
 ATTN_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 ATTN_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 ATTN_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+ATTN_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 ATTN_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
