@@ -68,12 +68,14 @@ class DecodePartition {
   template <class Block>
   ATTN_HD void write_items(const Block& block, Tally& tally) const {
     for (int32_t index = block.thread(); index < units_; index += block.threads()) {
+      if (!block.stores(index) && !block.leads()) continue;
       const Unit unit = find_unit(index);
-      write_piece(unit, unit.first_team);
-      if (unit.splits.count == 0 || unit.split > 0) continue;
+      if (block.stores(index)) write_piece(unit, unit.first_team);
+      if (!block.leads() || unit.splits.count == 0 || unit.split > 0) continue;
       const Merge merge = merge_of(unit);
       *add_merges(block, p_.workspace, tally, merge, 1) = merge;
     }
+    if (!block.leads()) return;
     // From the other end of the block, so that small batches do both loops at once.
     for (int32_t t = block.threads() - 1 - block.thread(); t < teams_; t += block.threads()) {
       start_team(t);

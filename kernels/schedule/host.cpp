@@ -10,7 +10,10 @@ namespace {
 struct OneThread {
   static int32_t thread() { return 0; }
   static int32_t threads() { return 1; }
+  static bool leads() { return true; }
+  static bool stores(int32_t /*item*/) { return true; }
   static void sync() {}
+  static void publish() {}
   static int32_t add(int32_t* x, int32_t n) { return std::exchange(*x, *x + n); }
   static void min(int32_t* x, int32_t n) { *x = lesser(*x, n); }
   static void max(int32_t* x, int32_t n) { *x = greater(*x, n); }

@@ -3,8 +3,13 @@
 // The schedule is written for a Block of cooperating threads: a GPU block, or one host thread.
 //   block.thread(), block.threads(), block.sync()
 //   block.add(&x, n), block.min(&x, n), block.max(&x, n)   atomic; add returns the old value
+//   block.publish()   after a sync, makes what the block has stored visible to the next kernel
 //   block.scan(n, weigh, place)   for each i below n calls weigh(i), and then place(i, before) with
 //                                 the Sums of all lower i; syncs, and returns the total
+//
+// One SM is slow to store many items, so several blocks may work out the same schedule.
+//   block.stores(i)   whether this one stores item i
+//   block.leads()     whether it stores all else
 #pragma once
 
 #include "kernels/common/fault.h"

@@ -53,8 +53,10 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledge
   // Unsound offsets may overlap, and then no capacity bounds the work.
   const bool bad_end = token_end < 0 || token_end > p.problem.max_tokens;
   if (tally.unsound_offsets != 0 || bad_end) {
-    if (writes_header) *ws.header = header;
-    if (writes_header && bad_end) report_fault(p.status, ATTN_FAULT_OFFSETS, 0);
+    if (!writes_header || !block.leads()) return;
+    *ws.header = header;
+    if (bad_end) report_fault(p.status, ATTN_FAULT_OFFSETS, 0);
+    block.publish();
     return;
   }
   if (!p.problem.paged && !p.kv_offsets) pack_keys(block, p, ledger);
@@ -81,7 +83,8 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledge
   header.merges = tally.merges;
   header.merge_rows = tally.merge_rows;
   header.merge_splits = tally.merge_splits;
-  *ws.header = header;
+  if (block.leads()) *ws.header = header;
+  block.publish();
 }
 
 }  // namespace attn

@@ -23,8 +23,8 @@ class PrefillPartition {
           if (!entry.is_prefill) return Sums{};
           entry.tiles = p_.workspace.prefill_cuts.rows.ceiling(entry.whole.row_count);
           const int32_t middle = tile_keys(entry, (entry.tiles - 1) / 2).size();
-          entry.longest = greater(greater(tile_keys(entry, 0).size(), middle),
-                                  tile_keys(entry, entry.tiles - 1).size());
+          entry.longest = greater(middle, greater(tile_keys(entry, 0).size(),
+                                                  tile_keys(entry, entry.tiles - 1).size()));
           block.max(&tally.longest_prefill, entry.longest);
           const int32_t mean = middle + kPrefillWorkCharge;
           return Sums{int64_t{entry.tiles} * mean, entry.tiles, 1};
@@ -58,6 +58,7 @@ class PrefillPartition {
             entry.first_item = before.first;
           });
       items_ = items;
+      has_splits_ = split_works > 0;
       if (rows <= room && split_works <= kPrefillSplitRounds * ws.prefill.workers) return items_;
     }
   }
@@ -79,6 +80,8 @@ class PrefillPartition {
   ATTN_HD void write_items(const Block& block, Tally& tally) const {
     const Workspace& ws = p_.workspace;
     for (int32_t index = thread_from_middle(block); index < items_; index += block.threads()) {
+      const bool may_merge = has_splits_ && block.leads();
+      if (!block.stores(index) && !may_merge) continue;
       const int32_t e =
           order_[count_while(count_,
                              [&](int32_t i) { return ledger_[order_[i]].first_item <= index; }) -
@@ -96,8 +99,8 @@ class PrefillPartition {
         item.partial = entry.partial + split * p_.problem.kv_heads * rows + item.row_begin;
         item.partial_head_stride = rows;
       }
-      ws.prefill_items[index] = item;
-      if (entry.splits == 1 || split > 0 || e >= p_.num_requests) continue;
+      if (block.stores(index)) ws.prefill_items[index] = item;
+      if (!may_merge || entry.splits == 1 || split > 0 || e >= p_.num_requests) continue;
       const Splits own{item.partial, entry.splits, p_.problem.kv_heads * rows, 0};
       Merge merge{item.q_begin, item.row_begin, item.row_count, 0, 1, {}, own, {}};
       Merge* merges = add_merges(block, ws, tally, merge, p_.problem.kv_heads);
@@ -130,6 +133,7 @@ class PrefillPartition {
     for (int32_t i = block.thread(); i < count_; i += block.threads()) {
       Entry& entry = ledger_[order_[i]];
       int32_t rank = 0;
+      ATTN_UNROLL_8
       for (int32_t j = 0; j < count_; ++j) {
         const int32_t other = ledger_[order_[j]].longest;
         rank += other > entry.longest || (other == entry.longest && j < i) ? 1 : 0;
@@ -183,6 +187,7 @@ class PrefillPartition {
   int32_t* order_;
   int32_t count_ = 0;  // Entries with prefill work.
   int32_t items_ = 0;
+  bool has_splits_ = false;
   int32_t longest_ = 0;
   float keys_ = 0;  // Over all works.
   float works_ = 0;

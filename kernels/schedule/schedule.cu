@@ -1,4 +1,4 @@
-// The schedule kernel: one block, bound by the latency of instructions that each run once. So
+// The schedule kernel: bound by the latency of instructions that each run once. So
 // batches without rare features have an instance of their own, with far fewer of them.
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/lanes.h"
@@ -20,12 +20,21 @@ constexpr int kThreads = 512;
 constexpr int kSharedEntries = 320;
 #endif
 
+constexpr int kPlainBlocks = 8;  // A power of two.
+
 struct GpuBlock {
   Sums* warp_sums;
 
   ATTN_DEVICE static int32_t thread() { return static_cast<int32_t>(threadIdx.x); }
   ATTN_DEVICE static int32_t threads() { return kThreads; }
+  ATTN_DEVICE static bool leads() { return blockIdx.x == 0; }
+  // Counted from the last block, since the first has other work.
+  ATTN_DEVICE static bool stores(int32_t item) {
+    return (~(item / kLanes) & (gridDim.x - 1)) == blockIdx.x;
+  }
   ATTN_DEVICE static void sync() { __syncthreads(); }
+  // The next kernel reads the schedule before it waits for this one.
+  ATTN_DEVICE static void publish() { __threadfence(); }
   ATTN_DEVICE static int32_t add(int32_t* x, int32_t n) { return atomicAdd(x, n); }
   ATTN_DEVICE static void min(int32_t* x, int32_t n) { atomicMin(x, n); }
   ATTN_DEVICE static void max(int32_t* x, int32_t n) { atomicMax(x, n); }
@@ -107,7 +116,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     partition(block, p, fits ? ledger : p.workspace.ledger,
               fits ? order : p.workspace.prefill_order, tally);
   }
-  __threadfence();  // The next kernel reads the schedule before it waits for this one.
 }
 
 }  // namespace
@@ -119,8 +127,10 @@ void load_schedule_kernels() {
 }
 
 void launch_schedule(const ScheduleParams& params, void* stream) {
-  gpu::launch_dependent(is_plain(params) ? schedule_kernel<true> : schedule_kernel<false>, 1,
-                        kThreads, 0, stream, params);
+  const bool plain = is_plain(params);
+  // The others may keep scratch in the workspace, which blocks cannot share.
+  gpu::launch_dependent(plain ? schedule_kernel<true> : schedule_kernel<false>,
+                        plain ? kPlainBlocks : 1, kThreads, 0, stream, params);
 }
 
 }  // namespace attn
