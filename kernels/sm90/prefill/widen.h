@@ -45,11 +45,11 @@ ATTN_DEVICE void widen_tiles(Shared<C>& shared, bool is_v, int warp) {
   Wide* wide_tiles = is_v ? shared.v : reinterpret_cast<Wide*>(shared.k);
   Place<C::kStoredStages> from;
   Place<C::kStages> to;
+  const int lane = lane_id();
   for_each_work(shared, [&](const Work& work) {
     for (int left = work.run.tiles; left > 0; --left) {
       stored_ring.wait_full(from);
       wide_ring.wait_empty(to);
-      const int lane = lane_id();
 #pragma unroll 1
       for (int first = 0; first < C::kDimV / kChunk; first += 2 * kWideningWarps<C>) {
         widen_chunks(shared.stored_tiles(is_v)[from.stage], wide_tiles[to.stage], lane % 16,
