@@ -34,12 +34,9 @@ ATTN_DEVICE void load_part(const RunParams& p, const KvMaps& maps, Shared& share
           for (int tile = stage; tile < tiles; tile += 2, parity ^= 1) {
             loader.prepare();
             // With many rows, the time until a free part is needed is too short for a trip to
-            // memory. With few, prefetching costs bandwidth, and pays only while the pipeline
-            // fills.
-            const bool starting = index == mine.items.begin && tile < 4 && tiles <= kShortRunTiles;
-            const bool my_turn = turn == 0;
+            // memory. With few, prefetching only costs bandwidth.
+            if (!alone && turn == 0) loader.prefetch();
             turn = turn == 0 ? blocks - 1 : turn - 1;
-            if (alone ? starting : my_turn) loader.prefetch();
             wait_for_prior_kernel();
             shared.empty[stage][part].wait(parity);
             loader.load(shared.stages[stage], shared.full[stage][part], alone);

@@ -184,7 +184,6 @@ class Computer {
   ATTN_DEVICE bool weigh_scores(Scores& s) {
     wgmma_wait<kPending>();
     pin(s);
-    shared_.k_ring.release(k_place_);
     --tiles_left_;
     if (!C::kQueryInRegisters && tiles_left_ == 0) shared_.q_ring[group_].release(q_place_);
     if constexpr (C::kGeneral) {
@@ -195,6 +194,7 @@ class Computer {
     }
     key_ += C::kKeys;
     const bool raised = softmax_.weigh(s, rescale_);
+    shared_.k_ring.release(k_place_);
     pin(s);
     return raised;
   }
