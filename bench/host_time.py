@@ -34,7 +34,7 @@ def measure(backend: libattn.Backend, name: str) -> list[float]:
     module: Any = importlib.import_module(name)
     on_gpu = backend.device_type != "cpu"
     place = {"device": "cuda"} if on_gpu and name == "torch" else {}
-    tokens = 8 if on_gpu else 0
+    tokens = 16 if on_gpu else 0  # With fewer, a mixed plan could leave out a launch.
 
     def tensor(values: Any) -> Any:
         return module.asarray(values, **place)
@@ -46,7 +46,7 @@ def measure(backend: libattn.Backend, name: str) -> list[float]:
     lengths = tensor(np.minimum(np.arange(9), tokens)), tensor(np.full(8, 100))
     desc: dict[str, Any] = {"q_heads": 32, "kv_heads": 8, "dim_qk": 128, "q_dtype": "f16"}
     desc |= {"page_size": 16, "causal": True, "max_requests": 8, "max_kv_len": 131072}
-    decode = libattn.Plan(backend, **desc, max_tokens=8, max_query_len=1)
+    decode = libattn.Plan(backend, **desc, max_tokens=16, max_query_len=1)
     mixed = libattn.Plan(backend, **desc, max_tokens=2048)
     workspace = tensor(np.empty(decode.workspace_size, np.uint8))
     decode_step, mixed_step = decode.schedule(*lengths), mixed.schedule(*lengths)

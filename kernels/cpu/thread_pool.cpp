@@ -36,7 +36,7 @@ uint32_t await_change(const std::atomic<uint32_t>& value, uint32_t old) {
 // sleep.
 class ThreadPool::State {
  public:
-  explicit State(int32_t threads) {
+  explicit State(int32_t threads) : claims_(threads) {
     scratch_.reserve(threads);
     for (int32_t i = 0; i < threads; ++i) {
       scratch_.emplace_back(operator new(kScratchBytes, kScratchAlignment));
@@ -59,12 +59,12 @@ class ThreadPool::State {
   bool forked() const { return getpid() != process_; }
 
   void run(int64_t count, const void* context, Function function) {
-    Job job{count, context, function};
     const std::scoped_lock turn(turn_);
-    if (count == 1 || helpers_.empty() || forked()) return job.work(scratch_[0].get());
+    Job job{count, context, function, ++jobs_, threads()};
+    if (count == 1 || helpers_.empty() || forked()) return work(job, 0);
     job_ = &job;
     post();
-    job.work(scratch_[0].get());
+    work(job, 0);
     job_ = nullptr;
     for (uint32_t working = working_; working > 0;) working = await_change(working_, working);
   }
@@ -74,12 +74,29 @@ class ThreadPool::State {
     int64_t count;
     const void* context;
     Function function;
-    std::atomic<int64_t> next = 0;
-
-    void work(void* scratch) {
-      for (int64_t index = next++; index < count; index = next++) function(context, index, scratch);
-    }
+    uint64_t number;
+    std::atomic<int64_t> next;  // Past those that have claims.
   };
+
+  // The last job in which one of the first tasks was taken.
+  struct alignas(64) Claim {
+    std::atomic<uint64_t> job = 0;
+  };
+
+  // A thread starts with the task of its own number, whose data it may still have in its cache.
+  void work(Job& job, int32_t thread) {
+    if (thread >= job.count) return;
+    const auto run_task = [&](int64_t index) {
+      job.function(job.context, index, scratch_[thread].get());
+    };
+    const auto claim = [&](int32_t index) {
+      std::atomic<uint64_t>& last = claims_[index].job;
+      if (last != job.number && last.exchange(job.number) != job.number) run_task(index);
+    };
+    claim(thread);
+    for (int64_t index = job.next++; index < job.count; index = job.next++) run_task(index);
+    for (int32_t index = 0; index < std::min<int64_t>(threads(), job.count); ++index) claim(index);
+  }
 
   void post() {
     ++posts_;
@@ -89,7 +106,7 @@ class ThreadPool::State {
   void help(int32_t thread) {
     for (uint32_t seen = await_change(posts_, 0); !stopping_; seen = await_change(posts_, seen)) {
       ++working_;  // Before it looks for the job, so that the caller sees it or it sees no job.
-      if (Job* job = job_) job->work(scratch_[thread].get());
+      if (Job* job = job_) work(*job, thread);
       if (--working_ == 0) working_.notify_one();
     }
   }
@@ -103,7 +120,9 @@ class ThreadPool::State {
   const pid_t process_ = getpid();
   std::vector<std::unique_ptr<void, FreeScratch>> scratch_;
   std::vector<std::thread> helpers_;
+  std::vector<Claim> claims_;
   std::mutex turn_;  // Held for a whole job.
+  uint64_t jobs_ = 0;
 
   std::atomic<Job*> job_ = nullptr;
   std::atomic<bool> stopping_ = false;

@@ -25,9 +25,9 @@ class ThreadPool {
 
   int32_t threads() const;
 
-  // Calls task(index, scratch) for each index below `count`, starting them in order, and returns
-  // when all are done. `scratch` is kScratchBytes, aligned to 64, that no other running task has. A
-  // task must not throw or use the pool.
+  // Calls task(index, scratch) for each index below `count`, starting them about in order, and
+  // returns when all are done. `scratch` is kScratchBytes, aligned to 64, that no other running
+  // task has. A task must not throw or use the pool.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
     run(count, &task, [](const void* context, int64_t index, void* scratch) {

@@ -1,5 +1,6 @@
 #include "src/core/plan.h"
 
+#include "kernels/schedule/rules.h"
 #include "src/core/buffers.h"
 #include "src/core/plan_desc.h"
 #include "src/core/require.h"
@@ -17,6 +18,12 @@ const KernelCode* code_of(const Judgement* chosen) {
 
 const char* name_of(const Judgement* chosen) {
   return chosen != nullptr ? chosen->kernel->name : nullptr;
+}
+
+// Without a shared prefix, a call with no more tokens than one decode request has no prefill work.
+bool may_prefill(const RunParams& params) {
+  const int32_t decode_tokens = decode_query_limit(params.problem, params.workspace);
+  return params.num_tokens > (params.problem.shared_prefixes ? 0 : decode_tokens);
 }
 
 }  // namespace
@@ -61,8 +68,8 @@ void Plan::run(const Cache* cache, const attn_run_args& args, void* stream) cons
   const RunParams params = checked(cache, args);
   // With no rows, all that is left to do is to report a schedule that has some.
   const bool has_rows = params.num_tokens > 0;
-  backend_->executor().run(has_rows ? decode_ : nullptr, has_rows ? prefill_ : nullptr, params,
-                           stream);
+  backend_->executor().run(has_rows ? decode_ : nullptr, may_prefill(params) ? prefill_ : nullptr,
+                           params, stream);
 }
 
 RunParams Plan::checked(const Cache* cache, const attn_run_args& args) const {

@@ -70,10 +70,9 @@ class TileLoader {
     const bool by_rows = needed && (keys.begin < item_.stored.begin || keys.end > item_.stored.end);
     const Slot last = checked_slot(p_, run_.table, keys.end - 1, page_);
     row_boxes_ = __ballot_sync(kAllLanes, by_rows || (needed && !last.valid()));
-    box_ = needed && last.valid() ? Slot{last.page, last.token + 1 - maps_.box.value}
-                                  : Slot{0, p_.kv.page_tokens};
     // A dimension with a stride of 0 has length 1 in the map.
-    if (source().page_stride == 0) box_.page = 0;
+    const int page = source().page_stride == 0 ? 0 : last.page;
+    box_ = needed && last.valid() ? Slot{page, last.token + 1 - maps_.box.value} : Slot{-1, 0};
     page_ = look_up(key_ + kLanes * maps_.box.value / TileType::kRows * step_);
   }
 
@@ -114,6 +113,7 @@ class TileLoader {
  private:
   // A tile has many pages of this size, so their loop is unrolled.
   static constexpr int kUsualPage = 16;
+  static constexpr bool kFitsOneBox = (TileType::kRows & (TileType::kRows - 1)) == 0;
 
   ATTN_DEVICE const Pages& source() const { return kIsV ? p_.kv.v : p_.kv.k; }
   ATTN_DEVICE int row_bytes() const {
@@ -154,21 +154,26 @@ class TileLoader {
   template <class First, class Use>
   ATTN_DEVICE void for_each_box(First first, Use use) const {
     if (maps_.box.value == kUsualPage && !has_rope()) {
-      for_boxes_of<kUsualPage>(first, use);
-    } else if (maps_.box.value == TileType::kRows && !has_rope()) {
-      for_boxes_of<TileType::kRows>(first, use);
+      if (p_.kv.page_tokens == kUsualPage && p_.problem.paged) {
+        for_boxes_of<kUsualPage, /*kWholePages=*/true>(first, use);
+      } else {
+        for_boxes_of<kUsualPage, false>(first, use);
+      }
+    } else if (kFitsOneBox && maps_.box.value == TileType::kRows && !has_rope()) {
+      for_boxes_of<TileType::kRows, false>(first, use);
     } else {
       if (elect_one()) first();
       for_any_boxes(use);
     }
   }
 
-  template <int kBox, class First, class Use>
+  template <int kBox, bool kWholePages, class First, class Use>
   ATTN_DEVICE void for_boxes_of(First first, Use use) const {
     const int head = uniform(head_in(source()));
     Slot slots[TileType::kRows / kBox];
 #pragma unroll
-    for (int b = 0; b < TileType::kRows / kBox; ++b) slots[b] = box_slot(b);
+    for (int b = 0; b < TileType::kRows / kBox; ++b)
+      slots[b] = kWholePages ? Slot{from_lane(box_.page, lane_ + b), 0} : box_slot(b);
     if (!elect_one()) return;
     first();
 #pragma unroll 1

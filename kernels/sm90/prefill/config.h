@@ -39,14 +39,15 @@ struct Config {
   static constexpr int kLoaderGroups = kWidensV ? 2 : 1;
   static constexpr int kThreads = (kLoaderGroups + kGroups) * kWarpgroup;
   static constexpr int kLoaderRegisters = kGroups == 3 ? 56 : 40;
-  static constexpr int kComputeRegisters = kGroups == 3 ? 152 : kWidensV ? 216 : 232;
+  static constexpr int kWidenerRegisters = 24;
+  static constexpr int kComputeRegisters = kGroups == 3 ? 152 : kWidensV ? 224 : 232;
 
   // One wgmma must fit in the registers that a thread has at launch.
   static constexpr int kPvWidth = kWidensV ? lesser(kDimV, 128) : kDimV;
 
-  // At size 64 there is room to end a work faster: for its output on the way to be stored, and in a
-  // register for its sink.
-  static constexpr bool kHasStoreScratch = kDim == 64;
+  // Where there is room, a work ends faster: in shared memory for its output on the way to be
+  // stored, and in a register for its sink.
+  static constexpr bool kHasStoreScratch = kDim == 64 || kFp8Scores;
   static constexpr bool kReadsSinkEarly = kDim == 64 && !kGeneral;
 
   using QueryTile = Tile<kGroupRows, kQkBytes>;

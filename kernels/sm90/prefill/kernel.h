@@ -51,15 +51,13 @@ ATTN_DEVICE void feed(const RunParams& p, const KvMaps& maps, const Header& head
     } else {
       load_keys<C, false>(p, maps, shared, shared.k, shared.k_ring, wait);
     }
-  } else if (warp == 3) {
+  } else {
     if (maps.box.value > 1) prefetch_map(maps.v);
     if constexpr (C::kWidensV) {
       load_keys<C, true>(p, maps, shared, shared.stored_tiles(true), shared.stored_rings[0], wait);
     } else {
       load_keys<C, true>(p, maps, shared, shared.v, shared.v_ring, wait);
     }
-  } else if constexpr (C::kWidensV) {
-    widen_tiles(shared, warp - 4 < kWideningWarps<C>, warp % kWideningWarps<C>);
   }
 }
 
@@ -81,9 +79,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   __syncthreads();  // Publishes the barriers and the masks.
 
   // The computing warps touch the caller's memory only after Q has come, so after the wait.
-  if (warp < 4 * C::kLoaderGroups) {
+  if (warp < 4) {
     shrink_registers<C::kLoaderRegisters>();
     feed(p, maps, header, shared, warp);
+  } else if (C::kWidensV && warp < 8) {
+    if constexpr (C::kWidensV) {
+      shrink_registers<C::kWidenerRegisters>();
+      widen_tiles(shared, warp - 4 < kWideningWarps<C>, warp % kWideningWarps<C>);
+    }
   } else {
     grow_registers<C::kComputeRegisters>();
     Computer<C>(p, shared, warp_id() - 4 * C::kLoaderGroups).run();

@@ -55,10 +55,13 @@ ATTN_DEVICE void load_keys(const RunParams& p, const KvMaps& maps, Shared<C>& sh
         p, maps, work.item, work.run, {}, [&](auto loader) {
           for (int left = count; left > 0; --left, at.advance()) {
             loader.prepare();
-            wait();
+            if (loaded < 2) {
+              wait();
+              // The first tile of K has the way to itself.
+              if (kIsV || loaded == 1) shared.started.wait(0);
+              ++loaded;
+            }
             if (!kIsV && left == lesser(count, kLookahead)) shared.work_wanted.arrive_as_warp();
-            // The first tile of K has the way to itself.
-            if (loaded++ == (kIsV ? 0 : 1)) shared.started.wait(0);
             ring.wait_empty(at);
             loader.load(tiles[at.stage], ring.full[at.stage]);
           }

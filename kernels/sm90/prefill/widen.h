@@ -17,7 +17,7 @@ template <class Stored, class Wide>
 ATTN_DEVICE void widen_chunks(const Stored& stored, Wide& wide, int row, int chunk) {
   constexpr int kPasses = Wide::kRows / 16;
   constexpr int kPassBytes = 16 * kPanelRow;
-  constexpr int kBatch = 4;
+  constexpr int kBatch = 2;
   const char* const from = stored.bytes + Stored::offset(row, chunk);
   char* const to[2] = {wide.bytes + Wide::offset(row, 2 * chunk),
                        wide.bytes + Wide::offset(row, 2 * chunk + 1)};

@@ -7,6 +7,18 @@
 #include <mutex>
 
 namespace attn::cuda {
+namespace {
+
+// Code built for an older architecture has none, even when a newer card runs it.
+bool has_dependency_wait(int device) {
+  thread_local int known_device = -1;
+  thread_local bool answer = false;
+  if (device != known_device) answer = cuda_code_for(compute_capability(device)) >= 90;
+  known_device = device;
+  return answer;
+}
+
+}  // namespace
 
 void check(cudaError_t result, const char* what) {
   if (result == cudaSuccess) return;
@@ -50,8 +62,7 @@ void detail::load(const void* kernel, size_t smem_bytes) {
 
 void detail::launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes, void* stream,
                     bool dependent, void** args) {
-  // Code built for an older architecture has no dependency wait, even when a newer card runs it.
-  dependent = dependent && cuda_code_for(compute_capability(current_device())) >= 90;
+  dependent = dependent && has_dependency_wait(current_device());
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
