@@ -72,7 +72,8 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledge
     const bool side_by_side = decode.nanoseconds() > 0 && prefill.nanoseconds() > 0;
     const int32_t taken = side_by_side ? teams * ws.team_size : 0;
     header.prefill_items = prefill.place(block, greater(ws.prefill.workers - taken, 1));
-    if (writes_header) header.section_heads = prefill.section_heads();
+    // Decode's stream leaves little of L2.
+    if (writes_header) header.section_heads = side_by_side ? 1 : prefill.section_heads();
     prefill.write_items(block, tally);
   }
   decode.write_items(block, tally);

@@ -33,6 +33,26 @@ ATTN_TEST(same_inputs_give_the_same_bits) {
   }
 }
 
+// Prefill has less work than workers, or more, and runs alone or beside decode.
+ATTN_TEST(one_schedule_serves_many_runs) {
+  for (const int32_t prompts : {1, 150}) {
+    for (const int32_t decodes : {0, 1}) {
+      Case c{.requests = std::vector<Request>(prompts, {20, 30})};
+      c.requests.push_back({decodes, 700});
+      variant(text("%d prompts and %d decodes", prompts, decodes), [&] {
+        Layer layer(target, c);
+        layer.step();
+        for (int repeat = 0; repeat < 2; ++repeat) {
+          layer.poison_outputs();
+          target.finish([&] { require(layer.run(target.stream())); });
+          layer.download_outputs();
+          expect_right(layer, {.effort = 0.25});
+        }
+      });
+    }
+  }
+}
+
 // Each request runs alone in a plan that just fits it, and then among others in a roomy one, at
 // another place, in other pages and with prefix hints.
 void expect_invariant(Target& target, Case c, std::vector<Request> requests) {

@@ -51,6 +51,17 @@ ATTN_TEST(stride_of_zero_broadcasts) {
   });
 }
 
+// The shortest of these are too short for the prefill kernel, which is then not launched.
+ATTN_TEST(plan_for_long_queries_serves_calls_of_a_few_tokens) {
+  for (const int32_t tokens : {1, 7, 8, 9, 16, 17}) {
+    Case c{.requests = {{tokens, 300}}};
+    c.plan.q_heads = 8;
+    c.plan.kv_heads = 2;
+    c.plan.max_tokens = c.plan.max_query_len = 512;
+    expect_right(target, c);
+  }
+}
+
 ATTN_TEST(padding_rows_are_cleared_unless_kept) {
   for (const bool keep : {false, true}) {
     const Case c{.layout = {.rows_before = 2, .rows_after = 3, .keep_padding = keep},

@@ -87,8 +87,9 @@ Instance instance() {
                 "A block of the finish kernel must fit beside it.");
   return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
-            cuda::launch_dependent(kernel<C>, dim3(p.workspace.team_size, p.workspace.teams),
-                                   C::kThreads, sizeof(Shared<C>), stream, p);
+            // Pairs share nothing, but start sooner and keep pace. Larger clusters leave SMs idle.
+            cuda::launch_in_pairs(kernel<C>, dim3(p.workspace.team_size, p.workspace.teams),
+                                  C::kThreads, sizeof(Shared<C>), stream, p);
           }};
 }
 

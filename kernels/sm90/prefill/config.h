@@ -45,9 +45,9 @@ struct Config {
   // One wgmma must fit in the registers that a thread has at launch.
   static constexpr int kPvWidth = kWidensV ? lesser(kDimV, 128) : kDimV;
 
-  // Where there is room, a work ends faster: in shared memory for its output on the way to be
+  // At size 64 there is room to end a work faster: in shared memory for its output on the way to be
   // stored, and in a register for its sink.
-  static constexpr bool kHasStoreScratch = kDim == 64 || kFp8Scores;
+  static constexpr bool kHasStoreScratch = kDim == 64;
   static constexpr bool kReadsSinkEarly = kDim == 64 && !kGeneral;
 
   using QueryTile = Tile<kGroupRows, kQkBytes>;

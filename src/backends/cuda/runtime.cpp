@@ -61,17 +61,23 @@ void detail::load(const void* kernel, size_t smem_bytes) {
 }
 
 void detail::launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes, void* stream,
-                    bool dependent, void** args) {
-  dependent = dependent && has_dependency_wait(current_device());
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+                    Start start, void** args) {
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (start != Start::kInOrder && has_dependency_wait(current_device())) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (start == Start::kDependentInPairs) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {2, 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = grid,
                                   .blockDim = block,
                                   .dynamicSmemBytes = smem_bytes,
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = dependent ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
 }
 

@@ -19,8 +19,9 @@ int compute_capability(int device);  // 90 for sm_90.
 namespace detail {
 
 void load(const void* kernel, size_t smem_bytes);
-void launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes, void* stream,
-            bool dependent, void** args);
+enum class Start { kInOrder, kDependent, kDependentInPairs };
+void launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes, void* stream, Start start,
+            void** args);
 
 // Keeps an argument from deducing its type, so that it converts to the kernel's parameter.
 template <class T>
@@ -46,8 +47,8 @@ template <class... Params>
 void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t smem_bytes, void* stream,
             const typename detail::Exactly<Params>::Type&... args) {
   std::array<void*, sizeof...(Params)> pointers{detail::address(args)...};
-  detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream, false,
-                 pointers.data());
+  detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream,
+                 detail::Start::kInOrder, pointers.data());
 }
 
 // Where the device runs code built for sm_90 or later, the kernel may start before the previous one
@@ -56,7 +57,18 @@ template <class... Params>
 void launch_dependent(void (*kernel)(Params...), dim3 grid, dim3 block, size_t smem_bytes,
                       void* stream, const typename detail::Exactly<Params>::Type&... args) {
   std::array<void*, sizeof...(Params)> pointers{detail::address(args)...};
-  detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream, true,
+  detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream,
+                 detail::Start::kDependent, pointers.data());
+}
+
+// launch_dependent for sm_90 code. Where the grid's width is even, neighbouring blocks form
+// clusters.
+template <class... Params>
+void launch_in_pairs(void (*kernel)(Params...), dim3 grid, dim3 block, size_t smem_bytes,
+                     void* stream, const typename detail::Exactly<Params>::Type&... args) {
+  std::array<void*, sizeof...(Params)> pointers{detail::address(args)...};
+  detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream,
+                 grid.x % 2 == 0 ? detail::Start::kDependentInPairs : detail::Start::kDependent,
                  pointers.data());
 }
 

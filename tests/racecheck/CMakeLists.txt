@@ -1,0 +1,5 @@
+if(TARGET attn_sm90)
+  add_executable(racecheck_patterns patterns.cu)
+  target_link_libraries(racecheck_patterns PRIVATE CUDA::cudart_static)
+  set_target_properties(racecheck_patterns PROPERTIES CUDA_ARCHITECTURES 90a-real)
+endif()
