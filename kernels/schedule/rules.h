@@ -58,7 +58,9 @@ ATTN_HD int32_t invariant_partial_tokens(const Problem& problem) {
 // With batch invariance, splits follow from the request's own lengths alone.
 ATTN_HD int32_t invariant_splits(const Problem& problem, int32_t q_len, int32_t keys) {
   constexpr int32_t kSplitKeys = 1024;
-  const int32_t wanted = lesser((keys + kSplitKeys / 2) / kSplitKeys, keys >= 65536 ? 64 : 16);
+  const int32_t nearest = (keys + kSplitKeys / 2) / kSplitKeys;
+  // A merge of four costs no more than one of two.
+  const int32_t wanted = nearest < 2 ? 1 : clamped(nearest, 4, keys >= 65536 ? 64 : 16);
   return greater(lesser(wanted, invariant_partial_tokens(problem) / q_len), 1);
 }
 

@@ -128,7 +128,7 @@ class Values {
 // Where a value lies in a warp's scratch. Rows are rotated against bank conflicts.
 template <class C>
 ATTN_DEVICE int scratch_index(int row, int column) {
-  return row * C::kDim + (column ^ row % 4 * 8);
+  return row * C::kDim + (column ^ ((row & 1) * 16 + (row & 2) * 4));
 }
 
 // Writes half h of the accumulator to the scratch, in the order of the head dimension.
