@@ -2,8 +2,8 @@
 // the stream still runs.
 //
 // Every libattn kernel waits in at least one block before it ends, so that "the prior kernel is
-// done" implies that all earlier ones are. Before its wait a kernel may read only the schedule and
-// the page table: attn_schedule never lets its successor start early.
+// done" implies that all earlier ones are. Before its wait a kernel may read only the schedule, the
+// batch's mask arrays and the page table: attn_schedule never lets its successor start early.
 #pragma once
 
 #include "kernels/common/hd.h"

@@ -42,7 +42,7 @@ class DecodePartition {
     longest_ = tally.longest_decode;
   }
 
-  // The time that one worker would need for all of it.
+  // The time that one worker would need for all of it. Ask before `deal`.
   ATTN_HD float nanoseconds() const {
     // Where a worker has many items, their charges hide behind each other's loads.
     const int64_t cost = cost_ - int64_t{units_} * (charge_ - 1);

@@ -66,10 +66,11 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, Entry* ledge
   if (tally.has_decode != 0) decode.measure(block, tally);
   if (tally.has_prefill != 0 || entries > p.num_requests) prefill.measure(block, tally);
 
+  const float decode_time = decode.nanoseconds();
   const int32_t teams =
-      decode.deal(block, decode_team_limit(ws, decode.nanoseconds(), prefill.nanoseconds()));
+      decode.deal(block, decode_team_limit(ws, decode_time, prefill.nanoseconds()));
   if (!prefill.empty()) {
-    const bool side_by_side = decode.nanoseconds() > 0 && prefill.nanoseconds() > 0;
+    const bool side_by_side = decode_time > 0 && prefill.nanoseconds() > 0;
     const int32_t taken = side_by_side ? teams * ws.team_size : 0;
     header.prefill_items = prefill.place(block, greater(ws.prefill.workers - taken, 1));
     // Decode's stream leaves little of L2.

@@ -2,7 +2,8 @@
 //
 // The queries of one request and one KV head form "packed rows": row r is token r / group, query
 // head r % group of that KV head. A run is three launches: the decode kernel, the prefill kernel if
-// the plan has one, and the finish kernel, which merges split work and fills padding rows.
+// the call can have work for it, and the finish kernel, which merges split work and fills padding
+// rows.
 #pragma once
 
 #include "kernels/common/problem.h"

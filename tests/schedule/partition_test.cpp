@@ -236,6 +236,16 @@ void a_short_chunk_over_a_long_context_fills_the_workers(void**) {
   assert_int_equal(Outcome(b).ws.header->prefill_items * 8, 128);
 }
 
+void prefill_beside_a_few_decodes_takes_one_head_at_a_time(void**) {
+  Batch b = plain_batch(8, 4, 132);
+  b.prefill = {128, 128, 132};
+  b.decode.key_nanoseconds = b.prefill.key_nanoseconds = 10;
+  b.add(64, 64);
+  assert_int_equal(Outcome(b).ws.header->section_heads, 8);
+  for (const int kv_len : {9000, 3000}) b.add(1, kv_len);
+  assert_int_equal(Outcome(b).ws.header->section_heads, 1);
+}
+
 void divisors_are_exact(void**) {
   Dice dice(1);
   for (int i = 0; i < 100000; ++i) {
@@ -255,6 +265,7 @@ int main() {
       cmocka_unit_test(a_skewed_batch_gives_every_team_the_same_load),
       cmocka_unit_test(a_uniform_batch_that_fills_the_teams_is_not_split),
       cmocka_unit_test(a_short_chunk_over_a_long_context_fills_the_workers),
+      cmocka_unit_test(prefill_beside_a_few_decodes_takes_one_head_at_a_time),
       cmocka_unit_test(divisors_are_exact),
   };
   return cmocka_run_group_tests(tests, nullptr, nullptr);
