@@ -9,15 +9,15 @@ namespace attn {
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {
-    std::fegetenv(&callers_);
-    std::fesetenv(FE_DFL_ENV);
+    fegetmode(&callers_);
+    fesetmode(FE_DFL_MODE);
   }
-  ~DefaultFloatMode() { std::fesetenv(&callers_); }
+  ~DefaultFloatMode() { fesetmode(&callers_); }
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
 
  private:
-  std::fenv_t callers_{};
+  femode_t callers_{};
 };
 
 }  // namespace attn
