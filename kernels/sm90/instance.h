@@ -9,6 +9,10 @@ namespace attn::sm90 {
 // TMA serves pages that are a multiple of this many keys.
 constexpr int kMinBoxKeys = 8;
 
+// Of a head in one block of the decode or prefill kernel. Larger ones take two: see twins.h.
+constexpr int kMaxDim = 256;
+constexpr int kTwinDim = 2 * kMaxDim;
+
 constexpr bool has_small_pages(const Problem& problem) {
   return problem.paged && problem.page_size.value % kMinBoxKeys != 0;
 }
@@ -30,7 +34,7 @@ Instance instance();
 }  // namespace prefill
 
 namespace mla {
-template <attn_dtype kKvType, bool kSmallPages>
+template <attn_dtype kKvType, int kDimQk, bool kAnyPages>
 Instance instance();
 }
 

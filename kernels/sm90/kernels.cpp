@@ -47,8 +47,8 @@ void supports_types(const Problem& problem, Reasons& reasons) {
 void supports_decode(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
   supports_types(problem, reasons);
   supports_gpu_head_sizes(problem, reasons);
-  if (const int32_t dim = greater(problem.dim_qk, problem.dim_v); dim > 256) {
-    reasons.push_back(text("the head size is ", dim, ", more than 256"));
+  if (const int32_t dim = greater(problem.dim_qk, problem.dim_v); dim > sm90::kTwinDim) {
+    reasons.push_back(text("the head size is ", dim, ", more than ", sm90::kTwinDim));
   }
 }
 
@@ -60,22 +60,28 @@ void supports_prefill(const Device& device, const Problem& problem, Reasons& rea
 
 void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
   supports_types(problem, reasons);
-  if (problem.dim_qk != sm90::mla::kDimQk || problem.dim_v != sm90::mla::kDimV) {
-    reasons.push_back(
-        text("the head size is ", problem.dim_qk, "/", problem.dim_v, ", not 576/512"));
+  if (problem.dim_v != sm90::mla::dim_v_for(problem.dim_qk)) {
+    reasons.push_back(text("the head size is ", problem.dim_qk, "/", problem.dim_v,
+                           ", not 576/512, 512/512 or 320/256"));
+  } else if (!problem.v_in_k) {
+    reasons.emplace_back("v_in_k is not set");
   }
   if (problem.general_scores()) reasons.emplace_back("it has no soft cap, ALiBi, trees or spans");
   if (problem.sparse()) reasons.emplace_back("top_k is set, and it reads whole runs of keys");
 }
 
+int32_t blocks_per_worker(int32_t padded_dim) { return ceil_div(padded_dim, sm90::kMaxDim); }
+
 Tiling decode_tiling(const Device& device, const Problem& problem) {
   constexpr float kBytesPerNanosecond = 46;  // For one SM. Fitted to mixed batches on an H200.
-  const int32_t key_bytes = (problem.dim_qk + problem.dim_v) * dtype_bytes(problem.kv_dtype);
-  const int32_t rows =
-      sm90::decode::max_row_tiles(sm90::decode::padded_dim(problem)) * sm90::decode::kTileRows;
+  const int32_t dim = sm90::decode::padded_dim(problem);
+  const int32_t blocks = blocks_per_worker(dim);
+  const int32_t key_bytes =
+      (problem.dim_qk + problem.dim_v) * dtype_bytes(problem.kv_dtype) / blocks;
+  const int32_t rows = sm90::decode::max_row_tiles(dim) * sm90::decode::kTileRows;
   return {.rows = rows,
           .keys = 32,
-          .workers = device.multiprocessors,
+          .workers = greater(device.multiprocessors / blocks, 1),
           .max_query_len = greater(rows / problem.group.value, 1),
           .key_nanoseconds = static_cast<float>(key_bytes) / kBytesPerNanosecond};
 }
@@ -85,10 +91,11 @@ Tiling prefill_tiling(const Device& device, const Problem& problem) {
   const bool fp8_scores = sm90::prefill::has_fp8_scores(problem);
   const auto [groups, keys] =
       sm90::prefill::tile_shape(dim, is_fp8(problem.kv_dtype) && !fp8_scores, fp8_scores);
-  return {.rows = groups * sm90::prefill::kGroupRows,
-          .keys = keys,
-          .workers = device.multiprocessors,
-          .key_nanoseconds = greater(3 + static_cast<float>(dim) / 14, 10.0F)};
+  return {
+      .rows = groups * sm90::prefill::kGroupRows,
+      .keys = keys,
+      .workers = greater(device.multiprocessors / blocks_per_worker(dim), 1),
+      .key_nanoseconds = greater(3 + static_cast<float>(lesser(dim, sm90::kMaxDim)) / 14, 10.0F)};
 }
 
 Tiling mla_tiling(const Device& device, const Problem& problem) {
@@ -106,6 +113,7 @@ Instance decode_instance(const Problem& problem) {
   using sm90::decode::instance;
   const int32_t dim = sm90::decode::padded_dim(problem);
   if (dim == 64) return instance<kKvType, 64>();
+  if (dim == 512) return instance<kKvType, 512>();
   if constexpr (!is_fp8(kKvType)) {
     if (dim == 192) return instance<kKvType, 192>();
   }
@@ -133,13 +141,13 @@ Instance prefill_16_bit(const Problem& problem) {
   using enum sm90::prefill::Variant;
   switch (sm90::prefill::variant_for(problem)) {
     case kPlain:
-      return prefill_instance<kType, kType, kPlain, 64, 80, 96, 128, 192, 256>(problem);
+      return prefill_instance<kType, kType, kPlain, 64, 80, 96, 128, 192, 256, 512>(problem);
     case kSmallPages:
       return prefill_instance<kType, kType, kSmallPages, 64, 128, 192, 256>(problem);
     case kCapped:
       return prefill_instance<kType, kType, kCapped, 128, 256>(problem);
     default:
-      return prefill_instance<kType, kType, kGeneral, 64, 128, 256>(problem);
+      return prefill_instance<kType, kType, kGeneral, 64, 128, 256, 512>(problem);
   }
 }
 
@@ -153,17 +161,21 @@ Instance choose_prefill(const Problem& problem) {
   }
   return sm90::prefill::variant_for(problem) == kPlain
              ? prefill_instance<ATTN_DTYPE_F16, kFp8, kPlain, 64, 128, 256>(problem)
-             : prefill_instance<ATTN_DTYPE_F16, kFp8, kGeneral, 64, 128, 256>(problem);
+             : prefill_instance<ATTN_DTYPE_F16, kFp8, kGeneral, 64, 128, 256, 512>(problem);
 }
 
 template <attn_dtype kType>
 Instance mla_instance(const Problem& problem) {
-  return sm90::has_small_pages(problem) ? sm90::mla::instance<kType, true>()
-                                        : sm90::mla::instance<kType, false>();
+  using sm90::mla::instance;
+  constexpr bool kAnyPages = !is_fp8(kType);
+  if (problem.dim_qk == 320) return instance<kType, 320, kAnyPages>();
+  if (problem.dim_qk == 512) return instance<kType, 512, kAnyPages>();
+  return sm90::has_small_pages(problem) ? instance<kType, 576, kAnyPages>()
+                                        : instance<kType, 576, false>();
 }
 
 Instance choose_mla(const Problem& problem) {
-  if (is_fp8(problem.kv_dtype)) return sm90::mla::instance<ATTN_DTYPE_E4M3, false>();
+  if (is_fp8(problem.kv_dtype)) return mla_instance<ATTN_DTYPE_E4M3>(problem);
   return problem.kv_dtype == ATTN_DTYPE_BF16 ? mla_instance<ATTN_DTYPE_BF16>(problem)
                                              : mla_instance<ATTN_DTYPE_F16>(problem);
 }
@@ -205,7 +217,7 @@ const AttentionKernel kSm90Prefill{
     prefill_tiling,
     kPrefillCode};
 const AttentionKernel kSm90MlaDecode{
-    {"sm90_mla_decode", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority, supports_hopper},
+    {"sm90_mla_decode", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority + 1, supports_hopper},
     supports_mla,
     mla_tiling,
     kMlaCode};

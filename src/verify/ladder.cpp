@@ -289,12 +289,21 @@ class Ladder {
     add("-in-one-block").multiprocessors = 1;
     add("-f16").plan.q_dtype = ATTN_DTYPE_F16;
     add("-fp8-kv").plan.kv_dtype = fp8_;
+    add("-fp8-q").plan.q_dtype = fp8_;
     add("-spans").plan.spans = 1;
+    add("-page-5").plan.page_size = 5;
+    add("-q-in-parts").layout.rope_dim = 64;
+    add("-group-3").plan.q_heads = 6;
+    add("-dim-384").plan.dim_qk = 384;
+    Case& parts = add("-ragged-in-parts");
+    parts.plan.page_size = 0;
+    parts.layout.rope_dim = 64;
     for (const int32_t dim : {320, 512}) {
       base_.name = text("mla-dim-%d", dim);
       use_mla(base_, 32, dim);
       add("");
       add("-fp8-kv").plan.kv_dtype = fp8_;
+      add("-page-1").plan.page_size = 1;
       add("-q-in-parts").layout.rope_dim = 64;
     }
     base_ = plain;

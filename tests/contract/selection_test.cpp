@@ -62,6 +62,9 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
   const Case mla = plan_for(1, [](Case& c) { use_mla(c, 128); });
   Case fp8_mla = mla;
   fp8_mla.plan.kv_dtype = ATTN_DTYPE_E4M3;
+  const Case large = plan_for(2048, [](Case& c) { c.plan.dim_qk = 512; });
+  const Case mla_320 = plan_for(1, [](Case& c) { use_mla(c, 32, 320); });
+  const Case mla_512 = plan_for(1, [](Case& c) { use_mla(c, 64, 512); });
   const Case sparse = plan_for(2048, [](Case& c) { c.plan.top_k = 16; });
   struct Row {
     const char* architecture;
@@ -80,6 +83,9 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
            {"sm_90", f32, ""},
            {"sm_90", mla, "sm90_mla_decode"},
            {"sm_90", fp8_mla, "sm90_mla_decode"},
+           {"sm_90", mla_320, "sm90_mla_decode"},
+           {"sm_90", mla_512, "sm90_mla_decode"},
+           {"sm_90", large, "sm90_decode sm90_prefill"},
            {"sm_90", sparse, "sm90_decode"},
            {"sm_90", fp8, "sm90_decode sm90_prefill"},
            {"sm_90", fnuz, ""},

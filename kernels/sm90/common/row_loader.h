@@ -6,7 +6,8 @@
 
 namespace attn::sm90 {
 
-template <class TileType, int kValueBytes, bool kIsV>
+// Its share has kMostPanels, or one fewer.
+template <class TileType, int kValueBytes, bool kIsV, int kMostPanels>
 class RowLoader {
  public:
   ATTN_DEVICE RowLoader(const RunParams& p, const RowSteps& steps, const Item& item,
@@ -16,6 +17,7 @@ class RowLoader {
         item_(item),
         run_(run),
         step_(share.step * TileType::kRows),
+        first_column_(share.first_column),
         panels_(intersection(share.panels, {0, TileType::kPanels})),
         key_(run.origin + share.first_tile * TileType::kRows) {
     fetch_pages();
@@ -43,7 +45,7 @@ class RowLoader {
   ATTN_DEVICE void load(TileType& tile, Barrier& full, bool /*read_once*/ = false) const {
     const int lane = lane_id();
     const int offset = lane % 8 * kChunk;
-    const int first_byte = panels_.begin * kPanelRow + offset;
+    const int first_byte = first_column_ * kValueBytes + panels_.begin * kPanelRow + offset;
     const int bytes = (kIsV ? p_.problem.dim_v : p_.problem.dim_qk) * kValueBytes - first_byte;
     const char* first = (kIsV ? p_.kv.v : p_.kv.k).at({0, 0}, run_.head) + first_byte;
     settle(first);
@@ -72,8 +74,6 @@ class RowLoader {
 
  private:
   static constexpr int kParts = ceil_div(TileType::kRows, kLanes);
-  // A share is all panels, or for a latent tile its four lower or five upper ones.
-  static constexpr int kMostPanels = lesser(TileType::kPanels, 5);
 
   ATTN_DEVICE int key_of(int part) const { return key_ + part * kLanes + lane_id(); }
 
@@ -91,6 +91,7 @@ class RowLoader {
   const Item& item_;
   const KeyRun& run_;
   int step_;
+  int first_column_;
   Range panels_;
   int key_;
   PageEntry entries_[kParts];  // For the tile at key_.
@@ -100,12 +101,13 @@ class RowLoader {
 
 // Calls `use` with the loader that suits the pages. TileLoader serves them all, if slowly, so only
 // some instances have kAnyPages: the second loader costs the first registers.
-template <class TileType, int kValueBytes, bool kIsV, bool kAnyPages, class Use>
+template <class TileType, int kValueBytes, bool kIsV, bool kAnyPages,
+          int kMostPanels = TileType::kPanels, class Use>
 ATTN_DEVICE void with_loader(const RunParams& p, const TensorMaps& maps, const Item& item,
                              const KeyRun& run, Share share, Use use) {
   const RowSteps& steps = kIsV ? maps.v_rows : maps.k_rows;
   if (kAnyPages && steps.unit > 0) {
-    use(RowLoader<TileType, kValueBytes, kIsV>(p, steps, item, run, share));
+    use(RowLoader<TileType, kValueBytes, kIsV, kMostPanels>(p, steps, item, run, share));
   } else {
     use(TileLoader<TileType, kValueBytes, kIsV>(p, maps, item, run, share));
   }

@@ -32,6 +32,7 @@ struct KeyRun {
 struct Share {
   int first_tile = 0;
   int step = 1;
+  int first_column = 0;  // Of K or V, at which a tile starts.
   Range panels{0, INT32_MAX};
 };
 
@@ -47,6 +48,7 @@ class TileLoader {
         item_(item),
         run_(run),
         step_(share.step * TileType::kRows),
+        first_column_(share.first_column),
         panels_(intersection(share.panels, {0, TileType::kPanels})),
         key_(run.origin + share.first_tile * TileType::kRows),
         page_(look_up(key_)) {}
@@ -112,12 +114,17 @@ class TileLoader {
 
   ATTN_DEVICE const Pages& source() const { return kIsV ? p_.kv.v : p_.kv.k; }
   ATTN_DEVICE int row_bytes() const {
-    return (kIsV ? p_.problem.dim_v : p_.problem.dim_qk) * kValueBytes;
+    return ((kIsV ? p_.problem.dim_v : p_.problem.dim_qk) - first_column_) * kValueBytes;
+  }
+  ATTN_DEVICE int column_at(int panel) const {
+    return first_column_ + panel * kPanelRow / kValueBytes;
   }
 
   // The panels from first_rope_panel() on may come from a second part of K.
   ATTN_DEVICE bool has_rope() const { return !kIsV && p_.kv.k_rope; }
-  ATTN_DEVICE int first_rope_panel() const { return p_.kv.k_dim * kValueBytes / kPanelRow; }
+  ATTN_DEVICE int first_rope_panel() const {
+    return (p_.kv.k_dim - first_column_) * kValueBytes / kPanelRow;
+  }
 
   ATTN_DEVICE int boxes() const { return maps_.tile_boxes; }
 
@@ -177,7 +184,7 @@ class TileLoader {
 #pragma unroll
       for (int b = 0; b < TileType::kRows / kBox; ++b) {
         use(panel * TileType::kPanelBytes + b * kBox * kPanelRow, kIsV ? maps_.v : maps_.k,
-            {panel * kPanelRow / kValueBytes, slots[b].token, head, slots[b].page});
+            {column_at(panel), slots[b].token, head, slots[b].page});
       }
     }
   }
@@ -199,12 +206,12 @@ class TileLoader {
 #pragma unroll 1
       for (int panel = panels_.begin; panel < split; ++panel) {
         use(offset(panel), kIsV ? maps_.v : maps_.k,
-            {panel * kPanelRow / kValueBytes, slot.token, head, slot.page});
+            {column_at(panel), slot.token, head, slot.page});
       }
 #pragma unroll 1
       for (int panel = split; panel < panels_.end; ++panel) {
         use(offset(panel), maps_.k_rope,
-            {panel * kPanelRow / kValueBytes - p_.kv.k_dim, slot.token, rope_head, slot.page});
+            {column_at(panel) - p_.kv.k_dim, slot.token, rope_head, slot.page});
       }
     }
   }
@@ -229,7 +236,8 @@ class TileLoader {
           const bool in_rope = has_rope() && panel >= first_rope_panel();
           const char* from =
               in_rope ? p_.kv.k_rope.at(slot, run_.head) - p_.kv.k_dim * kValueBytes : row;
-          copy_chunk(target + TileType::offset(first + i, chunk), from + chunk * kChunk,
+          copy_chunk(target + TileType::offset(first + i, chunk),
+                     from + first_column_ * kValueBytes + chunk * kChunk,
                      slot.valid() && chunk * kChunk < row_bytes());
         }
       }
@@ -243,6 +251,7 @@ class TileLoader {
   const Item& item_;
   const KeyRun& run_;
   int step_;
+  int first_column_;
   Range panels_;
   int key_;
   PageEntry page_;          // Of this lane's next box, fetched ahead.

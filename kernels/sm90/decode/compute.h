@@ -21,12 +21,8 @@ class Computer {
   }
 
  private:
-  ATTN_DEVICE static int head_of(const Item& item) {
-    return item.head_begin + static_cast<int>(blockIdx.x);
-  }
-
   ATTN_DEVICE void take(const Item& item) {
-    queries_.fetch(item, head_of(item));
+    queries_.fetch(item, C::head_of(item));
     feed_.refill();
     start_rows(item);  // While the first tiles are on their way.
     Outputs<C> o[C::kRowTiles] = {};
@@ -44,7 +40,7 @@ class Computer {
 #pragma unroll
     for (int r = 0; r < C::kRowTiles; ++r) {
       if (r > 0 && item.row_count <= r * kTileRows) break;
-      if (r > 0) epilogue_.aim(item, head_of(item), r * kTileRows);
+      if (r > 0) epilogue_.aim(item, C::head_of(item), r * kTileRows);
       epilogue_.store(softmax_[r], o[r], feed_.stage());
     }
   }
@@ -52,10 +48,10 @@ class Computer {
   ATTN_DEVICE bool changes() const { return C::kGeneral && changes_scores(p_.problem); }
 
   ATTN_DEVICE void start_rows(const Item& item) {
-    epilogue_.aim(item, head_of(item), 0);
+    epilogue_.aim(item, C::head_of(item), 0);
 #pragma unroll
     for (int r = 0; r < C::kRowTiles; ++r) {
-      find_score_scales(p_, item, head_of(item), r * kTileRows, score_scales_[r]);
+      find_score_scales(p_, item, C::head_of(item), r * kTileRows, score_scales_[r]);
       visible_[r].template find<C::kGeneral>(p_.problem, shared_.masks, item, r * kTileRows,
                                              {0, item.kv_len});
     }
@@ -64,8 +60,14 @@ class Computer {
     for (int r = 0; r < C::kRowTiles; ++r) {
       float (&scales)[2] = score_scales_[r];
 #pragma unroll
-      for (int h = 0; h < 2; ++h)
-        scales[h] *= queries_.unit(packed_row(item, r * kTileRows, h) - item.row_begin);
+      for (int h = 0; h < 2; ++h) {
+        const float unit = queries_.unit(packed_row(item, r * kTileRows, h) - item.row_begin);
+        if constexpr (C::kTwins) {
+          units_[h] = unit;
+        } else {
+          scales[h] *= unit;
+        }
+      }
       softmax_[r].start({changes() ? 1 : scales[0], changes() ? 1 : scales[1]});
     }
   }
@@ -76,12 +78,13 @@ class Computer {
     if (__all_sync(kAllLanes, key < 0)) return;
     Scores<C> s[C::kRowTiles] = {};
     find_scores<C>(s, queries_, feed_.k_tile());
+    if constexpr (C::kTwins) shared_.mailboxes[thread_id() / kLanes].complete(s[0], units_);
 
     const auto key_of = [keys](int column) { return keys[column]; };
     Weights<C> w[C::kRowTiles];
 #pragma unroll
     for (int r = 0; r < C::kRowTiles; ++r) {
-      const ScoreOptions options{p_, shared_.masks, item, head_of(item), r * kTileRows};
+      const ScoreOptions options{p_, shared_.masks, item, C::head_of(item), r * kTileRows};
       if (changes()) options.change(s[r], score_scales_[r], key_of);
       if (!__all_sync(kAllLanes, visible_[r].to_all().contains(key))) {
         if (C::kGeneral && options.needs_full_mask()) {
@@ -104,6 +107,8 @@ class Computer {
   Feed<C> feed_;
   Queries<C> queries_{p_, shared_, gang_};
   Epilogue<C> epilogue_{p_, shared_, gang_};
+
+  float units_[2];  // Of a twin's queries, which differ from those of the other.
 
   // For each tile of rows.
   float score_scales_[C::kRowTiles][2];

@@ -1,8 +1,11 @@
 // The variants of the decode kernel, and their shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/common/paging.h"
 #include "kernels/sm90/common/softmax.h"
+#include "kernels/sm90/common/twins.h"
 #include "kernels/sm90/common/warmer.h"
 #include "kernels/sm90/decode/shape.h"
 #include "kernels/sm90/ptx/copy.h"
@@ -38,8 +41,10 @@ class Spot {
 
 template <attn_dtype kKvType, int kPaddedDim>
 struct Sizes {
-  static constexpr int kDimQk = kPaddedDim;
-  static constexpr int kDimV = kPaddedDim == 192 ? 128 : kPaddedDim;
+  static constexpr bool kTwins = kPaddedDim == kTwinDim;
+  using Worker = sm90::Worker<kTwins>;
+  static constexpr int kDimQk = lesser(kPaddedDim, kMaxDim);
+  static constexpr int kDimV = kDimQk == 192 ? 128 : kDimQk;
   static constexpr int kMostRows = max_row_tiles(kPaddedDim) * kTileRows;
   static constexpr bool kFp8 = is_fp8(kKvType);
   static constexpr attn_dtype kMathType = kFp8 ? ATTN_DTYPE_F16 : kKvType;
@@ -53,6 +58,9 @@ struct Sizes {
   static constexpr int kWarps = kDimQk == 256 ? 4 : 8;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kStages = kKBytes == 64 ? 3 : 2;
+
+  // The KV head that this block takes.
+  ATTN_DEVICE static int head_of(const Item& item) { return item.head_begin + Worker::index(); }
 };
 
 template <attn_dtype kKvType, int kPaddedDim, int kTilesOfRows, Variant kVariant>
@@ -89,6 +97,7 @@ struct SharedMemory {
   int64_t pages[C::kWarps][C::kStages][kLanes];  // For the tile that will use a stage next.
   Queries queries[C::kWarps];                    // One for each gang.
   RowTotal totals[C::kWarps][kTileRows];
+  std::conditional_t<C::kTwins, ScoreMailbox<C::kTileKeys / 2>, char> mailboxes[C::kWarps];
 
   Item items[kRoundItems];
   TableRow table_rows[kRoundItems];

@@ -95,16 +95,18 @@ class Epilogue {
     const RowEnd end =
         end_row(top, sum, is_partial_ ? -INFINITY : sink_from_bits(p_.out.sinks, sink_));
     const float factor = end.factor * __fdividef(value_scale_, is_partial_ ? 1 : out_scale_);
-    if (column_ == 0) target_.store_lse(end.lse2);
+    const int skipped = C::Worker::first_column();
+    const int width = C::kTwins ? lesser(p_.problem.dim_v - skipped, C::kDimV) : p_.problem.dim_v;
+    if (skipped + column_ == 0) target_.store_lse(end.lse2);
 #pragma unroll 1
-    for (int column = column_; column < p_.problem.dim_v; column += step_) {
+    for (int column = column_; column < width; column += step_) {
       Blend blend;
 #pragma unroll
       for (int n = 0; n < C::kWarps; ++n) {
         const float* share = shared_.stages[first_warp() + n][stage].output;
         if (n < gang_.size) blend.add(weights[n], load_as<Float4>(share + place(row_, column)));
       }
-      target_.store(column, blend.scaled(factor));
+      target_.store(skipped + column, blend.scaled(factor));
     }
   }
 

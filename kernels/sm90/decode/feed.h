@@ -67,9 +67,6 @@ class Feed {
   };
 
   ATTN_DEVICE static int warp() { return thread_id() / kLanes; }
-  ATTN_DEVICE static int head_of(const Item& item) {
-    return item.head_begin + static_cast<int>(blockIdx.x);
-  }
 
   // The key at `index` of the present sparse item. The lanes keep 32 of its block indices.
   ATTN_DEVICE int sparse_key(int first, int index) {
@@ -81,8 +78,8 @@ class Feed {
     if (item_ != blocks_item_ || entry_of(first + C::kTileKeys - 1) >= blocks_begin_ + kLanes) {
       blocks_item_ = item_;
       blocks_begin_ = entry_of(first);
-      block_ = selected_blocks(p_, item,
-                               head_of(item))[lesser(blocks_begin_ + lane_id(), problem.top_k - 1)];
+      block_ = selected_blocks(
+          p_, item, C::head_of(item))[lesser(blocks_begin_ + lane_id(), problem.top_k - 1)];
     }
     const int block = from_lane(block_, entry_of(index) - blocks_begin_);
     return selected_key(p_, item, item.stored, block, index);
@@ -128,16 +125,17 @@ class Feed {
     if (real_rows == 0) return;
 
     const KvView& kv = p_.kv;
-    const int head = head_of(shared_.items[item]);
-    const int k_bytes = p_.problem.dim_qk * C::kValueBytes;
-    const int split = C::kGeneral && kv.k_rope ? kv.k_dim * C::kValueBytes : C::kKBytes;
-    copy_rows<C::kKBytes>(k_tile(), kv.k.at(slot, head), real_rows, {0, split}, k_bytes);
+    const int head = C::head_of(shared_.items[item]);
+    const int skipped = C::Worker::first_column() * C::kValueBytes;
+    const int k_bytes = p_.problem.dim_qk * C::kValueBytes - skipped;
+    const int split = C::kGeneral && kv.k_rope ? kv.k_dim * C::kValueBytes - skipped : C::kKBytes;
+    copy_rows<C::kKBytes>(k_tile(), kv.k.at(slot, head) + skipped, real_rows, {0, split}, k_bytes);
     if (split < C::kKBytes) {
       copy_rows<C::kKBytes>(k_tile(), kv.k_rope.at(slot, head) - split, real_rows,
                             {split, C::kKBytes}, k_bytes);
     }
-    copy_rows<C::kVBytes>(v_tile(), kv.v.at(slot, head), real_rows, {0, C::kVBytes},
-                          p_.problem.dim_v * C::kValueBytes);
+    copy_rows<C::kVBytes>(v_tile(), kv.v.at(slot, head) + skipped, real_rows, {0, C::kVBytes},
+                          p_.problem.dim_v * C::kValueBytes - skipped);
   }
 
   // Fills bytes `span` of each row from the address that the row's lane holds, and from `end` on

@@ -50,6 +50,11 @@ __global__ void __maxnreg__(C::kRegisters) kernel(const __grid_constant__ RunPar
   const int guessed = 2 * team + 1;
   const Item guess = ws.decode_items[guessed];
   shared.warmer.warm(p);
+  if constexpr (C::kTwins) {
+    if (threadIdx.x < C::kWarps) shared.mailboxes[threadIdx.x].open();
+    __syncwarp();
+    publish_barriers_to_cluster();
+  }
   wait_for_prior_kernel();
   allow_next_kernel();
   if (!p.can_follow(header)) return;
@@ -77,6 +82,7 @@ __global__ void __maxnreg__(C::kRegisters) kernel(const __grid_constant__ RunPar
     __syncthreads();  // All are done with them.
     guessed_right = false;
   }
+  if constexpr (C::kTwins) shared.mailboxes[thread_id() / kLanes].close();
 }
 
 template <attn_dtype kKvType, int kDim>
@@ -95,9 +101,9 @@ struct Variants {
 
   template <class C>
   static void launch_one(const RunParams& p, void* stream) {
-    // Pairs share nothing, but start sooner and keep pace. Larger clusters leave SMs idle.
-    cuda::launch_in_pairs(kernel<C>, dim3(p.workspace.team_size, p.workspace.teams), C::kThreads,
-                          sizeof(Shared<C>), stream, p);
+    // Even pairs that share nothing start sooner and keep pace. Larger clusters leave SMs idle.
+    const dim3 grid(p.workspace.team_size * C::Worker::kBlocks, p.workspace.teams);
+    cuda::launch_in_pairs(kernel<C>, grid, C::kThreads, sizeof(Shared<C>), stream, p);
   }
 
   static void load() {

@@ -17,13 +17,14 @@ class Queries {
   // Starts to copy them, as one commit. The gang is done with those of the item before.
   ATTN_DEVICE void fetch(const Item& item, int kv_head) const {
     const int bytes = p_.problem.dim_qk * dtype_bytes(p_.problem.q_dtype);
+    const int skipped = C::Worker::first_column() * dtype_bytes(p_.problem.q_dtype);
     for_own_rows(item, [&](int row, int part) {
       const QueryRow query = query_row(p_.problem, item.q_begin, kv_head, item.row_begin + row);
-      const int offset = part * kChunk;
+      const int offset = skipped + part * kChunk;
       const char* source = C::kGeneral ? QueryBytes(p_, query).at(offset)
                                        : p_.q.at(query.token, query.head) + offset;
       if (row < item.row_count && part < C::kDimQk / 8)
-        copy_chunk(shared_address(shared_.rows[row]) + offset, source, offset < bytes);
+        copy_chunk(shared_address(shared_.rows[row]) + part * kChunk, source, offset < bytes);
     });
     commit_copies();
   }

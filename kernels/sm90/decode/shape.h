@@ -1,7 +1,7 @@
 // Sizes of the decode kernel. Plain C++, since the schedule needs them too.
 #pragma once
 
-#include "kernels/common/problem.h"
+#include "kernels/sm90/instance.h"
 
 namespace attn::sm90::decode {
 
@@ -11,6 +11,7 @@ constexpr int kTileRows = 16;  // Packed query rows in one mma.sync.
 constexpr int padded_dim(const Problem& problem) {
   const int dim = greater(problem.dim_qk, problem.dim_v);
   if (dim <= 128) return dim <= 64 ? 64 : 128;
+  if (dim > kMaxDim) return kTwinDim;
   return dim <= 192 && problem.dim_v <= 128 && !is_fp8(problem.kv_dtype) ? 192 : 256;
 }
 

@@ -12,7 +12,7 @@ namespace attn::sm90::mla {
 template <class C>
 class Computer {
  public:
-  ATTN_DEVICE Computer(const RunParams& p, const TensorMaps& maps, Shared& shared, int warp)
+  ATTN_DEVICE Computer(const RunParams& p, const TensorMaps& maps, Shared<C>& shared, int warp)
       : p_(p),
         maps_(maps),
         shared_(shared),
@@ -34,15 +34,17 @@ class Computer {
       if (index < mine_.items.end) copy_queries(p_.workspace.decode_items[index]);
       if (first_row() >= item.row_count) continue;
       const uint32_t sink = RowPair::read_sink(p_, item, head_of(item), first_row());
-      RowPair(p_, item, head_of(item), first_row(), group_ * kDimV / 2, totals, sink)
+      RowPair(p_, item, head_of(item), first_row(), group_ * C::kDimV / 2, totals, sink)
           .store(o, ShuffleTransposer());
     }
   }
 
  private:
+  using LatentTile = typename C::LatentTile;
+  static constexpr int kHalfPanels = C::kHalfPanels;
   using Scores = float[kKeys / 2];
   using Weights = uint32_t[kKeys / 16][4];
-  using Outputs = float[kDimV / 4];
+  using Outputs = float[C::kDimV / 4];
 
   // Named barriers: one for both warpgroups, and one for each direction of each pair of warps.
   static constexpr int kBothGroups = 1;
@@ -53,7 +55,7 @@ class Computer {
   ATTN_DEVICE int head_of(const Item& item) const { return item.head_begin + mine_.head_in_team; }
 
   ATTN_DEVICE int query_bytes() const {
-    return kDimQk * (C::kWidens ? dtype_bytes(p_.problem.q_dtype) : 2);
+    return C::kDimQk * (C::kWidens ? dtype_bytes(p_.problem.q_dtype) : 2);
   }
 
   // Eight lanes share a row of Q.
@@ -113,7 +115,7 @@ class Computer {
       scale[h] *= shared_.query_units[16 * warp_ + lane_id() / 4 + 8 * h];
     softmax_.start(scale);
 
-    LongSum<kDimV / 4> long_sum;
+    LongSum<C::kDimV / 4> long_sum;
     const int steps = (tiles - group_ + 1) / 2;
     int left = steps;
     if (group_ == 0) {
@@ -163,7 +165,7 @@ class Computer {
     own_parity_ ^= 1;
     wgmma_begin();
     issue_scores<kHalfPanels>(s, (1 - group_) * kHalfPanels, true);
-    issue_scores<1>(s, kRopePanel, true);
+    issue_scores<C::kRopePanels>(s, 2 * kHalfPanels, true);
     wgmma_commit();
     if constexpr (kBorrows) {
       wgmma_wait<1>();
@@ -252,7 +254,7 @@ class Computer {
 
   const RunParams& p_;
   const TensorMaps& maps_;
-  Shared& shared_;
+  Shared<C>& shared_;
   const Assignment& mine_;
   int group_;
   int warp_;  // In its warpgroup.

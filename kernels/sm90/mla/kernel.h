@@ -1,11 +1,11 @@
-// Absorbed MLA decode on Hopper: 64 packed query rows against 576-wide latent rows, which are K
-// and, in their first 512 values, V.
+// Absorbed MLA decode on Hopper: 64 packed query rows against latent rows, which are K
+// and, in their first 512 or 256 values, V.
 //
 // With 16 heads it is bound by memory, and with 128 by the tensor cores and L2. The output fills
-// the registers of two warpgroups, which take 256 columns each. They score alternate tiles of 64
-// keys and pass the weights to each other, so one's softmax overlaps the other's products. Q and
-// two tiles fill shared memory, so each half tile is reloaded, by a warp of its own, as soon as it
-// is free.
+// the registers of two warpgroups, which take half of its columns each. They score alternate tiles
+// of 64 keys and pass the weights to each other, so one's softmax overlaps the other's products. Q
+// and two tiles fill shared memory, so each half tile is reloaded, by a warp of its own, as soon as
+// it is free.
 #pragma once
 
 #include "kernels/common/dependent_launch.h"
@@ -19,16 +19,16 @@ namespace attn::sm90::mla {
 
 constexpr int kThreads = 3 * kWarpgroup;
 
-template <bool kAnyPages>
-ATTN_DEVICE void load_part(const RunParams& p, const TensorMaps& maps, Shared& shared, int stage,
+template <class C>
+ATTN_DEVICE void load_part(const RunParams& p, const TensorMaps& maps, Shared<C>& shared, int stage,
                            int part) {
   const int blocks = p.workspace.decode.rows / kBlockRows;
   const bool alone = blocks == 1;  // No other block reads these keys.
   uint32_t parity = 1;
   shared.mine.for_each(p, maps, [&](const Item& item, const KeyRun& run) {
     const int tiles = uniform(run.tiles);
-    with_loader<LatentTile, 2, false, kAnyPages>(
-        p, maps, item, run, {stage, 2, panels_of(stage, part)}, [&](auto loader) {
+    with_loader<typename C::LatentTile, 2, false, C::kAnyPages, C::kHalfPanels + C::kRopePanels>(
+        p, maps, item, run, {stage, 2, 0, C::panels_of(stage, part)}, [&](auto loader) {
           int turn = shared.mine.first_row / kBlockRows;  // The blocks take turns to prefetch.
           for (int tile = stage; tile < tiles; tile += 2, parity ^= 1) {
             loader.prepare();
@@ -43,9 +43,9 @@ ATTN_DEVICE void load_part(const RunParams& p, const TensorMaps& maps, Shared& s
   });
 }
 
-template <bool kTwoParts>
-ATTN_DEVICE void widen_parts(const RunParams& p, const TensorMaps& maps, Shared& shared) {
-  WideningLoader<kTwoParts> loader(p, shared);
+template <class C, bool kTwoParts>
+ATTN_DEVICE void widen_parts(const RunParams& p, const TensorMaps& maps, Shared<C>& shared) {
+  WideningLoader<C, kTwoParts> loader(p, shared);
   shared.mine.for_each(p, maps,
                        [&](const Item& item, const KeyRun& run) { loader.load(item, run); });
 }
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ RunParams p, const __grid_constant__ TensorMaps maps,
            const bool knows_code) {
   extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (knows_code) prefetch_code(own_code(&p));
   const Workspace& ws = p.workspace;
   const int team = static_cast<int>(blockIdx.z);
@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   wait_for_prior_kernel();
   if (!p.can_follow(header) || team >= header.decode_teams) return;
   if (threadIdx.x == kThreads - 1)
-    shared.mine = {items, static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x) * kBlockRows};
+    shared.mine =
+        Assignment{items, static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x) * kBlockRows};
   if (warp == 0) shared.unread = word;
   __syncthreads();  // Publishes that and the barriers.
 
@@ -83,12 +84,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     shrink_registers<C::kLoaderRegisters>();
     if constexpr (C::kWidens) {
       if (p.kv.k_rope) {
-        widen_parts<true>(p, maps, shared);
+        widen_parts<C, true>(p, maps, shared);
       } else {
-        widen_parts<false>(p, maps, shared);
+        widen_parts<C, false>(p, maps, shared);
       }
     } else {
-      load_part<C::kAnyPages>(p, maps, shared, warp / 2, warp % 2);
+      load_part<C>(p, maps, shared, warp / 2, warp % 2);
     }
     // Not sooner, or the finish kernel's blocks would crowd onto the first SMs that come free.
     allow_next_kernel();
@@ -99,16 +100,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <attn_dtype kKvType, bool kSmallPages>
+template <attn_dtype kKvType, int kDimQk, bool kAnyPages>
 Instance instance() {
-  using C = Config<kKvType, kSmallPages>;
-  static_assert(sizeof(Shared) <= 227 * 1024);
-  return {[] { cuda::load(kernel<C>, sizeof(Shared)); },
+  using C = Config<kKvType, kDimQk, kAnyPages>;
+  static_assert(sizeof(Shared<C>) <= 227 * 1024);
+  return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
             const Workspace& ws = p.workspace;
             cuda::launch_dependent(
                 kernel<C>, dim3(ws.decode.rows / kBlockRows, ws.team_size, ws.teams), kThreads,
-                sizeof(Shared), stream, p,
+                sizeof(Shared<C>), stream, p,
                 C::kWidens ? TensorMaps{} : make_tensor_maps(p, kKeys, /*with_queries=*/false),
                 knows_code_address());
           }};

@@ -5,8 +5,11 @@
 
 namespace attn::sm90::mla {
 
-constexpr int kDimQk = 576;
-constexpr int kDimV = 512;
+// Of the latent sizes that it serves: 576/512, 512/512 and 320/256. 0 for any other.
+constexpr int dim_v_for(int dim_qk) {
+  return dim_qk == 576 || dim_qk == 512 ? 512 : dim_qk == 320 ? 256 : 0;
+}
+
 constexpr int kBlockRows = 64;
 constexpr int kKeys = 64;
 

@@ -7,29 +7,32 @@
 
 namespace attn::sm90::mla {
 
-// An FP8 cache is widened to fp16, by a loader that serves any pages.
-template <attn_dtype kKvType, bool kSmallPages>
-struct Config {
-  static constexpr bool kWidens = is_fp8(kKvType);
-  static constexpr bool kAnyPages = kSmallPages;
-  static constexpr attn_dtype kMathType = kWidens ? ATTN_DTYPE_F16 : kKvType;
-  static constexpr int kLoaderRegisters = kWidens ? 88 : 56;
-  static constexpr int kComputeRegisters = kWidens ? 208 : 224;
-};
-
-using LatentTile = Tile<kKeys, 2 * kDimQk>;  // Holds 64 queries too.
-constexpr int kHalfPanels = 4;               // Of V.
-constexpr int kShortRunTiles = 8;            // A longer run is bound by throughput, not by latency.
-constexpr int kRopePanel = 2 * kHalfPanels;
+constexpr int kShortRunTiles = 8;  // A longer run is bound by throughput, not by latency.
 
 // Stage g holds the tiles that warpgroup g scores. Its two parts are loaded and released
-// separately: the half of V that g itself accumulates, and the half it lends to the other. The RoPE
+// separately: the half of V that g itself accumulates, and the half it lends to the other. A RoPE
 // panel goes with the upper half.
 enum Part { kOwn, kLent };
 
-ATTN_DEVICE Range panels_of(int stage, int part) {
-  return stage == part ? Range{0, kHalfPanels} : Range{kHalfPanels, kRopePanel + 1};
-}
+// An FP8 cache is widened to fp16, by a loader that serves any pages.
+template <attn_dtype kKvType, int kLatentDim, bool kServesAnyPages>
+struct Config {
+  static constexpr bool kWidens = is_fp8(kKvType);
+  static constexpr bool kAnyPages = kServesAnyPages;
+  static constexpr attn_dtype kMathType = kWidens ? ATTN_DTYPE_F16 : kKvType;
+  static constexpr int kLoaderRegisters = kWidens ? 88 : 56;
+  static constexpr int kComputeRegisters = kWidens ? 208 : 224;
+
+  static constexpr int kDimQk = kLatentDim;
+  static constexpr int kDimV = dim_v_for(kDimQk);
+  using LatentTile = Tile<kKeys, 2 * kDimQk>;  // Holds 64 queries too.
+  static constexpr int kHalfPanels = kDimV / kPanelRow;
+  static constexpr int kRopePanels = LatentTile::kPanels - 2 * kHalfPanels;
+
+  ATTN_DEVICE static Range panels_of(int stage, int part) {
+    return stage == part ? Range{0, kHalfPanels} : Range{kHalfPanels, LatentTile::kPanels};
+  }
+};
 
 // This block's share of its worker's items.
 struct Assignment {
@@ -53,9 +56,10 @@ struct Assignment {
   }
 };
 
+template <class C>
 struct Shared {
-  LatentTile q;
-  LatentTile stages[2];
+  typename C::LatentTile q;
+  typename C::LatentTile stages[2];
   // Passes a thread's weights and peaks to the same thread of the other warpgroup.
   uint4 weights[kKeys / 16][kWarpgroup];
   float2 peaks[kWarpgroup];

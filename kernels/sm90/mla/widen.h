@@ -9,14 +9,14 @@
 
 namespace attn::sm90::mla {
 
-// Stands in for absent rows.
-static __device__ const uint4 kZeroRow[kDimQk / kChunk] = {};
+// Stands in for absent rows, of up to the largest size.
+static __device__ const uint4 kZeroRow[576 / kChunk] = {};
 
 // Every instruction here counts, so only kTwoParts serves a K that comes in two parts.
-template <bool kTwoParts>
+template <class C, bool kTwoParts>
 class WideningLoader {
  public:
-  ATTN_DEVICE WideningLoader(const RunParams& p, Shared& shared) : p_(p), shared_(shared) {}
+  ATTN_DEVICE WideningLoader(const RunParams& p, Shared<C>& shared) : p_(p), shared_(shared) {}
 
   ATTN_DEVICE void load(const Item& item, const KeyRun& run) {
     table_ = run.table;
@@ -50,6 +50,8 @@ class WideningLoader {
   }
 
  private:
+  using LatentTile = typename C::LatentTile;
+  static constexpr int kHalfPanels = C::kHalfPanels;
   static constexpr int kAhead = 3;        // Tiles from the one that is read to the one prefetched.
   static constexpr int kPanelCodes = 64;  // The bytes that fill a row of a panel.
 
@@ -81,14 +83,14 @@ class WideningLoader {
   ATTN_DEVICE int prefetch(int key, PageEntry entry) const {
     const Slot slot = checked_slot(p_, table_, key, entry.page());
     if (kTwoParts || blockIdx.x > 0 || !slot.valid()) return slot.page;
-    const char* half = p_.kv.k.at(slot, head_) + lane_id() / 2 % 2 * (kDimQk / 2);
+    const char* half = p_.kv.k.at(slot, head_) + lane_id() / 2 % 2 * (C::kDimQk / 2);
 #pragma unroll
-    for (int byte = 0; byte < kDimQk / 2; byte += 128) prefetch_line(half + byte);
+    for (int byte = 0; byte < C::kDimQk / 2; byte += 128) prefetch_line(half + byte);
     return slot.page;
   }
 
   template <bool kUpper>
-  static constexpr int kPanels = kHalfPanels + (kUpper ? 1 : 0);
+  static constexpr int kPanels = kHalfPanels + (kUpper ? C::kRopePanels : 0);
 
   // Starts to read half of the rows.
   template <bool kUpper>
@@ -119,7 +121,7 @@ class WideningLoader {
   }
 
   const RunParams& p_;
-  Shared& shared_;
+  Shared<C>& shared_;
   // Four lanes share rows r and r + 32, so that neighbouring rows' stores fall in different banks.
   int place_ = LatentTile::offset(thread_id() / 4, thread_id() % 4 * 2);
   uint32_t parities_ = 3;  // A bit for each stage.
@@ -133,7 +135,7 @@ class WideningLoader {
   PageEntry entry_;    // For the tile after those.
   const char* rows_[2];
   int64_t to_second_part_[2];
-  uint4 codes_[kHalfPanels + 1][2];
+  uint4 codes_[kHalfPanels + C::kRopePanels][2];
 };
 
 }  // namespace attn::sm90::mla

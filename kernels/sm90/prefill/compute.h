@@ -63,6 +63,7 @@ class Computer {
     const RowPair rows = end_rows();
     await_values(o, w);
     rows.store(o, last_transposer());
+    if constexpr (C::kTwins) mailbox().close();
   }
 
  private:
@@ -88,6 +89,8 @@ class Computer {
     return ScratchTransposer(memory[first_row_ / 16 % 4]);
   }
 
+  ATTN_DEVICE auto& mailbox() const { return shared_.mailboxes[first_row_ / 16]; }
+
   ATTN_DEVICE const Work& work() const { return shared_.works[work_place_.stage]; }
 
   // Waits for a work and its queries. Returns false if there is none.
@@ -110,6 +113,13 @@ class Computer {
     return true;
   }
 
+  // What the scores of row h lack after its conversion to fp16.
+  ATTN_DEVICE float query_unit(int h) const {
+    if constexpr (!C::kWidensK) return 1;
+    return shared_
+        .query_units[group_][q_place_.stage][first_row_ % kGroupRows + lane_id() / 4 + 8 * h];
+  }
+
   ATTN_DEVICE void start_rows() {
     const Item& item = work().item;
     visible_.find<C::kGeneral>(p_.problem, shared_.masks, item, first_row_, item.keys);
@@ -120,9 +130,10 @@ class Computer {
     for (int h = 0; h < 2; ++h) {
       // Rows past the item's end may hold anything. As NaN they sway none of the warp's votes.
       if (first_row_ + lane_id() / 4 + 8 * h >= item.row_count) score_scale_[h] = NAN;
-      if constexpr (C::kWidensK) {
-        score_scale_[h] *= shared_.query_units[group_][q_place_.stage]
-                                              [first_row_ % kGroupRows + lane_id() / 4 + 8 * h];
+      if constexpr (C::kTwins) {
+        units_[h] = query_unit(h);
+      } else {
+        score_scale_[h] *= query_unit(h);
       }
       scale[h] = C::kGeneral && changes_scores(p_.problem) ? 1 : score_scale_[h];
       if constexpr (C::kCapped) {
@@ -143,7 +154,7 @@ class Computer {
   ATTN_DEVICE RowPair end_rows() {
     const int stage = (work_place_.stage + kWorkStages - 1) % kWorkStages;
     const Work& done = shared_.works[stage];
-    const RowPair rows(p_, done.item, done.run.head, first_row_, 0,
+    const RowPair rows(p_, done.item, done.run.head, first_row_, C::Worker::first_column(),
                        {softmax_.total(0), softmax_.total(1)},
                        C::kReadsSinkEarly ? sink_ : read_sink(done));
     shared_.work_ring.empty[stage].arrive_as_warp();
@@ -201,6 +212,10 @@ class Computer {
     pin(s);
     --tiles_left_;
     if (!C::kQueryInRegisters && tiles_left_ == 0) shared_.q_ring[group_].release(q_place_);
+    if constexpr (C::kTwins) {
+      shared_.k_ring.release(k_place_);
+      mailbox().complete(s, units_);
+    }
     if constexpr (C::kGeneral) {
       const ScoreOptions options{p_, shared_.masks, work().item, work().run.head, first_row_};
       options.apply_to_run(s, score_scale_, visible_, key_);
@@ -210,7 +225,7 @@ class Computer {
     }
     key_ += C::kKeys;
     const bool raised = softmax_.weigh(s, rescale_);
-    shared_.k_ring.release(k_place_);
+    if constexpr (!C::kTwins) shared_.k_ring.release(k_place_);
     pin(s);
     return raised;
   }
@@ -238,6 +253,7 @@ class Computer {
   Softmax<C::kFp8Scores> softmax_;
   uint32_t sink_ = 0;
   float score_scale_[2];
+  float units_[2];  // Of a twin's queries, which differ from those of the other.
   float rescale_[2];
 };
 

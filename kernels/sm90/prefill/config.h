@@ -6,6 +6,7 @@
 #include "kernels/sm90/common/ring.h"
 #include "kernels/sm90/common/row_loader.h"
 #include "kernels/sm90/common/store.h"
+#include "kernels/sm90/common/twins.h"
 #include "kernels/sm90/common/warmer.h"
 #include "kernels/sm90/prefill/shape.h"
 
@@ -13,8 +14,11 @@ namespace attn::sm90::prefill {
 
 // kQkType is the type in which Q K^T is computed. An FP8 cache is widened to fp16 in shared memory:
 // V always, and K unless that product is FP8 too. A kDim of 192 has values of size 128.
-template <attn_dtype kQk, attn_dtype kKv, int kDim, Variant kVariant>
+template <attn_dtype kQk, attn_dtype kKv, int kPaddedDim, Variant kVariant>
 struct Config {
+  static constexpr bool kTwins = kPaddedDim == kTwinDim;
+  using Worker = sm90::Worker<kTwins>;
+  static constexpr int kDim = lesser(kPaddedDim, kMaxDim);
   static constexpr attn_dtype kQkType = kQk;
   static constexpr attn_dtype kPvType = is_fp8(kKv) ? ATTN_DTYPE_F16 : kKv;
   static constexpr int kStoredBytes = dtype_bytes(kKv);
@@ -29,8 +33,8 @@ struct Config {
 
   static constexpr int kDimV = kDim == 192 ? 128 : kDim;
   static constexpr int kQkBytes = kDim * dtype_bytes(kQk);
-  static constexpr int kGroups = tile_shape(kDim, kWidensK, kFp8Scores).groups;
-  static constexpr int kKeys = tile_shape(kDim, kWidensK, kFp8Scores).keys;
+  static constexpr int kGroups = tile_shape(kPaddedDim, kWidensK, kFp8Scores).groups;
+  static constexpr int kKeys = tile_shape(kPaddedDim, kWidensK, kFp8Scores).keys;
 
   // Q in registers spares shared memory a third of the first product's reads, and frees its buffer.
   static constexpr bool kQueryInRegisters =
@@ -85,6 +89,9 @@ struct Shared {
   float query_units[C::kGroups][C::kQueryStages][C::kWidensK ? kGroupRows : 1];
   std::conditional_t<C::kHasStoreScratch, ScratchTransposer::Memory, char>
       store_scratch[4 * C::kGroups];
+  std::conditional_t<C::kTwins, ScoreMailbox<C::kKeys / 2>, char> mailboxes[4 * C::kGroups];
+  // A twin's ring of works keeps it from running far ahead of the other.
+  std::conditional_t<C::kTwins, TwinQueue<2 * kWorkStages>, char> tickets;
 
   Work works[kWorkStages];
   MaskArrays masks;

@@ -31,6 +31,10 @@ ATTN_DEVICE void init_barriers(const TensorMaps& maps, Shared<C>& shared, int wa
   if (C::kWidensV && warp / 2 == 3) shared.stored_rings[warp % 2].init(1, kWideningWarps<C>);
   if (warp >= 8 && warp < 8 + C::kGroups)
     shared.q_ring[warp - 8].init(maps.query_box > 0 ? 1 : kLanes, 4);
+  if constexpr (C::kTwins) {
+    if (warp == 0) shared.tickets.open();
+    if (warp < kComputeWarps) shared.mailboxes[warp].open();
+  }
   fence_async_proxy();  // Before TMA counts bytes on them.
 }
 
@@ -90,6 +94,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (blockIdx.x + threadIdx.x == 0) p.workspace.header->prefill_code = own_code(&p);
   }
   __syncthreads();  // Publishes the barriers and the masks.
+  if constexpr (C::kTwins) publish_barriers_to_cluster();
 
   if (warp < 4) {
     shrink_registers<C::kLoaderRegisters>();
@@ -116,12 +121,15 @@ template <attn_dtype kQkType, attn_dtype kKvType, int kDim, Variant kVariant>
 Instance instance() {
   using C = Config<kQkType, kKvType, kDim, kVariant>;
   static_assert(sizeof(Shared<C>) <= 227 * 1024);
-  return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
-          [](const RunParams& p, void* stream) {
-            cuda::launch_dependent(
-                kernel<C>, p.workspace.prefill.workers, C::kThreads, sizeof(Shared<C>), stream, p,
+  return {
+      [] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
+      [](const RunParams& p, void* stream) {
+        constexpr auto kLaunch = C::kTwins ? cuda::launch_in_pairs<RunParams, TensorMaps, bool>
+                                           : cuda::launch_dependent<RunParams, TensorMaps, bool>;
+        kLaunch(kernel<C>, p.workspace.prefill.workers * C::Worker::kBlocks, C::kThreads,
+                sizeof(Shared<C>), stream, p,
                 make_tensor_maps(p, C::kKeys, /*with_queries=*/!C::kWidensK), knows_code_address());
-          }};
+      }};
 }
 
 }  // namespace attn::sm90::prefill

@@ -17,15 +17,22 @@ ATTN_DEVICE void find_work(const RunParams& p, const TensorMaps& maps, const Hea
   const bool beside_decode = header.decode_teams > 0;
   int32_t* ticket = &p.workspace.header->prefill_ticket;
   const int32_t works = header.prefill_items * p.problem.kv_heads;
-  const auto blocks = static_cast<int32_t>(gridDim.x);
+  const int32_t blocks = C::Worker::count();
   const int32_t skipped = beside_decode ? 0 : blocks;
-  const auto draw = [&] {
+  const auto draw_alone = [&] {
     const int32_t drawn = atomicAdd(ticket, 1);
     // Each block's last draw finds no work.
     if (skipped + drawn == works + blocks - 1) *ticket = 0;
     return skipped + drawn;
   };
-  int32_t index = beside_decode ? draw() : static_cast<int32_t>(blockIdx.x);
+  const auto draw = [&] {
+    if constexpr (C::kTwins) {
+      return shared.tickets.agree_on(draw_alone);
+    } else {
+      return draw_alone();
+    }
+  };
+  int32_t index = beside_decode ? draw() : C::Worker::index();
   for (Place<kWorkStages> at;; at.advance()) {
     shared.work_ring.wait_empty(at);
     Work& work = shared.works[at.stage];
@@ -52,7 +59,7 @@ ATTN_DEVICE void load_keys(const RunParams& p, const TensorMaps& maps, Shared<C>
   for_each_work(shared, [&](const Work& work, int stage) {
     const int count = uniform(work.run.tiles);
     with_loader<TileType, C::kStoredBytes, kIsV, C::kAnyPages>(
-        p, maps, work.item, work.run, {warp, kWarps}, [&](auto loader) {
+        p, maps, work.item, work.run, {warp, kWarps, C::Worker::first_column()}, [&](auto loader) {
           for (int tile = 0; tile < count; ++tile, at.advance()) {
             if (!kIsV && warp == 0 && tile == greater(count - kLookahead, 0))
               shared.nearly_loaded[stage].arrive_as_warp();

@@ -25,20 +25,20 @@ struct QuerySources {
 };
 
 template <class C>
-ATTN_DEVICE void prefetch_queries(const RunParams& p, const Work& work, int bytes) {
+ATTN_DEVICE void prefetch_queries(const RunParams& p, const Work& work, int skipped, int bytes) {
 #pragma unroll 1
   for (int first = 0; first < work.item.row_count; first += kGroupRows) {
     const QuerySources sources(p, p.q, work, first);
 #pragma unroll
     for (int offset = 0; offset < C::kQkBytes; offset += 128) {
-      prefetch_line(sources.rows[0] + offset, offset < bytes);
-      prefetch_line(sources.rows[1] + offset, offset < bytes);
+      prefetch_line(sources.rows[0] + skipped + offset, offset < bytes);
+      prefetch_line(sources.rows[1] + skipped + offset, offset < bytes);
     }
   }
 }
 
-// Fills bytes `span` of each row: from the sources up to `end`, and then with zeros. Eight lanes
-// copy each panel of a row.
+// Fills bytes `span` of each row, which may start before the tile does: from the sources up to
+// `end`, and then with zeros. Eight lanes copy each panel of a row.
 template <class TileType>
 ATTN_DEVICE void copy_queries(TileType& tile, const QuerySources& sources, Range span, int end) {
   const int lane = lane_id();
@@ -77,8 +77,9 @@ ATTN_DEVICE void load_query_boxes(const RunParams& p, const TensorMaps& maps, Sh
       full.arrive_expecting(sizeof tile);
 #pragma unroll
       for (int panel = 0; panel < tile.kPanels; ++panel) {
-        copy_box(shared_address(&tile) + panel * tile.kPanelBytes, maps.q, full,
-                 {panel * kPanelRow / dtype_bytes(C::kQkType), head, first});
+        copy_box(
+            shared_address(&tile) + panel * tile.kPanelBytes, maps.q, full,
+            {C::Worker::first_column() + panel * kPanelRow / dtype_bytes(C::kQkType), head, first});
       }
     }
     at.advance();
@@ -90,20 +91,22 @@ template <class C>
 ATTN_DEVICE void load_query_rows(const RunParams& p, Shared<C>& shared) {
   Place<C::kQueryStages> at;
   for_each_work(shared, [&](const Work& work, int /*stage*/) {
-    const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype);
+    const int skipped = C::Worker::first_column() * dtype_bytes(p.problem.q_dtype);
+    const int first_part = p.q_dim * dtype_bytes(p.problem.q_dtype) - skipped;
     // Without Q in registers, they have to wait for their buffer.
-    if (!C::kQueryInRegisters) prefetch_queries<C>(p, work, first_part);
+    if (!C::kQueryInRegisters) prefetch_queries<C>(p, work, skipped, first_part);
 #pragma unroll 1
     for (int group = 0; group < C::kGroups; ++group) {
       auto& tile = shared.q[group][at.stage];
       const QuerySources sources(p, p.q, work, group * kGroupRows);
       shared.q_ring[group].wait_empty(at);
       if (!p.q_rope) {
-        copy_queries(tile, sources, {0, C::kQkBytes}, first_part);
+        copy_queries(tile, sources, {-skipped, C::kQkBytes}, first_part);
       } else {
-        copy_queries(tile, sources, {0, first_part}, first_part);
+        copy_queries(tile, sources, {-skipped, first_part}, first_part);
         copy_queries(tile, QuerySources(p, p.q_rope, work, group * kGroupRows),
-                     {first_part, C::kQkBytes}, p.problem.dim_qk * dtype_bytes(p.problem.q_dtype));
+                     {first_part, C::kQkBytes},
+                     p.problem.dim_qk * dtype_bytes(p.problem.q_dtype) - skipped);
       }
       if constexpr (C::kWidensK) {
         wait_for_copies();

@@ -14,10 +14,13 @@ constexpr Variant variant_for(const Problem& problem) {
   const bool capped = problem.softcap > 0;
   const bool small_pages = has_small_pages(problem);
   if (problem.alibi || problem.spans || problem.max_tree_len > 0) return Variant::kGeneral;
+  const int dim = greater(problem.dim_qk, problem.dim_v);
+  if (dim > kMaxDim && (capped || small_pages || is_fp8(problem.kv_dtype)))
+    return Variant::kGeneral;
   if (!capped && !small_pages) return Variant::kPlain;
   if (is_fp8(problem.kv_dtype) || (capped && small_pages)) return Variant::kGeneral;
   if (!capped) return Variant::kSmallPages;
-  return greater(problem.dim_qk, problem.dim_v) > 64 ? Variant::kCapped : Variant::kGeneral;
+  return dim > 64 ? Variant::kCapped : Variant::kGeneral;
 }
 
 // Whether Q K^T is computed in FP8.
@@ -25,10 +28,11 @@ constexpr bool has_fp8_scores(const Problem& problem) {
   return is_fp8(problem.q_dtype) && variant_for(problem) == Variant::kPlain;
 }
 
-// 192 stands for 192/128. Only 16-bit caches have sizes other than 64, 128 and 256.
+// 192 stands for 192/128. Only 16-bit caches have sizes other than powers of two.
 constexpr int padded_dim(const Problem& problem) {
   const int dim = greater(problem.dim_qk, problem.dim_v);
   const Variant variant = is_fp8(problem.kv_dtype) ? Variant::kGeneral : variant_for(problem);
+  if (dim > kMaxDim) return kTwinDim;
   if (dim <= 64) return 64;
   if (dim <= 96 && variant == Variant::kPlain) return dim <= 80 ? 80 : 96;
   if (dim <= 128) return 128;
@@ -45,6 +49,7 @@ struct TileShape {
 constexpr TileShape tile_shape(int dim, bool widens_k, bool fp8_scores) {
   // At small sizes the softmax takes longer than the products, and a third warpgroup hides that.
   if (dim <= 80 && !widens_k) return {3, 80};
+  if (dim == kTwinDim) return {2, widens_k ? 48 : 64};  // Leaves room for their mailboxes.
   if (dim == 256) return {2, widens_k ? 64 : 80};
   return {2, fp8_scores ? 160 : 128};
 }

@@ -69,7 +69,8 @@ ATTN_DEVICE void wgmma_wait() {
   "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
   "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
 #define ATTN_D16 ATTN_D8(0), ATTN_D8(8)
-#define ATTN_D32 ATTN_D16, ATTN_D8(16), ATTN_D8(24)
+#define ATTN_D24 ATTN_D16, ATTN_D8(16)
+#define ATTN_D32 ATTN_D24, ATTN_D8(24)
 #define ATTN_D40 ATTN_D32, ATTN_D8(32)
 #define ATTN_D48 ATTN_D40, ATTN_D8(40)
 #define ATTN_D64 ATTN_D48, ATTN_D8(48), ATTN_D8(56)
@@ -77,7 +78,8 @@ ATTN_DEVICE void wgmma_wait() {
 #define ATTN_D128 ATTN_D80, ATTN_D8(80), ATTN_D8(88), ATTN_D8(96), ATTN_D8(104), ATTN_D8(112), \
   ATTN_D8(120)
 #define ATTN_NAMES16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define ATTN_NAMES32 ATTN_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define ATTN_NAMES24 ATTN_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define ATTN_NAMES32 ATTN_NAMES24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define ATTN_NAMES40 ATTN_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define ATTN_NAMES48 ATTN_NAMES40 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define ATTN_NAMES64 ATTN_NAMES48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -114,6 +116,7 @@ ATTN_DEVICE void wgmma_wait() {
     ATTN_WGMMA_BODY(N, V, V, "%" #A0 ", %" #B ", p, 1, 1", ", 0, %" #LAYOUT, "l"(a.descriptor())) \
   }
 
+ATTN_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 ATTN_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 ATTN_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 ATTN_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
