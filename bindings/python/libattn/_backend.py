@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from libattn import _capi
 from libattn._errors import InvalidArgumentError, UnsupportedError, enum_names
 from libattn._keywords import MergeArgs, takes
+from libattn._tracing import enrol, is_tracing, traced
 from libattn._types import Path, PlanDesc, Tensor, enum_value, filled, plan_desc
 
 if TYPE_CHECKING:
@@ -93,6 +94,7 @@ class Backend:
                 "--force-reinstall --no-cache-dir <the source>"
             ) from None
 
+        self._number = enrol(self)
         info = self._native.info()
         self.device_type: str = _DEVICE_TYPES[info.device_type]
         self.device_index: int = info.device_index
@@ -144,4 +146,8 @@ class Backend:
         outs, lses = tuple(outs), tuple(lses)
         if len(outs) != len(lses):
             raise InvalidArgumentError(f"outs has {len(outs)} tensors, but lses has {len(lses)}")
-        self._native.merge({**args, "outs": outs, "lses": lses, "out": out})
+        keywords = {**args, "outs": outs, "lses": lses, "out": out}
+        if is_tracing():
+            traced().merge_into(self, keywords)
+        else:
+            self._native.merge(keywords)

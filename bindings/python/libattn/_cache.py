@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from libattn import _capi
 from libattn._backend import Backend
 from libattn._errors import enum_names
+from libattn._frameworks import require_tensor
 from libattn._keywords import CacheDesc, CopyArgs, GatherArgs, WriteArgs, takes
+from libattn._tracing import is_tracing, traced
 from libattn._types import Tensor, dtype_code, enum_value
 
 if TYPE_CHECKING:
@@ -37,7 +40,20 @@ class Cache:
     ) -> None:
         """The view follows a PyTorch tensor that is given other memory later."""
         dtype = dtype_code("dtype", desc.get("dtype"))
-        self._native = _capi.Cache(backend._native, {**desc, "k": k, "v": v, "dtype": dtype})
+        self._backend, self._desc = backend, {**desc, "k": k, "v": v, "dtype": dtype}
+        self._may_hold_gradients = False  # Set where a traced write has had to leave the graph.
+        self._shares_allocation = False
+        if not is_tracing():
+            self._native = self._make_native()
+            self._shares_allocation = require_tensor("k", k).are_slices_of_one(k, v)
+
+    def _make_native(self) -> Any:
+        return _capi.Cache(self._backend._native, self._desc)
+
+    @cached_property
+    def _native(self) -> Any:
+        """A cache that a compiled function has made gets its handle on its first eager use."""
+        return self._make_native()
 
     @takes(WriteArgs)
     def write(
@@ -58,6 +74,9 @@ class Cache:
         "weight" or "one_plus_weight". A layer that stores nothing gives `q` alone.
         """
         keywords: dict[str, Any] = {**args, "slots": slots, "k": k, "v": v}
+        if is_tracing():
+            traced().on_cache("write", self, keywords)
+            return
         for field, names in _WRITE_ENUMS.items():
             if keywords.get(field) is not None:
                 keywords[field] = enum_value(field, keywords[field], names)
@@ -69,9 +88,17 @@ class Cache:
 
         `k` and `v` receive the real values. The page table is as in `Step.run`.
         """
-        self._native.gather({**args, "page_table": page_table, "offsets": offsets})
+        keywords = {**args, "page_table": page_table, "offsets": offsets}
+        if is_tracing():
+            traced().on_cache("gather", self, keywords)
+        else:
+            self._native.gather(keywords)
 
     @takes(CopyArgs)
     def copy(self, sources: Tensor, destinations: Tensor, **args: Unpack[CopyArgs]) -> None:
         """Copies K and V between slots, or between pages. A negative index skips its pair."""
-        self._native.copy({**args, "sources": sources, "destinations": destinations})
+        keywords = {**args, "sources": sources, "destinations": destinations}
+        if is_tracing():
+            traced().on_cache("copy", self, keywords)
+        else:
+            self._native.copy(keywords)

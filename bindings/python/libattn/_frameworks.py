@@ -5,16 +5,13 @@ No framework is imported here. One is only used once the caller has passed one o
 
 import functools
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from libattn._errors import UnsupportedError
 from libattn._types import Stream, Tensor, stream_address
 
 Shape = tuple[int, ...]
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
 
 
 class Framework:
@@ -50,6 +47,10 @@ class Framework:
 
     def forbid_backward(self, result: Tensor, *inputs: Tensor) -> None:
         """Makes a backward pass from `result` to the inputs fail, and not skip them in silence."""
+
+    def are_slices_of_one(self, first: Tensor, second: Tensor | None) -> bool:
+        """Whether a compiler sees the tensors lie one after the other in one allocation."""
+        return False
 
     def _namespace(self, like: Tensor) -> Any:
         if hasattr(like, "__array_namespace__"):
@@ -115,6 +116,12 @@ class Torch(Framework):
     def forbid_backward(self, result: Tensor, *inputs: Tensor) -> None:
         if self.torch.is_grad_enabled():
             self._no_backward.apply(result, *inputs)
+
+    def are_slices_of_one(self, first: Tensor, second: Tensor | None) -> bool:
+        if not isinstance(second, self.torch.Tensor):
+            return False
+        apart = abs(first.data_ptr() - second.data_ptr()) >= min(first.nbytes, second.nbytes)
+        return apart and first.untyped_storage() is second.untyped_storage()
 
     def _stream(self, like: Tensor, stream: Stream) -> Any:
         if isinstance(stream, self.torch.cuda.Stream):
@@ -183,15 +190,3 @@ def require_tensor(name: str, value: Any) -> Framework:
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a DLPack tensor")
     tensor_type: type = type(value)
     return framework_of(tensor_type)
-
-
-def untraced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Makes torch.compile call the function as it is, since DLPack cannot be traced."""
-
-    @functools.wraps(function)
-    def call(*args: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
-        compiler: Any = sys.modules.get("torch.compiler")
-        target = compiler.disable(function) if compiler and compiler.is_compiling() else function
-        return target(*args, **keywords)
-
-    return call

@@ -6,8 +6,9 @@ from typing import Any
 
 from libattn._cache import Cache
 from libattn._errors import InvalidArgumentError, MetadataError, check_status
-from libattn._frameworks import require_tensor, untraced
+from libattn._frameworks import require_tensor
 from libattn._shared import backend_for, plan_for
+from libattn._tracing import is_tracing, traced
 from libattn._types import Tensor, dtype_name
 
 
@@ -49,7 +50,6 @@ def _shape(name: str, tensor: Tensor, *dims: str, when: str = "") -> tuple[int, 
     return tuple(tensor.shape)
 
 
-@untraced
 def attention(
     q: Tensor,
     k: Tensor,
@@ -78,6 +78,24 @@ def attention(
     Bad lengths or pages raise MetadataError. On a GPU, finding that out waits for the stream,
     except during graph capture.
     """
+    if is_tracing():
+        return traced().attention(
+            q=q,
+            k=k,
+            v=v,
+            q_offsets=q_offsets,
+            kv_lens=kv_lens,
+            page_table=page_table,
+            causal=bool(causal),
+            window=window,
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            block_indices=block_indices,
+            return_lse=bool(return_lse),
+        )
     framework = require_tensor("q", q)
     tokens, q_heads, dim_qk = _shape("q", q, "tokens", "heads", "dim")
     offsets = _integers("q_offsets", q_offsets, q)
@@ -143,7 +161,6 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-@untraced
 def merge(
     outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | Sequence[float] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -153,6 +170,9 @@ def merge(
     works as a list. The partials must have run without the sinks.
     """
     outs = tuple(outs)
+    if is_tracing():
+        merged: tuple[Tensor, Tensor] = traced().merge(outs, lses, sinks)
+        return merged
     if not outs:
         raise InvalidArgumentError("outs is empty, but a merge needs at least one partial result")
     first = outs[0]

@@ -9,6 +9,7 @@ from libattn._backend import Backend
 from libattn._cache import Cache
 from libattn._frameworks import require_tensor
 from libattn._keywords import Batch, RunArgs, takes
+from libattn._tracing import enrol, is_tracing, traced
 from libattn._types import DTYPE_NAMES, PlanDesc, Tensor, described, plan_desc
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Plan:
         if desc.get("causal") is None:
             raise TypeError("a Plan needs the keyword `causal`, True or False")
         self._native = _capi.Plan(backend._native, plan_desc(desc))
+        self._number = enrol(self)
         resolved = self._native.desc()
         self._out_row = (resolved.q_heads, resolved.dim_v)
         self._out_dtype = DTYPE_NAMES[resolved.out_dtype]
@@ -48,11 +50,14 @@ class Plan:
         The arrays must not change until the step's last run. `workspace` is any contiguous tensor
         of at least `workspace_size` bytes. By default the framework of `q_offsets` allocates one.
         """
+        keywords = {"q_offsets": q_offsets, "kv_lens": kv_lens, **batch}
+        if is_tracing():
+            step: Step = traced().schedule(self, keywords)
+            return step
         if batch.get("workspace") is None:
             framework, shape = require_tensor("q_offsets", q_offsets), (self.workspace_size,)
-            batch["workspace"] = framework.empty(q_offsets, shape, "uint8", batch.get("stream"))
-        keywords = {"q_offsets": q_offsets, "kv_lens": kv_lens, **batch}
-        return Step(self, _new_step(self._native.this, keywords))
+            keywords["workspace"] = framework.empty(q_offsets, shape, "uint8", batch.get("stream"))
+        return Step(self, keywords, _new_step(self._native.this, keywords))
 
 
 class Step:
@@ -61,9 +66,15 @@ class Step:
     If another step has used its workspace since, a run schedules the batch again first.
     """
 
-    def __init__(self, plan: Plan, pointer: Any) -> None:
+    def __init__(self, plan: Plan, batch: dict[str, Any], pointer: Any) -> None:
         self._plan = plan
-        self._pointer = pointer
+        self._batch = batch
+        self._pointer = pointer  # None if a compiled function made the step, until an eager run.
+
+    def _release_tensors(self) -> None:
+        """From now on the step knows only their addresses, and its owner keeps them alive."""
+        self._batch = {}
+        _capi._native.Step_release_tensors(self._pointer)
 
     @takes(RunArgs)
     def run(
@@ -83,6 +94,10 @@ class Step:
         """
         keywords: Any = args
         keywords["q"], keywords["page_table"] = q, page_table
+        if is_tracing():
+            return traced().run(self, cache, keywords)
+        if self._pointer is None:
+            self._pointer = _new_step(self._plan._native.this, self._batch)
         if (out := args.get("out")) is None:
             shape = (*q.shape[:1], *self._plan._out_row) if hasattr(q, "shape") else ()
             out = require_tensor("q", q).empty(q, shape, self._plan._out_dtype, args.get("stream"))

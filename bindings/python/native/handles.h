@@ -88,6 +88,9 @@ class Step {
 
   void run(Cache* cache, PyObject* keywords);
 
+  // Keeps only the addresses of the workspace and the arrays, for memory that a compiler manages.
+  void release_tensors();
+
  private:
   struct Batch;
 

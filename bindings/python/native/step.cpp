@@ -182,6 +182,11 @@ std::shared_ptr<Step::Batch> Step::batch(Place place) {
   return batch_;
 }
 
+void Step::release_tensors() {
+  batch_->sources.clear();
+  keywords_.reset();
+}
+
 // Taking turns on the host orders the runs of one stream only.
 void Step::require_ordered(void* stream) {
   constexpr uintptr_t kPerThreadStream = 2;  // In CUDA and in HIP.

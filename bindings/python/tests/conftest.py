@@ -36,3 +36,11 @@ def smollm2():
         return hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
     except OSError as error:
         pytest.skip(f"needs {name}: {type(error).__name__}")
+
+
+@pytest.fixture
+def memory_for_batching(monkeypatch):
+    """On the CPU, transformers finds no free memory unless psutil is installed."""
+    pytest.importorskip("transformers", minversion="5")
+    handler = "transformers.generation.continuous_batching.cache.PagedAttentionMemoryHandler"
+    monkeypatch.setattr(f"{handler}.get_available_memory", lambda _: 1 << 31)

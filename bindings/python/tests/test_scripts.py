@@ -1,4 +1,4 @@
-"""The example, the real-input check and the snippets of docs/python.md run."""
+"""The example, the real-input check and the snippets of the Python pages run."""
 
 import re
 import subprocess
@@ -15,6 +15,11 @@ def run(script, *arguments):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def snippets(page):
+    text = (ROOT / "docs" / page).read_text()
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
 def test_example():
     assert "matches the reference" in run("examples/paged.py")
 
@@ -28,7 +33,13 @@ def test_real_input(smollm2, tmp_path):
 
 def test_docs_snippets():
     pytest.importorskip("torch")
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     scope = {}
-    exec("\n".join(code for code in snippets if "from_pretrained" not in code), scope)
-    assert scope["out"].shape == (6, 32, 128) and scope["out"].isfinite().all()
+    for page in ("python.md", "torch-compile.md"):
+        exec(snippets(page), scope)
+        assert scope["out"].shape == (6, 32, 128) and scope.pop("out").isfinite().all()
+
+
+def test_the_transformers_page(smollm2, memory_for_batching):
+    scope = {}
+    exec(snippets("transformers.md"), scope)
+    assert len(scope["answers"]) == 2 and scope["answers"][0].startswith(" Paris")

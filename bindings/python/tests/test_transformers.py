@@ -1,77 +1,19 @@
 """attn_implementation="libattn" against eager attention."""
 
-import copy
-
 import pytest
+from models import (
+    MODELS,
+    SMALL,
+    assert_as_close_as_eager,
+    error,
+    padded,
+    pair,
+    small,
+    torch,
+    transformers,
+)
 
 import libattn
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers", minversion="5")
-libattn.transformers.register()
-
-SMALL = {
-    "vocab_size": 97,
-    "hidden_size": 128,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.08,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-# Every expert is used, so that rounding cannot change the routing.
-MODELS = {
-    "llama": {"head_dim": 128},
-    "gpt_oss": {
-        "head_dim": 64,
-        "sliding_window": 8,
-        "num_local_experts": 2,
-        "num_experts_per_tok": 2,
-        "experts_implementation": "eager",
-    },
-    "gemma2": {
-        "head_dim": 256,
-        "sliding_window": 8,
-        "attn_logit_softcapping": 1.0,
-        "tie_word_embeddings": False,
-    },
-    "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64},
-    "llama4_text": {
-        "head_dim": 64,
-        "attention_chunk_size": 8,
-        "intermediate_size_mlp": 64,
-        "moe_layers": [],
-    },
-}
-
-
-def small(name, auto=transformers.AutoModelForCausalLM, **overrides):
-    """A model with random weights that fp16 holds exactly, as (eager, libattn)."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        name, **{**SMALL, **MODELS.get(name, {}), **overrides}
-    )
-    eager = auto.from_config(config, attn_implementation="eager").eval().half().float()
-    for parameter_name, parameter in eager.named_parameters():
-        if parameter_name.endswith("sinks"):
-            parameter.data = torch.tensor([-1.0, 0.0, 2.0, 4.0])
-    ours = copy.deepcopy(eager)
-    ours.set_attn_implementation("libattn")
-    assert ours.config._attn_implementation == "libattn"
-    return eager, ours
-
-
-def padded(side, length=40):
-    tokens = torch.randint(2, 97, (3, length))
-    mask = torch.arange(length) >= torch.tensor([[0], [13], [length - 5]])
-    return tokens, (mask if side == "left" else mask.flip(1)).long()
-
-
-def error(ours, eager):
-    return ((ours.cpu().float() - eager).norm(dim=-1) / eager.norm(dim=-1)).max().item()
 
 
 @torch.no_grad()
@@ -87,20 +29,117 @@ def prefill_then_decode(model, tokens, mask):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_eager_with_left_padding(device, name):
-    eager, ours = small(name)
-    tokens, mask = padded("left")
-    expected = prefill_then_decode(eager, tokens, mask)
-    if device == "cpu":
-        assert error(prefill_then_decode(ours, tokens, mask), expected) < 1e-4
-    # Rounding in the rest of a 16-bit model sets the error, so eager attention gives the scale.
-    for dtype in (torch.float16, torch.bfloat16):
-        errors = [
-            error(
-                prefill_then_decode(copy.deepcopy(model).to(device, dtype), tokens, mask), expected
-            )
-            for model in (ours, eager)
+    models, (tokens, mask) = small(name), padded("left")
+    assert_as_close_as_eager(lambda m: prefill_then_decode(m, tokens, mask), *models, device)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "llama4_text", "gemma4_text"])
+def test_a_second_turn_on_a_left_padded_cache(device, name):
+    models, (tokens, mask) = small(name), padded("left")
+    mask[0, 20:23] = mask[1, 20:31] = 0
+
+    @torch.no_grad()
+    def logits(model):
+        cache, ids = transformers.DynamicCache(config=model.config), tokens.to(model.device)
+        turns = [
+            model(ids[:, a:b], attention_mask=mask[:, :b].to(model.device), past_key_values=cache)
+            for a, b in ((0, 20), (20, 38), (38, 39), (39, 40))
         ]
-        assert errors[0] < min(2 * errors[1], 0.1)
+        return torch.cat([turn.logits for turn in turns], 1).cpu()[mask.bool()]
+
+    assert_as_close_as_eager(logits, *models, device)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("listed", [False, True])
+def test_packed_sequences_do_not_see_each_other(device, name, listed):
+    eager, ours = small(name)
+    lengths = [17, 1, 30, 4]
+    tokens = torch.randint(2, 97, (1, sum(lengths)))
+
+    @torch.no_grad()
+    def logits(model):
+        ids = tokens.to(model.device)
+        if model.config._attn_implementation == "eager":
+            return torch.cat([model(part).logits for part in ids.split(lengths, 1)], 1)
+        positions = torch.cat([torch.arange(n, device=model.device) for n in lengths])[None]
+        offsets = torch.tensor([0, *lengths], device=model.device).cumsum(0)
+        packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets} if listed else {}
+        return model(ids, position_ids=positions, use_cache=listed, **packing).logits
+
+    assert_as_close_as_eager(logits, eager, ours, device)
+
+
+def test_a_draft_model_on_the_keys_of_gemma4(device):
+    text = {**SMALL, **MODELS["gemma4_text"], "num_kv_shared_layers": 4}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=32)
+    models, (_, mask) = pair(config, transformers.AutoModelForCausalLM), padded("left")
+    embeds = torch.randn(3, 1, 64)
+    states = {
+        "full_attention": torch.randn(2, 3, 2, 40, 512),
+        "sliding_attention": torch.randn(2, 3, 2, 40, 64),
+    }
+
+    @torch.no_grad()
+    def logits(model):
+        like = {"device": model.device, "dtype": model.dtype}
+        return model(
+            inputs_embeds=embeds.to(**like),
+            attention_mask=mask.to(model.device),
+            shared_kv_states={kind: kv.to(**like).unbind() for kind, kv in states.items()},
+        ).logits
+
+    assert_as_close_as_eager(logits, *models, device)
+
+
+def with_images(name):
+    """A model, and inputs for `padded("left")` with images that are longer than its window."""
+    tokens, mask = padded("left")
+    images = torch.zeros_like(tokens)
+    images[0, 1:10] = images[0, 28:37] = images[1, 20:29] = 1
+    inputs = {
+        "input_ids": tokens.clamp(max=95).masked_fill(images == 1, 96),
+        "attention_mask": mask,
+    }
+    text = {**SMALL, **MODELS[f"{name}_text"]}
+    vision = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "patch_size": 4}
+    if name == "gemma3":
+        parts = {"mm_tokens_per_image": 9, "image_token_index": 96}
+        vision |= {"image_size": 12}
+        inputs |= {"token_type_ids": images, "pixel_values": torch.rand(3, 3, 12, 12)}
+    else:
+        parts = {"image_token_id": 96, "audio_config": None}
+        text |= {"use_bidirectional_attention": "vision"}
+        vision |= {"num_key_value_heads": 2, "head_dim": 64, "pooling_kernel_size": 2}
+        grid = torch.cartesian_prod(torch.arange(6), torch.arange(6))
+        patches = torch.cat([grid, torch.full((4, 2), -1)]).expand(3, -1, -1)
+        inputs |= {"mm_token_type_ids": images, "image_position_ids": patches}
+        inputs |= {"pixel_values": torch.rand(3, 40, 48)}
+    config = transformers.AutoConfig.for_model(
+        name, text_config=text, vision_config=vision, **parts
+    )
+    return pair(config, transformers.AutoModelForImageTextToText), inputs
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_images(device, name):
+    models, inputs = with_images(name)
+
+    @torch.no_grad()
+    def logits(model):
+        moved = transformers.BatchFeature(inputs).to(model.device, model.dtype)
+        return model(**moved).logits.cpu()[inputs["attention_mask"].bool()]
+
+    assert_as_close_as_eager(logits, *models, device)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_generation_after_images(name):
+    models, inputs = with_images(name)
+    expected, got = (m.generate(**inputs, do_sample=False, max_new_tokens=10) for m in models)
+    assert got.equal(expected)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +168,7 @@ def test_cross_attention():
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "gemma4_text"])
 def test_generation_matches_eager(name, cache):
     tokens, mask = padded("left")
     options = {"attention_mask": mask, "max_new_tokens": 10, "cache_implementation": cache}
@@ -141,8 +180,7 @@ def test_what_it_cannot_honour_it_refuses():
     model = small("llama", attention_dropout=0.1)[1]
     tokens = torch.randint(2, 97, (1, 6))
     for options, message in [
-        ({"attention_mask": torch.tensor([[1, 1, 0, 0, 1, 1]])}, "gaps"),
-        ({"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}, "packed"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 5])}, "divides all the tokens"),
         ({"attention_mask": torch.zeros(1, 1, 6, 6)}, "custom attention mask"),
         ({"output_attentions": True}, "output_attentions"),
     ]:
