@@ -8,11 +8,12 @@ find_path(ATTN_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/libattn)
 set(swig_folder ${PROJECT_SOURCE_DIR}/bindings/swig)
-file(MAKE_DIRECTORY ${package})
-file(GLOB python_sources CONFIGURE_DEPENDS libattn/*.py)
-foreach(source IN LISTS python_sources)
-  cmake_path(GET source FILENAME name)
-  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/libattn
+     libattn/*.py)
+foreach(name IN LISTS python_sources)
+  cmake_path(GET name PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/libattn/${name} ${package}/${name} SYMBOLIC)
 endforeach()
 
 add_custom_command(
