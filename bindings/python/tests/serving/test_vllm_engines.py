@@ -1,0 +1,185 @@
+"""Real vLLM engines on a GPU: libattn against the stock backend, by their log-probabilities.
+
+Each test starts two engines. Run the tests side by side, and find the logs under --basetemp:
+
+    pytest -n 9 -rP --basetemp logs bindings/python/tests/serving/test_vllm_engines.py
+"""
+
+import importlib.metadata
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import libattn
+
+BENCH = Path(__file__).parents[4] / "bench"
+pytestmark = [
+    pytest.mark.skipif(not libattn.device_count("cuda"), reason="needs a CUDA GPU to run vLLM on"),
+    pytest.mark.skipif(
+        "libattn" not in importlib.metadata.entry_points(group="vllm.general_plugins").names
+        or not list(importlib.metadata.distributions(name="vllm")),
+        reason="needs libattn installed beside vLLM: pip install '.[vllm]'",
+    ),
+]
+
+LENGTHS = (1, 5, 16, 17, 100, 129, 300, 500, 1000, 1500, 2047, 3000)
+STEPS = 32
+ENGINE = {
+    "max_model_len": 4096,
+    "max_num_seqs": 16,
+    "max_num_batched_tokens": 2048,
+    "kv_cache_memory_bytes": 768 << 20,
+    "gpu_memory_utilization": 0.02,
+    "disable_log_stats": False,
+}
+GRAPHS = {"cudagraph_capture_sizes": [1, 4, 16, 64, 512]}
+
+# Each model keeps its attention, and has few layers, a narrow MLP and a small vocabulary.
+SMALL = {"num_hidden_layers": 6, "intermediate_size": 2048, "vocab_size": 8192}
+GEMMA_LAYERS = ["sliding_attention", "sliding_attention", "full_attention"] * 2
+GEMMA = {"hidden_size": 2560, "head_dim": 256, "sliding_window": 512, "layer_types": GEMMA_LAYERS}
+GEMMA_3 = GEMMA | {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "query_pre_attn_scalar": 256,
+}
+GEMMA_4 = GEMMA | {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "global_head_dim": 512,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 0,
+}
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "hidden_size": 2048,
+    "first_k_dense_replace": 6,
+    "num_attention_heads": 16,  # One rank's of eight.
+    "num_key_value_heads": 16,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 32.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 4096,
+    },
+}
+FEWER_EXPERTS = {
+    "num_local_experts": 4,
+    "intermediate_size": 1024,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+}
+N_GRAMS = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 3,
+}
+
+
+class Case(NamedTuple):
+    model: str
+    stock: str = "FLASH_ATTN"
+    fused_layers: int = 6  # Those whose write takes over RoPE.
+    options: dict = {}
+
+
+CASES = {
+    "llama": Case("llama"),
+    "llama-fp8": Case("llama", fused_layers=0, options={"kv_cache_dtype": "fp8"}),
+    "llama-mixed-graphs": Case(
+        "llama", options={"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
+    ),
+    "gpt-oss": Case("gpt-oss"),
+    "gemma-3": Case("gemma-3"),
+    "gemma-3-n-grams": Case("gemma-3", options={"speculative_config": N_GRAMS}),
+    "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4),
+    "deepseek-v3": Case("deepseek-v3", "FLASHMLA", fused_layers=0),
+    "smollm2": Case("smollm2", fused_layers=30),
+}
+
+
+def model_options(name, request, folder):
+    if name == "smollm2":
+        return {"model": request.getfixturevalue("smollm2")}
+    import engine_models
+
+    config = {
+        "llama": engine_models.LLAMA_8B | SMALL,
+        "gpt-oss": engine_models.GPT_OSS_20B | SMALL | FEWER_EXPERTS,
+        "gemma-3": GEMMA_3 | SMALL,
+        "gemma-4": GEMMA_4 | SMALL,
+        "deepseek-v3": DEEPSEEK_V3 | SMALL,
+    }[name]
+    engine_models.write(config, folder)
+    return {"model": str(folder), "load_format": "random"}
+
+
+def distance(ours, theirs):
+    """The mean difference in log-probability, over each prompt's steps until its tokens part."""
+    differences = []
+    for our_steps, their_steps in zip(ours, theirs, strict=True):
+        for (token, likeliest), (other, others) in zip(our_steps, their_steps, strict=True):
+            shared = likeliest.keys() & others.keys()
+            assert shared, "the 20 likeliest tokens have none in common"
+            differences += [abs(likeliest[each] - others[each]) for each in shared]
+            if token != other:
+                break
+    return np.mean(differences)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
+    name, request, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(BENCH)
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")  # So that each run rewrites the graph.
+    from engine_process import EngineProcess
+
+    case = CASES[name]
+    options = ENGINE | {"compilation_config": GRAPHS} | case.options
+    options |= model_options(case.model, request, tmp_path / "model")
+    logs = {backend: tmp_path / f"{name}-{backend}.log" for backend in ("CUSTOM", case.stock)}
+
+    def start(backend):
+        return EngineProcess(logs[backend], 420, attention_backend=backend, **options)
+
+    with start("CUSTOM") as ours, start(case.stock) as stock:
+        for engine in (ours, stock) if "kv_cache_dtype" in options else ():
+            engine.call("set_cache_scales", 0.25, 0.125, 0.5)
+        stock.send("log_probabilities", LENGTHS, STEPS, True)
+        stock.send("log_probabilities", LENGTHS, STEPS, False)
+        our_batch = ours.call("log_probabilities", LENGTHS, STEPS, True)
+        our_singles = ours.call("log_probabilities", LENGTHS, STEPS, False)
+        description = ours.call("describe")
+        accepted = ours.call("counter", "vllm:spec_decode_num_accepted_tokens")
+        batch, singles = stock.receive(), stock.receive()
+
+    noise = distance(batch, singles)
+    distances = distance(our_batch, batch), distance(our_singles, singles)
+    print(f"{name}: {case.stock} from itself {noise:.5f}", end=", ")
+    print(f"libattn from itself {distance(our_batch, our_singles):.5f}", end=", ")
+    print("libattn from it {:.5f} batched and {:.5f} alone".format(*distances))
+    assert np.mean(distances) <= 1.25 * noise
+
+    assert any(kind.startswith("libattn") for kind in description["attention"])
+    assert "FULL" in description["graphs"]
+    assert (accepted > 0) == ("speculative_config" in options)
+    fused = re.findall(r"fused RoPE into the cache writes of (\d+)", logs["CUSTOM"].read_text())
+    assert sum(map(int, fused)) == case.fused_layers

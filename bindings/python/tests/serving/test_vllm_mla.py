@@ -1,0 +1,109 @@
+"""vLLM's MLA layer over libattn's CPU backend, against float64."""
+
+import numpy as np
+import pytest
+from vllm_on_cpu import MAX_LEN, MAX_REQUESTS, engine, rows
+
+# isort: split
+import torch
+from reference import TOLERANCE, attend, error
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.linear import ColumnParallelLinear
+
+import libattn
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+HEADS, LATENT, NOPE, DIM_V, SCALE = 2, 512, 128, 128, 0.07
+
+# vLLM puts short queries first. They are decoded, and the others are expanded and prefilled.
+DECODE_STEPS = [
+    [(1, 1), (20, 20), (100, 100)],
+    [(1, 2), (1, 21), (1, 101), (0, 0)],
+    [(3, 5), (4, 25), (60, 161)],
+]
+PREFILL_STEPS = [
+    [(1, 1), (130, 130), (200, 200)],
+    [(1, 2), (140, 270), (150, 350), (131, 131)],
+    [(1, 3), (1, 271), (160, 510)],
+]
+
+
+def make_layer(vllm, rope=64, **options):
+    # Each expanded value is one of the latent's, so that vLLM's own products are exact.
+    expand = ColumnParallelLinear(LATENT, HEADS * (NOPE + DIM_V), bias=False, prefix="kv_b_proj")
+    expand.weight.copy_(torch.eye(LATENT)[torch.randperm(LATENT)])
+    expand.cpu_linear = torch.nn.functional.linear
+    options |= {"cache_config": vllm.config.cache_config, "prefix": "layers.0.attn"}
+    layer = MLAAttention(HEADS, SCALE, NOPE, rope, DIM_V, None, LATENT, expand, **options)
+    layer.process_weights_after_loading()
+    return layer
+
+
+def check_steps(vllm, layer, steps, stored=lambda x: x):
+    rope = layer.qk_rope_head_dim
+    q = torch.randn(MAX_REQUESTS, MAX_LEN, HEADS, NOPE + rope)
+    latent, k_rope = (torch.randn(MAX_REQUESTS, MAX_LEN, *n) for n in ([LATENT], [1, rope]))
+    expanded = stored(latent).double() @ layer.kv_b_proj.weight.double().T
+    k, v = expanded.unflatten(-1, (HEADS, -1)).split([NOPE, DIM_V], -1)
+    k = torch.cat([k, stored(k_rope).double().expand(-1, -1, HEADS, -1)], -1)
+    for requests in steps:
+        inputs = [rows(x, requests, padding=2) for x in (q, latent, k_rope)]
+        with vllm.step(vllm.describe(requests, padding=2)):
+            out = layer(*inputs, output_shape=(len(inputs[0]), HEADS * DIM_V))[:-2]
+        wanted = [
+            attend(
+                q[r, keys - n : keys],
+                k[r, :keys],
+                v[r, :keys],
+                np.arange(keys) <= np.arange(keys - n, keys)[:, None],
+                SCALE,
+            )[0]
+            for r, (n, keys) in enumerate(requests)
+        ]
+        assert error(out, np.concatenate(wanted)) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.parametrize("rope", [64, 0])
+@pytest.mark.parametrize("steps", [DECODE_STEPS, PREFILL_STEPS], ids=["decode", "prefill"])
+def test_mla(steps, rope):
+    with engine() as vllm:
+        layer = make_layer(vllm, rope)
+        vllm.start()
+        assert type(layer.prefill_backend).__module__.startswith("libattn")
+        check_steps(vllm, layer, steps)
+
+
+def test_a_context_in_several_chunks():
+    with engine() as vllm:
+        layer = make_layer(vllm)
+        vllm.start()
+        vllm.group.get_metadata_builder().chunked_prefill_workspace_size = 256
+        last = vllm.group.build_metadata(vllm.describe(PREFILL_STEPS[-1]))
+        assert len(last.prefill.chunked_context.chunks) == 2
+        check_steps(vllm, layer, PREFILL_STEPS)
+
+
+def test_fp8_cache():
+    with engine(cache_dtype="fp8") as vllm:
+        layer = make_layer(vllm)
+        layer._k_scale.fill_(0.25)
+        vllm.start()
+        check_steps(
+            vllm, layer, DECODE_STEPS, lambda x: (x * 4).to(torch.float8_e4m3fn).float() / 4
+        )
+
+
+def test_one_name_serves_mla_and_dense_layers_in_one_model():
+    with engine() as vllm:
+        latent, dense = make_layer(vllm), Attention(2, 64, 0.1, prefix="layers.1.attn")
+        assert latent.attn_backend.is_mla() and not dense.attn_backend.is_mla()
+
+
+def test_refusals():
+    with engine() as vllm, pytest.raises(ValueError, match="sparse not supported"):
+        make_layer(vllm, use_sparse=True)
+    with engine() as vllm, pytest.raises(ValueError, match="sliding window not supported"):
+        make_layer(vllm, sliding_window=64)
+    with engine() as vllm, pytest.raises(libattn.UnsupportedError, match="indexer"):
+        make_layer(vllm, indexer=object())
