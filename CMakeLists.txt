@@ -7,6 +7,7 @@ project(attn VERSION ${version} DESCRIPTION "Attention for LLM serving" LANGUAGE
 
 set(ATTN_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO for when nvcc is found")
 set(ATTN_CUDA_ARCHITECTURES all CACHE STRING "all, native, or compute capabilities such as 80;90")
+option(ATTN_BUILD_STATIC "Build libattn_static.a beside libattn.so" ${PROJECT_IS_TOP_LEVEL})
 option(ATTN_BUILD_CLI "Build the attn command" ${PROJECT_IS_TOP_LEVEL})
 option(ATTN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(ATTN_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
@@ -22,6 +23,9 @@ foreach(folder src kernels/schedule kernels/cpu kernels/cache kernels/merge kern
                kernels/portable src/backends/hip)
   add_subdirectory(${folder})
 endforeach()
+if(ATTN_BUILD_STATIC)
+  include(cmake/Static.cmake)
+endif()
 
 if(ATTN_BUILD_TESTS OR ATTN_BUILD_CLI OR ATTN_BUILD_EXAMPLES)
   add_subdirectory(src/verify)

@@ -1,4 +1,4 @@
-# Installs the header, the library, a CMake package and a pkg-config file. All of them
+# Installs the header, the libraries, a CMake package and pkg-config files. All of them
 # find one another by relative paths, so the installed tree may be moved.
 
 include(CMakePackageConfigHelpers)
@@ -13,8 +13,17 @@ write_basic_package_version_file(attnConfigVersion.cmake COMPATIBILITY SameMajor
 install(FILES ${PROJECT_BINARY_DIR}/attnConfigVersion.cmake DESTINATION ${package_folder})
 
 file(RELATIVE_PATH ATTN_PC_INCLUDEDIR ${pkgconfig_folder} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-configure_file(${CMAKE_CURRENT_LIST_DIR}/attn.pc.in attn.pc @ONLY)
-install(FILES ${PROJECT_BINARY_DIR}/attn.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+function(attn_install_pkgconfig name)
+  list(JOIN ARGN " -l" ATTN_PC_LIBRARIES)
+  configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/attn.pc.in ${name}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endfunction()
+attn_install_pkgconfig(attn attn)
+
+if(ATTN_BUILD_STATIC)
+  install(TARGETS attn_static EXPORT attn)
+  attn_install_pkgconfig(attn-static attn_static ${ATTN_SYSTEM_LIBRARIES})
+endif()
 
 if(TARGET attn_cli)
   get_target_property(rpath attn_cli INSTALL_RPATH)

@@ -25,11 +25,17 @@ add_library(attn_host STATIC EXCLUDE_FROM_ALL)
 target_link_libraries(attn_host INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(attn_host PROPERTIES LINKER_LANGUAGE CXX)
 
+# Puts an object library in both the shared library and the static one.
+function(attn_add_objects target)
+  target_sources(attn PRIVATE $<TARGET_OBJECTS:${target}>)
+  set_property(GLOBAL APPEND PROPERTY ATTN_OBJECT_LIBRARIES ${target})
+endfunction()
+
 # attn_host_sources(<target> <file>...)
 # Adds C++ that every build holds. <target> is a new object library, which may take more options.
 function(attn_host_sources target)
   add_library(${target} OBJECT ${ARGN})
-  target_sources(attn PRIVATE $<TARGET_OBJECTS:${target}>)
+  attn_add_objects(${target})
   target_sources(attn_host PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
@@ -46,7 +52,7 @@ function(attn_cuda_sources target)
   if(arg_SM90)
     set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES 90a-real)
   endif()
-  target_sources(attn PRIVATE $<TARGET_OBJECTS:${target}>)
+  attn_add_objects(${target})
 endfunction()
 
 if(ATTN_WITH_CUDA)

@@ -10,9 +10,6 @@ attn_host_sources(attn_core
   backends/cpu/backend.cpp
   backends/cuda/presence.cpp
   base/fault.cpp
-  capture/capture.cpp
-  capture/metadata.cpp
-  capture/reader.cpp
   core/architectures.cpp
   core/backend.cpp
   core/buffers.cpp
@@ -22,7 +19,6 @@ attn_host_sources(attn_core
   core/require.cpp
   core/selection.cpp
   core/signature.cpp
-  core/tuning.cpp
   ops/attention/choice.cpp
   ops/attention/descriptor.cpp
   ops/attention/plan.cpp
@@ -32,7 +28,13 @@ attn_host_sources(attn_core
   ops/cache/cache.cpp
   ops/cache/write_steps.cpp
   ops/merge/merge.cpp)
-target_link_libraries(attn_core PRIVATE attn_formats)
+if(TARGET attn_formats)
+  target_sources(attn_core PRIVATE capture/capture.cpp capture/metadata.cpp capture/reader.cpp
+                 core/tuning.cpp)
+  target_link_libraries(attn_core PRIVATE attn_formats)
+else()
+  target_sources(attn_core PRIVATE formats/absent.cpp)
+endif()
 
 attn_cuda_sources(attn_backend_cuda
   backends/cuda/backend.cpp

@@ -1,6 +1,18 @@
 # The file formats. Of Flatbuffers they need the headers, and the compiler at build time.
-find_program(ATTN_FLATC flatc REQUIRED)
-find_path(ATTN_FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
+option(ATTN_FLATBUFFERS "Use Flatbuffers, if found, for captures and tuning profiles" ON)
+if(ATTN_FLATBUFFERS)
+  find_program(ATTN_FLATC flatc)
+  find_path(ATTN_FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h)
+endif()
+if(NOT (ATTN_FLATBUFFERS AND ATTN_FLATC AND ATTN_FLATBUFFERS_INCLUDE_DIR))
+  if(ATTN_BUILD_CLI OR ATTN_BUILD_TESTS OR ATTN_BUILD_EXAMPLES)
+    message(FATAL_ERROR "The attn command, the tests and the examples need flatc and Flatbuffers' "
+                        "headers. For the library alone, turn off ATTN_BUILD_CLI, ATTN_BUILD_TESTS "
+                        "and ATTN_BUILD_EXAMPLES.")
+  endif()
+  message(STATUS "libattn: no Flatbuffers, so no captures and no tuning profiles")
+  return()
+endif()
 
 # Headers are made while configuring, since linters read a build folder that was never built.
 set(folder ${PROJECT_BINARY_DIR}/generated/flatc)

@@ -2,7 +2,8 @@
 %module sys
 
 %insert(cgo_comment_typedefs) %{
-#cgo pkg-config: attn
+#cgo !attn_static pkg-config: attn
+#cgo attn_static pkg-config: attn-static
 %}
 
 // Buffers, streams and handles are plain addresses. Most are not Go memory, and the package above

@@ -13,9 +13,9 @@ extern
 #ifdef __cplusplus
   "C"
 #endif
-  void cgo_panic__sys_576a088c46a7903c(const char*);
+  void cgo_panic__sys_5767167b3d7d8a4d(const char*);
 static void _swig_gopanic(const char *p) {
-  cgo_panic__sys_576a088c46a7903c(p);
+  cgo_panic__sys_5767167b3d7d8a4d(p);
 }
 
 
@@ -350,7 +350,7 @@ static void partials_setitem(attn_partial *ary, size_t index, attn_partial value
 extern "C" {
 #endif
 
-void _wrap_Swig_free_sys_576a088c46a7903c(void *_swig_go_0) {
+void _wrap_Swig_free_sys_5767167b3d7d8a4d(void *_swig_go_0) {
   void *arg1 = 0 ;
   
   arg1 = *(void **)&_swig_go_0; 
@@ -360,7 +360,7 @@ void _wrap_Swig_free_sys_576a088c46a7903c(void *_swig_go_0) {
 }
 
 
-void *_wrap_Swig_malloc_sys_576a088c46a7903c(intgo _swig_go_0) {
+void *_wrap_Swig_malloc_sys_5767167b3d7d8a4d(intgo _swig_go_0) {
   int arg1 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -373,7 +373,7 @@ void *_wrap_Swig_malloc_sys_576a088c46a7903c(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_VERSION_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_VERSION_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -384,7 +384,7 @@ intgo _wrap_ATTN_VERSION_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_OK_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_OK_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -396,7 +396,7 @@ intgo _wrap_ATTN_OK_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INVALID_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ERROR_INVALID_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -408,7 +408,7 @@ intgo _wrap_ATTN_ERROR_INVALID_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -420,7 +420,7 @@ intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ERROR_DEVICE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ERROR_DEVICE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -432,7 +432,7 @@ intgo _wrap_ATTN_ERROR_DEVICE_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ERROR_METADATA_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ERROR_METADATA_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -444,7 +444,7 @@ intgo _wrap_ATTN_ERROR_METADATA_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -456,7 +456,7 @@ intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INTERNAL_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ERROR_INTERNAL_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -468,7 +468,7 @@ intgo _wrap_ATTN_ERROR_INTERNAL_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ERROR_FILE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ERROR_FILE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -480,7 +480,7 @@ intgo _wrap_ATTN_ERROR_FILE_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_attn_version_sys_576a088c46a7903c() {
+intgo _wrap_attn_version_sys_5767167b3d7d8a4d() {
   int32_t result;
   intgo _swig_go_result;
   
@@ -491,7 +491,7 @@ intgo _wrap_attn_version_sys_576a088c46a7903c() {
 }
 
 
-_gostring_ _wrap_attn_last_error_sys_576a088c46a7903c() {
+_gostring_ _wrap_attn_last_error_sys_5767167b3d7d8a4d() {
   char *result = 0 ;
   _gostring_ _swig_go_result;
   
@@ -502,7 +502,7 @@ _gostring_ _wrap_attn_last_error_sys_576a088c46a7903c() {
 }
 
 
-_gostring_ _wrap_attn_status_name_sys_576a088c46a7903c(intgo _swig_go_0) {
+_gostring_ _wrap_attn_status_name_sys_5767167b3d7d8a4d(intgo _swig_go_0) {
   attn_status arg1 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -515,7 +515,7 @@ _gostring_ _wrap_attn_status_name_sys_576a088c46a7903c(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_FAULT_NONE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_NONE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -527,7 +527,7 @@ intgo _wrap_ATTN_FAULT_NONE_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_OFFSETS_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_OFFSETS_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -539,7 +539,7 @@ intgo _wrap_ATTN_FAULT_OFFSETS_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -551,7 +551,7 @@ intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_KV_LEN_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_KV_LEN_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -563,7 +563,7 @@ intgo _wrap_ATTN_FAULT_KV_LEN_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PAGE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_PAGE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -575,7 +575,7 @@ intgo _wrap_ATTN_FAULT_PAGE_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_SLOT_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_SLOT_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -587,7 +587,7 @@ intgo _wrap_ATTN_FAULT_SLOT_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_POSITION_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_POSITION_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -599,7 +599,7 @@ intgo _wrap_ATTN_FAULT_POSITION_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_MASK_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_MASK_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -611,7 +611,7 @@ intgo _wrap_ATTN_FAULT_MASK_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_BLOCK_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_BLOCK_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -623,7 +623,7 @@ intgo _wrap_ATTN_FAULT_BLOCK_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PREFIX_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_PREFIX_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -635,7 +635,7 @@ intgo _wrap_ATTN_FAULT_PREFIX_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_FAULT_WORKSPACE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_FAULT_WORKSPACE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -647,7 +647,7 @@ intgo _wrap_ATTN_FAULT_WORKSPACE_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_attn_fault_struct_size_set_sys_576a088c46a7903c(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_struct_size_set_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -659,7 +659,7 @@ void _wrap_attn_fault_struct_size_set_sys_576a088c46a7903c(struct attn_fault *_s
 }
 
 
-intgo _wrap_attn_fault_struct_size_get_sys_576a088c46a7903c(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_struct_size_get_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -672,7 +672,7 @@ intgo _wrap_attn_fault_struct_size_get_sys_576a088c46a7903c(struct attn_fault *_
 }
 
 
-void _wrap_attn_fault_kind_set_sys_576a088c46a7903c(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_kind_set_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind arg2 ;
   
@@ -684,7 +684,7 @@ void _wrap_attn_fault_kind_set_sys_576a088c46a7903c(struct attn_fault *_swig_go_
 }
 
 
-intgo _wrap_attn_fault_kind_get_sys_576a088c46a7903c(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_kind_get_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind result;
   intgo _swig_go_result;
@@ -697,7 +697,7 @@ intgo _wrap_attn_fault_kind_get_sys_576a088c46a7903c(struct attn_fault *_swig_go
 }
 
 
-void _wrap_attn_fault_index_set_sys_576a088c46a7903c(struct attn_fault *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_fault_index_set_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0, long long _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -709,7 +709,7 @@ void _wrap_attn_fault_index_set_sys_576a088c46a7903c(struct attn_fault *_swig_go
 }
 
 
-long long _wrap_attn_fault_index_get_sys_576a088c46a7903c(struct attn_fault *_swig_go_0) {
+long long _wrap_attn_fault_index_get_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -722,7 +722,7 @@ long long _wrap_attn_fault_index_get_sys_576a088c46a7903c(struct attn_fault *_sw
 }
 
 
-struct attn_fault *_wrap_new_attn_fault_sys_576a088c46a7903c() {
+struct attn_fault *_wrap_new_attn_fault_sys_5767167b3d7d8a4d() {
   struct attn_fault *result = 0 ;
   struct attn_fault *_swig_go_result;
   
@@ -733,7 +733,7 @@ struct attn_fault *_wrap_new_attn_fault_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_fault_sys_576a088c46a7903c(struct attn_fault *_swig_go_0) {
+void _wrap_delete_attn_fault_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   
   arg1 = *(struct attn_fault **)&_swig_go_0; 
@@ -743,7 +743,7 @@ void _wrap_delete_attn_fault_sys_576a088c46a7903c(struct attn_fault *_swig_go_0)
 }
 
 
-intgo _wrap_attn_fault_decode_sys_576a088c46a7903c(long long _swig_go_0, struct attn_fault *_swig_go_1) {
+intgo _wrap_attn_fault_decode_sys_5767167b3d7d8a4d(long long _swig_go_0, struct attn_fault *_swig_go_1) {
   uint64_t arg1 ;
   attn_fault *arg2 = 0 ;
   attn_status result;
@@ -758,7 +758,7 @@ intgo _wrap_attn_fault_decode_sys_576a088c46a7903c(long long _swig_go_0, struct 
 }
 
 
-intgo _wrap_ATTN_DTYPE_DEFAULT_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DTYPE_DEFAULT_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -770,7 +770,7 @@ intgo _wrap_ATTN_DTYPE_DEFAULT_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_BF16_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DTYPE_BF16_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -782,7 +782,7 @@ intgo _wrap_ATTN_DTYPE_BF16_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F16_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DTYPE_F16_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -794,7 +794,7 @@ intgo _wrap_ATTN_DTYPE_F16_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F32_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DTYPE_F32_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -806,7 +806,7 @@ intgo _wrap_ATTN_DTYPE_F32_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DTYPE_E4M3_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -818,7 +818,7 @@ intgo _wrap_ATTN_DTYPE_E4M3_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -830,7 +830,7 @@ intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I32_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DTYPE_I32_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -842,7 +842,7 @@ intgo _wrap_ATTN_DTYPE_I32_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I64_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DTYPE_I64_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -854,7 +854,7 @@ intgo _wrap_ATTN_DTYPE_I64_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_AUTO_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DEVICE_AUTO_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -866,7 +866,7 @@ intgo _wrap_ATTN_DEVICE_AUTO_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CPU_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DEVICE_CPU_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -878,7 +878,7 @@ intgo _wrap_ATTN_DEVICE_CPU_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CUDA_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DEVICE_CUDA_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -890,7 +890,7 @@ intgo _wrap_ATTN_DEVICE_CUDA_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_HIP_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_DEVICE_HIP_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -902,7 +902,7 @@ intgo _wrap_ATTN_DEVICE_HIP_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_attn_backend_desc_struct_size_set_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -914,7 +914,7 @@ void _wrap_attn_backend_desc_struct_size_set_sys_576a088c46a7903c(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_struct_size_get_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -927,7 +927,7 @@ intgo _wrap_attn_backend_desc_struct_size_get_sys_576a088c46a7903c(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_type_set_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_type_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -939,7 +939,7 @@ void _wrap_attn_backend_desc_device_type_set_sys_576a088c46a7903c(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_device_type_get_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_type_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -952,7 +952,7 @@ intgo _wrap_attn_backend_desc_device_type_get_sys_576a088c46a7903c(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_index_set_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_index_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -964,7 +964,7 @@ void _wrap_attn_backend_desc_device_index_set_sys_576a088c46a7903c(struct attn_b
 }
 
 
-intgo _wrap_attn_backend_desc_device_index_get_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_index_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -977,7 +977,7 @@ intgo _wrap_attn_backend_desc_device_index_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_threads_set_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_threads_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -989,7 +989,7 @@ void _wrap_attn_backend_desc_threads_set_sys_576a088c46a7903c(struct attn_backen
 }
 
 
-intgo _wrap_attn_backend_desc_threads_get_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_threads_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1002,7 +1002,7 @@ intgo _wrap_attn_backend_desc_threads_get_sys_576a088c46a7903c(struct attn_backe
 }
 
 
-void _wrap_attn_backend_desc_multiprocessors_set_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_multiprocessors_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1014,7 +1014,7 @@ void _wrap_attn_backend_desc_multiprocessors_set_sys_576a088c46a7903c(struct att
 }
 
 
-intgo _wrap_attn_backend_desc_multiprocessors_get_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_multiprocessors_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1027,7 +1027,7 @@ intgo _wrap_attn_backend_desc_multiprocessors_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1039,7 +1039,7 @@ void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_576a088c46a7903c(struct
 }
 
 
-intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1052,7 +1052,7 @@ intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_576a088c46a7903c(struc
 }
 
 
-void _wrap_attn_backend_desc_architecture_set_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_architecture_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1065,7 +1065,7 @@ void _wrap_attn_backend_desc_architecture_set_sys_576a088c46a7903c(struct attn_b
 }
 
 
-char *_wrap_attn_backend_desc_architecture_get_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_architecture_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1078,7 +1078,7 @@ char *_wrap_attn_backend_desc_architecture_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_profile_set_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_profile_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1091,7 +1091,7 @@ void _wrap_attn_backend_desc_profile_set_sys_576a088c46a7903c(struct attn_backen
 }
 
 
-char *_wrap_attn_backend_desc_profile_get_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_profile_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1104,7 +1104,7 @@ char *_wrap_attn_backend_desc_profile_get_sys_576a088c46a7903c(struct attn_backe
 }
 
 
-struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_576a088c46a7903c() {
+struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_5767167b3d7d8a4d() {
   struct attn_backend_desc *result = 0 ;
   struct attn_backend_desc *_swig_go_result;
   
@@ -1115,7 +1115,7 @@ struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_backend_desc_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0) {
+void _wrap_delete_attn_backend_desc_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_backend_desc **)&_swig_go_0; 
@@ -1125,7 +1125,7 @@ void _wrap_delete_attn_backend_desc_sys_576a088c46a7903c(struct attn_backend_des
 }
 
 
-void _wrap_attn_device_info_struct_size_set_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_struct_size_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1137,7 +1137,7 @@ void _wrap_attn_device_info_struct_size_set_sys_576a088c46a7903c(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_struct_size_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_struct_size_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1150,7 +1150,7 @@ intgo _wrap_attn_device_info_struct_size_get_sys_576a088c46a7903c(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_type_set_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_type_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -1162,7 +1162,7 @@ void _wrap_attn_device_info_device_type_set_sys_576a088c46a7903c(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_device_type_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_type_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -1175,7 +1175,7 @@ intgo _wrap_attn_device_info_device_type_get_sys_576a088c46a7903c(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_index_set_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_index_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1187,7 +1187,7 @@ void _wrap_attn_device_info_device_index_set_sys_576a088c46a7903c(struct attn_de
 }
 
 
-intgo _wrap_attn_device_info_device_index_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_index_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1200,7 +1200,7 @@ intgo _wrap_attn_device_info_device_index_get_sys_576a088c46a7903c(struct attn_d
 }
 
 
-void _wrap_attn_device_info_multiprocessors_set_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_multiprocessors_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1212,7 +1212,7 @@ void _wrap_attn_device_info_multiprocessors_set_sys_576a088c46a7903c(struct attn
 }
 
 
-intgo _wrap_attn_device_info_multiprocessors_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_multiprocessors_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1225,7 +1225,7 @@ intgo _wrap_attn_device_info_multiprocessors_get_sys_576a088c46a7903c(struct att
 }
 
 
-void _wrap_attn_device_info_shared_memory_bytes_set_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_shared_memory_bytes_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1237,7 +1237,7 @@ void _wrap_attn_device_info_shared_memory_bytes_set_sys_576a088c46a7903c(struct 
 }
 
 
-intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1250,7 +1250,7 @@ intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_576a088c46a7903c(struct
 }
 
 
-void _wrap_attn_device_info_threads_set_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_threads_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1262,7 +1262,7 @@ void _wrap_attn_device_info_threads_set_sys_576a088c46a7903c(struct attn_device_
 }
 
 
-intgo _wrap_attn_device_info_threads_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_threads_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1275,7 +1275,7 @@ intgo _wrap_attn_device_info_threads_get_sys_576a088c46a7903c(struct attn_device
 }
 
 
-_gostring_ _wrap_attn_device_info_name_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_name_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1288,7 +1288,7 @@ _gostring_ _wrap_attn_device_info_name_get_sys_576a088c46a7903c(struct attn_devi
 }
 
 
-_gostring_ _wrap_attn_device_info_architecture_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_architecture_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1301,7 +1301,7 @@ _gostring_ _wrap_attn_device_info_architecture_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_device_info_profile_entries_set_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_profile_entries_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1313,7 +1313,7 @@ void _wrap_attn_device_info_profile_entries_set_sys_576a088c46a7903c(struct attn
 }
 
 
-intgo _wrap_attn_device_info_profile_entries_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_profile_entries_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1326,7 +1326,7 @@ intgo _wrap_attn_device_info_profile_entries_get_sys_576a088c46a7903c(struct att
 }
 
 
-_gostring_ _wrap_attn_device_info_profile_note_get_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_profile_note_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1339,7 +1339,7 @@ _gostring_ _wrap_attn_device_info_profile_note_get_sys_576a088c46a7903c(struct a
 }
 
 
-struct attn_device_info *_wrap_new_attn_device_info_sys_576a088c46a7903c() {
+struct attn_device_info *_wrap_new_attn_device_info_sys_5767167b3d7d8a4d() {
   struct attn_device_info *result = 0 ;
   struct attn_device_info *_swig_go_result;
   
@@ -1350,7 +1350,7 @@ struct attn_device_info *_wrap_new_attn_device_info_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_device_info_sys_576a088c46a7903c(struct attn_device_info *_swig_go_0) {
+void _wrap_delete_attn_device_info_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   
   arg1 = *(struct attn_device_info **)&_swig_go_0; 
@@ -1360,7 +1360,7 @@ void _wrap_delete_attn_device_info_sys_576a088c46a7903c(struct attn_device_info 
 }
 
 
-intgo _wrap_attn_device_count_sys_576a088c46a7903c(intgo _swig_go_0, int *_swig_go_1) {
+intgo _wrap_attn_device_count_sys_5767167b3d7d8a4d(intgo _swig_go_0, int *_swig_go_1) {
   attn_device_type arg1 ;
   int32_t *arg2 = 0 ;
   attn_status result;
@@ -1375,7 +1375,7 @@ intgo _wrap_attn_device_count_sys_576a088c46a7903c(intgo _swig_go_0, int *_swig_
 }
 
 
-intgo _wrap_attn_backend_create_sys_576a088c46a7903c(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
+intgo _wrap_attn_backend_create_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
   attn_backend_desc *arg1 = 0 ;
   attn_backend **arg2 = 0 ;
   attn_status result;
@@ -1390,7 +1390,7 @@ intgo _wrap_attn_backend_create_sys_576a088c46a7903c(struct attn_backend_desc *_
 }
 
 
-intgo _wrap_attn_backend_destroy_sys_576a088c46a7903c(attn_backend *_swig_go_0) {
+intgo _wrap_attn_backend_destroy_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0) {
   attn_backend *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -1403,7 +1403,7 @@ intgo _wrap_attn_backend_destroy_sys_576a088c46a7903c(attn_backend *_swig_go_0) 
 }
 
 
-intgo _wrap_attn_backend_info_sys_576a088c46a7903c(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
+intgo _wrap_attn_backend_info_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
   attn_backend *arg1 = 0 ;
   attn_device_info *arg2 = 0 ;
   attn_status result;
@@ -1418,7 +1418,7 @@ intgo _wrap_attn_backend_info_sys_576a088c46a7903c(attn_backend *_swig_go_0, str
 }
 
 
-void _wrap_attn_cache_desc_struct_size_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1430,7 +1430,7 @@ void _wrap_attn_cache_desc_struct_size_set_sys_576a088c46a7903c(struct attn_cach
 }
 
 
-intgo _wrap_attn_cache_desc_struct_size_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1443,7 +1443,7 @@ intgo _wrap_attn_cache_desc_struct_size_get_sys_576a088c46a7903c(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_dtype_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dtype_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -1455,7 +1455,7 @@ void _wrap_attn_cache_desc_dtype_set_sys_576a088c46a7903c(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dtype_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dtype_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -1468,7 +1468,7 @@ intgo _wrap_attn_cache_desc_dtype_get_sys_576a088c46a7903c(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_num_pages_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_num_pages_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1480,7 +1480,7 @@ void _wrap_attn_cache_desc_num_pages_set_sys_576a088c46a7903c(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_num_pages_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_num_pages_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1493,7 +1493,7 @@ intgo _wrap_attn_cache_desc_num_pages_get_sys_576a088c46a7903c(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_page_size_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_page_size_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1505,7 +1505,7 @@ void _wrap_attn_cache_desc_page_size_set_sys_576a088c46a7903c(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_page_size_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_page_size_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1518,7 +1518,7 @@ intgo _wrap_attn_cache_desc_page_size_get_sys_576a088c46a7903c(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_kv_heads_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_kv_heads_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1530,7 +1530,7 @@ void _wrap_attn_cache_desc_kv_heads_set_sys_576a088c46a7903c(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_kv_heads_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_kv_heads_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1543,7 +1543,7 @@ intgo _wrap_attn_cache_desc_kv_heads_get_sys_576a088c46a7903c(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_dim_qk_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_qk_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1555,7 +1555,7 @@ void _wrap_attn_cache_desc_dim_qk_set_sys_576a088c46a7903c(struct attn_cache_des
 }
 
 
-intgo _wrap_attn_cache_desc_dim_qk_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_qk_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1568,7 +1568,7 @@ intgo _wrap_attn_cache_desc_dim_qk_get_sys_576a088c46a7903c(struct attn_cache_de
 }
 
 
-void _wrap_attn_cache_desc_dim_v_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_v_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1580,7 +1580,7 @@ void _wrap_attn_cache_desc_dim_v_set_sys_576a088c46a7903c(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dim_v_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_v_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1593,7 +1593,7 @@ intgo _wrap_attn_cache_desc_dim_v_get_sys_576a088c46a7903c(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_reserved_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_reserved_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1605,7 +1605,7 @@ void _wrap_attn_cache_desc_reserved_set_sys_576a088c46a7903c(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_reserved_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_reserved_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1618,7 +1618,7 @@ intgo _wrap_attn_cache_desc_reserved_get_sys_576a088c46a7903c(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_k_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1630,7 +1630,7 @@ void _wrap_attn_cache_desc_k_set_sys_576a088c46a7903c(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_k_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_k_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1643,7 +1643,7 @@ void *_wrap_attn_cache_desc_k_get_sys_576a088c46a7903c(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_k_bytes_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1655,7 +1655,7 @@ void _wrap_attn_cache_desc_k_bytes_set_sys_576a088c46a7903c(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_k_bytes_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1668,7 +1668,7 @@ long long _wrap_attn_cache_desc_k_bytes_get_sys_576a088c46a7903c(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_k_page_stride_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_page_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1680,7 +1680,7 @@ void _wrap_attn_cache_desc_k_page_stride_set_sys_576a088c46a7903c(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_page_stride_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_page_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1693,7 +1693,7 @@ long long _wrap_attn_cache_desc_k_page_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_token_stride_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1705,7 +1705,7 @@ void _wrap_attn_cache_desc_k_token_stride_set_sys_576a088c46a7903c(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_k_token_stride_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_token_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1718,7 +1718,7 @@ long long _wrap_attn_cache_desc_k_token_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_cache_desc_k_head_stride_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1730,7 +1730,7 @@ void _wrap_attn_cache_desc_k_head_stride_set_sys_576a088c46a7903c(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_head_stride_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1743,7 +1743,7 @@ long long _wrap_attn_cache_desc_k_head_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_v_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1755,7 +1755,7 @@ void _wrap_attn_cache_desc_v_set_sys_576a088c46a7903c(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_v_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_v_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1768,7 +1768,7 @@ void *_wrap_attn_cache_desc_v_get_sys_576a088c46a7903c(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_v_bytes_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1780,7 +1780,7 @@ void _wrap_attn_cache_desc_v_bytes_set_sys_576a088c46a7903c(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_v_bytes_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1793,7 +1793,7 @@ long long _wrap_attn_cache_desc_v_bytes_get_sys_576a088c46a7903c(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_v_page_stride_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_page_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1805,7 +1805,7 @@ void _wrap_attn_cache_desc_v_page_stride_set_sys_576a088c46a7903c(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_page_stride_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_page_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1818,7 +1818,7 @@ long long _wrap_attn_cache_desc_v_page_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_token_stride_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1830,7 +1830,7 @@ void _wrap_attn_cache_desc_v_token_stride_set_sys_576a088c46a7903c(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_v_token_stride_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_token_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1843,7 +1843,7 @@ long long _wrap_attn_cache_desc_v_token_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_cache_desc_v_head_stride_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1855,7 +1855,7 @@ void _wrap_attn_cache_desc_v_head_stride_set_sys_576a088c46a7903c(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_head_stride_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1868,7 +1868,7 @@ long long _wrap_attn_cache_desc_v_head_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_scale_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1880,7 +1880,7 @@ void _wrap_attn_cache_desc_k_scale_set_sys_576a088c46a7903c(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_k_scale_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_k_scale_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1893,7 +1893,7 @@ float *_wrap_attn_cache_desc_k_scale_get_sys_576a088c46a7903c(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_scale_bytes_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1905,7 +1905,7 @@ void _wrap_attn_cache_desc_k_scale_bytes_set_sys_576a088c46a7903c(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1918,7 +1918,7 @@ long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_scale_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1930,7 +1930,7 @@ void _wrap_attn_cache_desc_v_scale_set_sys_576a088c46a7903c(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_v_scale_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_v_scale_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1943,7 +1943,7 @@ float *_wrap_attn_cache_desc_v_scale_get_sys_576a088c46a7903c(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_v_scale_bytes_set_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1955,7 +1955,7 @@ void _wrap_attn_cache_desc_v_scale_bytes_set_sys_576a088c46a7903c(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1968,7 +1968,7 @@ long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_576a088c46a7903c(struct at
 }
 
 
-struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_576a088c46a7903c() {
+struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_5767167b3d7d8a4d() {
   struct attn_cache_desc *result = 0 ;
   struct attn_cache_desc *_swig_go_result;
   
@@ -1979,7 +1979,7 @@ struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_cache_desc_sys_576a088c46a7903c(struct attn_cache_desc *_swig_go_0) {
+void _wrap_delete_attn_cache_desc_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
@@ -1989,7 +1989,7 @@ void _wrap_delete_attn_cache_desc_sys_576a088c46a7903c(struct attn_cache_desc *_
 }
 
 
-intgo _wrap_attn_cache_create_sys_576a088c46a7903c(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
+intgo _wrap_attn_cache_create_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_cache_desc *arg2 = 0 ;
   attn_cache **arg3 = 0 ;
@@ -2006,7 +2006,7 @@ intgo _wrap_attn_cache_create_sys_576a088c46a7903c(attn_backend *_swig_go_0, str
 }
 
 
-intgo _wrap_attn_cache_destroy_sys_576a088c46a7903c(attn_cache *_swig_go_0) {
+intgo _wrap_attn_cache_destroy_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0) {
   attn_cache *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -2019,7 +2019,7 @@ intgo _wrap_attn_cache_destroy_sys_576a088c46a7903c(attn_cache *_swig_go_0) {
 }
 
 
-void _wrap_attn_page_table_struct_size_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_struct_size_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2031,7 +2031,7 @@ void _wrap_attn_page_table_struct_size_set_sys_576a088c46a7903c(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_struct_size_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_struct_size_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2044,7 +2044,7 @@ intgo _wrap_attn_page_table_struct_size_get_sys_576a088c46a7903c(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_dtype_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_pages_dtype_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2056,7 +2056,7 @@ void _wrap_attn_page_table_pages_dtype_set_sys_576a088c46a7903c(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_pages_dtype_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_pages_dtype_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2069,7 +2069,7 @@ intgo _wrap_attn_page_table_pages_dtype_get_sys_576a088c46a7903c(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_pages_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2081,7 +2081,7 @@ void _wrap_attn_page_table_pages_set_sys_576a088c46a7903c(struct attn_page_table
 }
 
 
-void *_wrap_attn_page_table_pages_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_pages_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2094,7 +2094,7 @@ void *_wrap_attn_page_table_pages_get_sys_576a088c46a7903c(struct attn_page_tabl
 }
 
 
-void _wrap_attn_page_table_pages_bytes_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_pages_bytes_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2106,7 +2106,7 @@ void _wrap_attn_page_table_pages_bytes_set_sys_576a088c46a7903c(struct attn_page
 }
 
 
-long long _wrap_attn_page_table_pages_bytes_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_pages_bytes_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2119,7 +2119,7 @@ long long _wrap_attn_page_table_pages_bytes_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_page_table_columns_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_columns_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2131,7 +2131,7 @@ void _wrap_attn_page_table_columns_set_sys_576a088c46a7903c(struct attn_page_tab
 }
 
 
-long long _wrap_attn_page_table_columns_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_columns_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2144,7 +2144,7 @@ long long _wrap_attn_page_table_columns_get_sys_576a088c46a7903c(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_row_stride_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_row_stride_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2156,7 +2156,7 @@ void _wrap_attn_page_table_row_stride_set_sys_576a088c46a7903c(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_row_stride_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_row_stride_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2169,7 +2169,7 @@ long long _wrap_attn_page_table_row_stride_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_page_table_rows_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_rows_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2181,7 +2181,7 @@ void _wrap_attn_page_table_rows_set_sys_576a088c46a7903c(struct attn_page_table 
 }
 
 
-void *_wrap_attn_page_table_rows_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_rows_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2194,7 +2194,7 @@ void *_wrap_attn_page_table_rows_get_sys_576a088c46a7903c(struct attn_page_table
 }
 
 
-void _wrap_attn_page_table_rows_bytes_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_rows_bytes_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2206,7 +2206,7 @@ void _wrap_attn_page_table_rows_bytes_set_sys_576a088c46a7903c(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_rows_bytes_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_rows_bytes_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2219,7 +2219,7 @@ long long _wrap_attn_page_table_rows_bytes_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_page_table_offsets_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_offsets_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2231,7 +2231,7 @@ void _wrap_attn_page_table_offsets_set_sys_576a088c46a7903c(struct attn_page_tab
 }
 
 
-void *_wrap_attn_page_table_offsets_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_offsets_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2244,7 +2244,7 @@ void *_wrap_attn_page_table_offsets_get_sys_576a088c46a7903c(struct attn_page_ta
 }
 
 
-void _wrap_attn_page_table_offsets_bytes_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2256,7 +2256,7 @@ void _wrap_attn_page_table_offsets_bytes_set_sys_576a088c46a7903c(struct attn_pa
 }
 
 
-long long _wrap_attn_page_table_offsets_bytes_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2269,7 +2269,7 @@ long long _wrap_attn_page_table_offsets_bytes_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_page_table_rows_dtype_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_rows_dtype_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2281,7 +2281,7 @@ void _wrap_attn_page_table_rows_dtype_set_sys_576a088c46a7903c(struct attn_page_
 }
 
 
-intgo _wrap_attn_page_table_rows_dtype_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_rows_dtype_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2294,7 +2294,7 @@ intgo _wrap_attn_page_table_rows_dtype_get_sys_576a088c46a7903c(struct attn_page
 }
 
 
-void _wrap_attn_page_table_offsets_dtype_set_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2306,7 +2306,7 @@ void _wrap_attn_page_table_offsets_dtype_set_sys_576a088c46a7903c(struct attn_pa
 }
 
 
-intgo _wrap_attn_page_table_offsets_dtype_get_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2319,7 +2319,7 @@ intgo _wrap_attn_page_table_offsets_dtype_get_sys_576a088c46a7903c(struct attn_p
 }
 
 
-struct attn_page_table *_wrap_new_attn_page_table_sys_576a088c46a7903c() {
+struct attn_page_table *_wrap_new_attn_page_table_sys_5767167b3d7d8a4d() {
   struct attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
   
@@ -2330,7 +2330,7 @@ struct attn_page_table *_wrap_new_attn_page_table_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_page_table_sys_576a088c46a7903c(struct attn_page_table *_swig_go_0) {
+void _wrap_delete_attn_page_table_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   
   arg1 = *(struct attn_page_table **)&_swig_go_0; 
@@ -2340,7 +2340,7 @@ void _wrap_delete_attn_page_table_sys_576a088c46a7903c(struct attn_page_table *_
 }
 
 
-intgo _wrap_ATTN_ROTARY_NONE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ROTARY_NONE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -2352,7 +2352,7 @@ intgo _wrap_ATTN_ROTARY_NONE_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_HALVES_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ROTARY_HALVES_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -2364,7 +2364,7 @@ intgo _wrap_ATTN_ROTARY_HALVES_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -2376,7 +2376,7 @@ intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_NORM_NONE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_NORM_NONE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -2388,7 +2388,7 @@ intgo _wrap_ATTN_NORM_NONE_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_NORM_PLAIN_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_NORM_PLAIN_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -2400,7 +2400,7 @@ intgo _wrap_ATTN_NORM_PLAIN_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_NORM_WEIGHT_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_NORM_WEIGHT_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -2412,7 +2412,7 @@ intgo _wrap_ATTN_NORM_WEIGHT_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -2424,7 +2424,7 @@ intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_attn_write_args_struct_size_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2436,7 +2436,7 @@ void _wrap_attn_write_args_struct_size_set_sys_576a088c46a7903c(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_struct_size_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2449,7 +2449,7 @@ intgo _wrap_attn_write_args_struct_size_get_sys_576a088c46a7903c(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_dtype_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2461,7 +2461,7 @@ void _wrap_attn_write_args_dtype_set_sys_576a088c46a7903c(struct attn_write_args
 }
 
 
-intgo _wrap_attn_write_args_dtype_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2474,7 +2474,7 @@ intgo _wrap_attn_write_args_dtype_get_sys_576a088c46a7903c(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_num_tokens_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2486,7 +2486,7 @@ void _wrap_attn_write_args_num_tokens_set_sys_576a088c46a7903c(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_num_tokens_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2499,7 +2499,7 @@ intgo _wrap_attn_write_args_num_tokens_get_sys_576a088c46a7903c(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_slots_dtype_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_slots_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2511,7 +2511,7 @@ void _wrap_attn_write_args_slots_dtype_set_sys_576a088c46a7903c(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_slots_dtype_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_slots_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2524,7 +2524,7 @@ intgo _wrap_attn_write_args_slots_dtype_get_sys_576a088c46a7903c(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_slots_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_slots_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2536,7 +2536,7 @@ void _wrap_attn_write_args_slots_set_sys_576a088c46a7903c(struct attn_write_args
 }
 
 
-void *_wrap_attn_write_args_slots_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_slots_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2549,7 +2549,7 @@ void *_wrap_attn_write_args_slots_get_sys_576a088c46a7903c(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_slots_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_slots_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2561,7 +2561,7 @@ void _wrap_attn_write_args_slots_bytes_set_sys_576a088c46a7903c(struct attn_writ
 }
 
 
-long long _wrap_attn_write_args_slots_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_slots_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2574,7 +2574,7 @@ long long _wrap_attn_write_args_slots_bytes_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_write_args_k_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2586,7 +2586,7 @@ void _wrap_attn_write_args_k_set_sys_576a088c46a7903c(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_k_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2599,7 +2599,7 @@ void *_wrap_attn_write_args_k_get_sys_576a088c46a7903c(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_k_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2611,7 +2611,7 @@ void _wrap_attn_write_args_k_bytes_set_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_k_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2624,7 +2624,7 @@ long long _wrap_attn_write_args_k_bytes_get_sys_576a088c46a7903c(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_k_token_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2636,7 +2636,7 @@ void _wrap_attn_write_args_k_token_stride_set_sys_576a088c46a7903c(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_k_token_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2649,7 +2649,7 @@ long long _wrap_attn_write_args_k_token_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_write_args_k_head_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2661,7 +2661,7 @@ void _wrap_attn_write_args_k_head_stride_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_k_head_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2674,7 +2674,7 @@ long long _wrap_attn_write_args_k_head_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_write_args_v_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2686,7 +2686,7 @@ void _wrap_attn_write_args_v_set_sys_576a088c46a7903c(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_v_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2699,7 +2699,7 @@ void *_wrap_attn_write_args_v_get_sys_576a088c46a7903c(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_v_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2711,7 +2711,7 @@ void _wrap_attn_write_args_v_bytes_set_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_v_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2724,7 +2724,7 @@ long long _wrap_attn_write_args_v_bytes_get_sys_576a088c46a7903c(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_v_token_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2736,7 +2736,7 @@ void _wrap_attn_write_args_v_token_stride_set_sys_576a088c46a7903c(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_v_token_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2749,7 +2749,7 @@ long long _wrap_attn_write_args_v_token_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_write_args_v_head_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2761,7 +2761,7 @@ void _wrap_attn_write_args_v_head_stride_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_v_head_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2774,7 +2774,7 @@ long long _wrap_attn_write_args_v_head_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_write_args_k_rope_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_rope_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2786,7 +2786,7 @@ void _wrap_attn_write_args_k_rope_set_sys_576a088c46a7903c(struct attn_write_arg
 }
 
 
-void *_wrap_attn_write_args_k_rope_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_rope_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2799,7 +2799,7 @@ void *_wrap_attn_write_args_k_rope_get_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_rope_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2811,7 +2811,7 @@ void _wrap_attn_write_args_k_rope_bytes_set_sys_576a088c46a7903c(struct attn_wri
 }
 
 
-long long _wrap_attn_write_args_k_rope_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2824,7 +2824,7 @@ long long _wrap_attn_write_args_k_rope_bytes_get_sys_576a088c46a7903c(struct att
 }
 
 
-void _wrap_attn_write_args_k_rope_token_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_token_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2836,7 +2836,7 @@ void _wrap_attn_write_args_k_rope_token_stride_set_sys_576a088c46a7903c(struct a
 }
 
 
-long long _wrap_attn_write_args_k_rope_token_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_token_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2849,7 +2849,7 @@ long long _wrap_attn_write_args_k_rope_token_stride_get_sys_576a088c46a7903c(str
 }
 
 
-void _wrap_attn_write_args_k_rope_head_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_head_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2861,7 +2861,7 @@ void _wrap_attn_write_args_k_rope_head_stride_set_sys_576a088c46a7903c(struct at
 }
 
 
-long long _wrap_attn_write_args_k_rope_head_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_head_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2874,7 +2874,7 @@ long long _wrap_attn_write_args_k_rope_head_stride_get_sys_576a088c46a7903c(stru
 }
 
 
-void _wrap_attn_write_args_rope_dim_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rope_dim_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2886,7 +2886,7 @@ void _wrap_attn_write_args_rope_dim_set_sys_576a088c46a7903c(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_rope_dim_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rope_dim_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2899,7 +2899,7 @@ intgo _wrap_attn_write_args_rope_dim_get_sys_576a088c46a7903c(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_rotary_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary arg2 ;
   
@@ -2911,7 +2911,7 @@ void _wrap_attn_write_args_rotary_set_sys_576a088c46a7903c(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_rotary_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary result;
   intgo _swig_go_result;
@@ -2924,7 +2924,7 @@ intgo _wrap_attn_write_args_rotary_get_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_rotary_dim_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_dim_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2936,7 +2936,7 @@ void _wrap_attn_write_args_rotary_dim_set_sys_576a088c46a7903c(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_rotary_dim_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_dim_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2949,7 +2949,7 @@ intgo _wrap_attn_write_args_rotary_dim_get_sys_576a088c46a7903c(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_rotary_offset_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_offset_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2961,7 +2961,7 @@ void _wrap_attn_write_args_rotary_offset_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_rotary_offset_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_offset_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2974,7 +2974,7 @@ intgo _wrap_attn_write_args_rotary_offset_get_sys_576a088c46a7903c(struct attn_w
 }
 
 
-void _wrap_attn_write_args_cos_sin_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_cos_sin_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2986,7 +2986,7 @@ void _wrap_attn_write_args_cos_sin_set_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-void *_wrap_attn_write_args_cos_sin_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_cos_sin_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2999,7 +2999,7 @@ void *_wrap_attn_write_args_cos_sin_get_sys_576a088c46a7903c(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_cos_sin_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3011,7 +3011,7 @@ void _wrap_attn_write_args_cos_sin_bytes_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_cos_sin_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_cos_sin_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3024,7 +3024,7 @@ long long _wrap_attn_write_args_cos_sin_bytes_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_write_args_positions_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_positions_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3036,7 +3036,7 @@ void _wrap_attn_write_args_positions_set_sys_576a088c46a7903c(struct attn_write_
 }
 
 
-void *_wrap_attn_write_args_positions_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_positions_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3049,7 +3049,7 @@ void *_wrap_attn_write_args_positions_get_sys_576a088c46a7903c(struct attn_write
 }
 
 
-void _wrap_attn_write_args_positions_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3061,7 +3061,7 @@ void _wrap_attn_write_args_positions_bytes_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-long long _wrap_attn_write_args_positions_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3074,7 +3074,7 @@ long long _wrap_attn_write_args_positions_bytes_get_sys_576a088c46a7903c(struct 
 }
 
 
-void _wrap_attn_write_args_cos_sin_dtype_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3086,7 +3086,7 @@ void _wrap_attn_write_args_cos_sin_dtype_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3099,7 +3099,7 @@ intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_576a088c46a7903c(struct attn_w
 }
 
 
-void _wrap_attn_write_args_positions_dtype_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_positions_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3111,7 +3111,7 @@ void _wrap_attn_write_args_positions_dtype_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-intgo _wrap_attn_write_args_positions_dtype_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_positions_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3124,7 +3124,7 @@ intgo _wrap_attn_write_args_positions_dtype_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_write_args_q_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3136,7 +3136,7 @@ void _wrap_attn_write_args_q_set_sys_576a088c46a7903c(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_q_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3149,7 +3149,7 @@ void *_wrap_attn_write_args_q_get_sys_576a088c46a7903c(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_q_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3161,7 +3161,7 @@ void _wrap_attn_write_args_q_bytes_set_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_q_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3174,7 +3174,7 @@ long long _wrap_attn_write_args_q_bytes_get_sys_576a088c46a7903c(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_q_token_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_token_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3186,7 +3186,7 @@ void _wrap_attn_write_args_q_token_stride_set_sys_576a088c46a7903c(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_q_token_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_token_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3199,7 +3199,7 @@ long long _wrap_attn_write_args_q_token_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_write_args_q_head_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_head_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3211,7 +3211,7 @@ void _wrap_attn_write_args_q_head_stride_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_q_head_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_head_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3224,7 +3224,7 @@ long long _wrap_attn_write_args_q_head_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_write_args_q_heads_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_heads_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3236,7 +3236,7 @@ void _wrap_attn_write_args_q_heads_set_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-intgo _wrap_attn_write_args_q_heads_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_heads_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3249,7 +3249,7 @@ intgo _wrap_attn_write_args_q_heads_get_sys_576a088c46a7903c(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_reserved_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_reserved_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3261,7 +3261,7 @@ void _wrap_attn_write_args_reserved_set_sys_576a088c46a7903c(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_reserved_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_reserved_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3274,7 +3274,7 @@ intgo _wrap_attn_write_args_reserved_get_sys_576a088c46a7903c(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_status_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_write_args_status_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -3286,7 +3286,7 @@ void _wrap_attn_write_args_status_set_sys_576a088c46a7903c(struct attn_write_arg
 }
 
 
-uint64_t *_wrap_attn_write_args_status_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+uint64_t *_wrap_attn_write_args_status_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -3299,7 +3299,7 @@ uint64_t *_wrap_attn_write_args_status_get_sys_576a088c46a7903c(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_q_norm_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_norm_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3311,7 +3311,7 @@ void _wrap_attn_write_args_q_norm_set_sys_576a088c46a7903c(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_q_norm_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_norm_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3324,7 +3324,7 @@ intgo _wrap_attn_write_args_q_norm_get_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_norm_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_k_norm_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3336,7 +3336,7 @@ void _wrap_attn_write_args_k_norm_set_sys_576a088c46a7903c(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_k_norm_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_k_norm_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3349,7 +3349,7 @@ intgo _wrap_attn_write_args_k_norm_get_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_v_norm_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_v_norm_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3361,7 +3361,7 @@ void _wrap_attn_write_args_v_norm_set_sys_576a088c46a7903c(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_v_norm_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_v_norm_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3374,7 +3374,7 @@ intgo _wrap_attn_write_args_v_norm_get_sys_576a088c46a7903c(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_norm_dtype_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_norm_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3386,7 +3386,7 @@ void _wrap_attn_write_args_norm_dtype_set_sys_576a088c46a7903c(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_norm_dtype_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_norm_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3399,7 +3399,7 @@ intgo _wrap_attn_write_args_norm_dtype_get_sys_576a088c46a7903c(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_q_norm_weight_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3411,7 +3411,7 @@ void _wrap_attn_write_args_q_norm_weight_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_q_norm_weight_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3424,7 +3424,7 @@ void *_wrap_attn_write_args_q_norm_weight_get_sys_576a088c46a7903c(struct attn_w
 }
 
 
-void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3436,7 +3436,7 @@ void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_576a088c46a7903c(struct a
 }
 
 
-long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3449,7 +3449,7 @@ long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_576a088c46a7903c(str
 }
 
 
-void _wrap_attn_write_args_k_norm_weight_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3461,7 +3461,7 @@ void _wrap_attn_write_args_k_norm_weight_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_k_norm_weight_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3474,7 +3474,7 @@ void *_wrap_attn_write_args_k_norm_weight_get_sys_576a088c46a7903c(struct attn_w
 }
 
 
-void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3486,7 +3486,7 @@ void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_576a088c46a7903c(struct a
 }
 
 
-long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3499,7 +3499,7 @@ long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_576a088c46a7903c(str
 }
 
 
-void _wrap_attn_write_args_v_norm_weight_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3511,7 +3511,7 @@ void _wrap_attn_write_args_v_norm_weight_set_sys_576a088c46a7903c(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_v_norm_weight_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3524,7 +3524,7 @@ void *_wrap_attn_write_args_v_norm_weight_get_sys_576a088c46a7903c(struct attn_w
 }
 
 
-void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3536,7 +3536,7 @@ void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_576a088c46a7903c(struct a
 }
 
 
-long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3549,7 +3549,7 @@ long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_576a088c46a7903c(str
 }
 
 
-void _wrap_attn_write_args_norm_eps_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_write_args_norm_eps_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, float _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   float arg2 ;
   
@@ -3561,7 +3561,7 @@ void _wrap_attn_write_args_norm_eps_set_sys_576a088c46a7903c(struct attn_write_a
 }
 
 
-float _wrap_attn_write_args_norm_eps_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+float _wrap_attn_write_args_norm_eps_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -3574,7 +3574,7 @@ float _wrap_attn_write_args_norm_eps_get_sys_576a088c46a7903c(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_k_norm_dim_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_k_norm_dim_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3586,7 +3586,7 @@ void _wrap_attn_write_args_k_norm_dim_set_sys_576a088c46a7903c(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_k_norm_dim_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_k_norm_dim_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3599,7 +3599,7 @@ intgo _wrap_attn_write_args_k_norm_dim_get_sys_576a088c46a7903c(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_mrope_sections_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_write_args_mrope_sections_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t *arg2 = (int32_t *)0 ;
   
@@ -3615,7 +3615,7 @@ void _wrap_attn_write_args_mrope_sections_set_sys_576a088c46a7903c(struct attn_w
 }
 
 
-int32_t *_wrap_attn_write_args_mrope_sections_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+int32_t *_wrap_attn_write_args_mrope_sections_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -3628,7 +3628,7 @@ int32_t *_wrap_attn_write_args_mrope_sections_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_write_args_mrope_interleaved_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_mrope_interleaved_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3640,7 +3640,7 @@ void _wrap_attn_write_args_mrope_interleaved_set_sys_576a088c46a7903c(struct att
 }
 
 
-intgo _wrap_attn_write_args_mrope_interleaved_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_mrope_interleaved_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3653,7 +3653,7 @@ intgo _wrap_attn_write_args_mrope_interleaved_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_write_args_positions_axis_stride_set_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_axis_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3665,7 +3665,7 @@ void _wrap_attn_write_args_positions_axis_stride_set_sys_576a088c46a7903c(struct
 }
 
 
-long long _wrap_attn_write_args_positions_axis_stride_get_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_axis_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3678,7 +3678,7 @@ long long _wrap_attn_write_args_positions_axis_stride_get_sys_576a088c46a7903c(s
 }
 
 
-struct attn_write_args *_wrap_new_attn_write_args_sys_576a088c46a7903c() {
+struct attn_write_args *_wrap_new_attn_write_args_sys_5767167b3d7d8a4d() {
   struct attn_write_args *result = 0 ;
   struct attn_write_args *_swig_go_result;
   
@@ -3689,7 +3689,7 @@ struct attn_write_args *_wrap_new_attn_write_args_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_write_args_sys_576a088c46a7903c(struct attn_write_args *_swig_go_0) {
+void _wrap_delete_attn_write_args_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   
   arg1 = *(struct attn_write_args **)&_swig_go_0; 
@@ -3699,7 +3699,7 @@ void _wrap_delete_attn_write_args_sys_576a088c46a7903c(struct attn_write_args *_
 }
 
 
-intgo _wrap_attn_cache_write_sys_576a088c46a7903c(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_write_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_write_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -3716,7 +3716,7 @@ intgo _wrap_attn_cache_write_sys_576a088c46a7903c(attn_cache *_swig_go_0, struct
 }
 
 
-void _wrap_attn_gather_args_struct_size_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -3728,7 +3728,7 @@ void _wrap_attn_gather_args_struct_size_set_sys_576a088c46a7903c(struct attn_gat
 }
 
 
-intgo _wrap_attn_gather_args_struct_size_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -3741,7 +3741,7 @@ intgo _wrap_attn_gather_args_struct_size_get_sys_576a088c46a7903c(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_dtype_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_dtype_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3753,7 +3753,7 @@ void _wrap_attn_gather_args_dtype_set_sys_576a088c46a7903c(struct attn_gather_ar
 }
 
 
-intgo _wrap_attn_gather_args_dtype_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_dtype_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3766,7 +3766,7 @@ intgo _wrap_attn_gather_args_dtype_get_sys_576a088c46a7903c(struct attn_gather_a
 }
 
 
-void _wrap_attn_gather_args_num_requests_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_requests_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3778,7 +3778,7 @@ void _wrap_attn_gather_args_num_requests_set_sys_576a088c46a7903c(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_num_requests_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_requests_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3791,7 +3791,7 @@ intgo _wrap_attn_gather_args_num_requests_get_sys_576a088c46a7903c(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_num_tokens_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3803,7 +3803,7 @@ void _wrap_attn_gather_args_num_tokens_set_sys_576a088c46a7903c(struct attn_gath
 }
 
 
-intgo _wrap_attn_gather_args_num_tokens_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3816,7 +3816,7 @@ intgo _wrap_attn_gather_args_num_tokens_get_sys_576a088c46a7903c(struct attn_gat
 }
 
 
-void _wrap_attn_gather_args_page_table_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_gather_args_page_table_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -3828,7 +3828,7 @@ void _wrap_attn_gather_args_page_table_set_sys_576a088c46a7903c(struct attn_gath
 }
 
 
-struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -3841,7 +3841,7 @@ struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_576a088c46a790
 }
 
 
-void _wrap_attn_gather_args_offsets_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_offsets_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3853,7 +3853,7 @@ void _wrap_attn_gather_args_offsets_set_sys_576a088c46a7903c(struct attn_gather_
 }
 
 
-void *_wrap_attn_gather_args_offsets_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_offsets_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3866,7 +3866,7 @@ void *_wrap_attn_gather_args_offsets_get_sys_576a088c46a7903c(struct attn_gather
 }
 
 
-void _wrap_attn_gather_args_offsets_bytes_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3878,7 +3878,7 @@ void _wrap_attn_gather_args_offsets_bytes_set_sys_576a088c46a7903c(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_offsets_bytes_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3891,7 +3891,7 @@ long long _wrap_attn_gather_args_offsets_bytes_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_gather_args_starts_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_starts_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3903,7 +3903,7 @@ void _wrap_attn_gather_args_starts_set_sys_576a088c46a7903c(struct attn_gather_a
 }
 
 
-void *_wrap_attn_gather_args_starts_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_starts_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3916,7 +3916,7 @@ void *_wrap_attn_gather_args_starts_get_sys_576a088c46a7903c(struct attn_gather_
 }
 
 
-void _wrap_attn_gather_args_starts_bytes_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_starts_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3928,7 +3928,7 @@ void _wrap_attn_gather_args_starts_bytes_set_sys_576a088c46a7903c(struct attn_ga
 }
 
 
-long long _wrap_attn_gather_args_starts_bytes_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_starts_bytes_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3941,7 +3941,7 @@ long long _wrap_attn_gather_args_starts_bytes_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_gather_args_offsets_dtype_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3953,7 +3953,7 @@ void _wrap_attn_gather_args_offsets_dtype_set_sys_576a088c46a7903c(struct attn_g
 }
 
 
-intgo _wrap_attn_gather_args_offsets_dtype_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3966,7 +3966,7 @@ intgo _wrap_attn_gather_args_offsets_dtype_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_gather_args_starts_dtype_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_starts_dtype_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3978,7 +3978,7 @@ void _wrap_attn_gather_args_starts_dtype_set_sys_576a088c46a7903c(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_starts_dtype_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_starts_dtype_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3991,7 +3991,7 @@ intgo _wrap_attn_gather_args_starts_dtype_get_sys_576a088c46a7903c(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_k_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_k_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4003,7 +4003,7 @@ void _wrap_attn_gather_args_k_set_sys_576a088c46a7903c(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_k_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_k_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4016,7 +4016,7 @@ void *_wrap_attn_gather_args_k_get_sys_576a088c46a7903c(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_k_bytes_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4028,7 +4028,7 @@ void _wrap_attn_gather_args_k_bytes_set_sys_576a088c46a7903c(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_k_bytes_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4041,7 +4041,7 @@ long long _wrap_attn_gather_args_k_bytes_get_sys_576a088c46a7903c(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_k_token_stride_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4053,7 +4053,7 @@ void _wrap_attn_gather_args_k_token_stride_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_k_token_stride_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4066,7 +4066,7 @@ long long _wrap_attn_gather_args_k_token_stride_get_sys_576a088c46a7903c(struct 
 }
 
 
-void _wrap_attn_gather_args_k_head_stride_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4078,7 +4078,7 @@ void _wrap_attn_gather_args_k_head_stride_set_sys_576a088c46a7903c(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_k_head_stride_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4091,7 +4091,7 @@ long long _wrap_attn_gather_args_k_head_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_gather_args_v_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_v_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4103,7 +4103,7 @@ void _wrap_attn_gather_args_v_set_sys_576a088c46a7903c(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_v_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_v_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4116,7 +4116,7 @@ void *_wrap_attn_gather_args_v_get_sys_576a088c46a7903c(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_v_bytes_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4128,7 +4128,7 @@ void _wrap_attn_gather_args_v_bytes_set_sys_576a088c46a7903c(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_v_bytes_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4141,7 +4141,7 @@ long long _wrap_attn_gather_args_v_bytes_get_sys_576a088c46a7903c(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_v_token_stride_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4153,7 +4153,7 @@ void _wrap_attn_gather_args_v_token_stride_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_v_token_stride_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4166,7 +4166,7 @@ long long _wrap_attn_gather_args_v_token_stride_get_sys_576a088c46a7903c(struct 
 }
 
 
-void _wrap_attn_gather_args_v_head_stride_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4178,7 +4178,7 @@ void _wrap_attn_gather_args_v_head_stride_set_sys_576a088c46a7903c(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_v_head_stride_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4191,7 +4191,7 @@ long long _wrap_attn_gather_args_v_head_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_gather_args_status_set_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_gather_args_status_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -4203,7 +4203,7 @@ void _wrap_attn_gather_args_status_set_sys_576a088c46a7903c(struct attn_gather_a
 }
 
 
-uint64_t *_wrap_attn_gather_args_status_get_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+uint64_t *_wrap_attn_gather_args_status_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -4216,7 +4216,7 @@ uint64_t *_wrap_attn_gather_args_status_get_sys_576a088c46a7903c(struct attn_gat
 }
 
 
-struct attn_gather_args *_wrap_new_attn_gather_args_sys_576a088c46a7903c() {
+struct attn_gather_args *_wrap_new_attn_gather_args_sys_5767167b3d7d8a4d() {
   struct attn_gather_args *result = 0 ;
   struct attn_gather_args *_swig_go_result;
   
@@ -4227,7 +4227,7 @@ struct attn_gather_args *_wrap_new_attn_gather_args_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_gather_args_sys_576a088c46a7903c(struct attn_gather_args *_swig_go_0) {
+void _wrap_delete_attn_gather_args_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   
   arg1 = *(struct attn_gather_args **)&_swig_go_0; 
@@ -4237,7 +4237,7 @@ void _wrap_delete_attn_gather_args_sys_576a088c46a7903c(struct attn_gather_args 
 }
 
 
-intgo _wrap_attn_cache_gather_sys_576a088c46a7903c(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_gather_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_gather_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4254,7 +4254,7 @@ intgo _wrap_attn_cache_gather_sys_576a088c46a7903c(attn_cache *_swig_go_0, struc
 }
 
 
-void _wrap_attn_copy_args_struct_size_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4266,7 +4266,7 @@ void _wrap_attn_copy_args_struct_size_set_sys_576a088c46a7903c(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_struct_size_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4279,7 +4279,7 @@ intgo _wrap_attn_copy_args_struct_size_get_sys_576a088c46a7903c(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_num_pairs_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_num_pairs_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4291,7 +4291,7 @@ void _wrap_attn_copy_args_num_pairs_set_sys_576a088c46a7903c(struct attn_copy_ar
 }
 
 
-intgo _wrap_attn_copy_args_num_pairs_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_num_pairs_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4304,7 +4304,7 @@ intgo _wrap_attn_copy_args_num_pairs_get_sys_576a088c46a7903c(struct attn_copy_a
 }
 
 
-void _wrap_attn_copy_args_whole_pages_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_whole_pages_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4316,7 +4316,7 @@ void _wrap_attn_copy_args_whole_pages_set_sys_576a088c46a7903c(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_whole_pages_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_whole_pages_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4329,7 +4329,7 @@ intgo _wrap_attn_copy_args_whole_pages_get_sys_576a088c46a7903c(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_index_dtype_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_index_dtype_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4341,7 +4341,7 @@ void _wrap_attn_copy_args_index_dtype_set_sys_576a088c46a7903c(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_index_dtype_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_index_dtype_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4354,7 +4354,7 @@ intgo _wrap_attn_copy_args_index_dtype_get_sys_576a088c46a7903c(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_sources_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_sources_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4366,7 +4366,7 @@ void _wrap_attn_copy_args_sources_set_sys_576a088c46a7903c(struct attn_copy_args
 }
 
 
-void *_wrap_attn_copy_args_sources_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_sources_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4379,7 +4379,7 @@ void *_wrap_attn_copy_args_sources_get_sys_576a088c46a7903c(struct attn_copy_arg
 }
 
 
-void _wrap_attn_copy_args_sources_bytes_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_sources_bytes_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4391,7 +4391,7 @@ void _wrap_attn_copy_args_sources_bytes_set_sys_576a088c46a7903c(struct attn_cop
 }
 
 
-long long _wrap_attn_copy_args_sources_bytes_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_sources_bytes_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4404,7 +4404,7 @@ long long _wrap_attn_copy_args_sources_bytes_get_sys_576a088c46a7903c(struct att
 }
 
 
-void _wrap_attn_copy_args_destinations_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_destinations_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4416,7 +4416,7 @@ void _wrap_attn_copy_args_destinations_set_sys_576a088c46a7903c(struct attn_copy
 }
 
 
-void *_wrap_attn_copy_args_destinations_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_destinations_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4429,7 +4429,7 @@ void *_wrap_attn_copy_args_destinations_get_sys_576a088c46a7903c(struct attn_cop
 }
 
 
-void _wrap_attn_copy_args_destinations_bytes_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_destinations_bytes_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4441,7 +4441,7 @@ void _wrap_attn_copy_args_destinations_bytes_set_sys_576a088c46a7903c(struct att
 }
 
 
-long long _wrap_attn_copy_args_destinations_bytes_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_destinations_bytes_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4454,7 +4454,7 @@ long long _wrap_attn_copy_args_destinations_bytes_get_sys_576a088c46a7903c(struc
 }
 
 
-void _wrap_attn_copy_args_status_set_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_copy_args_status_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -4466,7 +4466,7 @@ void _wrap_attn_copy_args_status_set_sys_576a088c46a7903c(struct attn_copy_args 
 }
 
 
-uint64_t *_wrap_attn_copy_args_status_get_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+uint64_t *_wrap_attn_copy_args_status_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -4479,7 +4479,7 @@ uint64_t *_wrap_attn_copy_args_status_get_sys_576a088c46a7903c(struct attn_copy_
 }
 
 
-struct attn_copy_args *_wrap_new_attn_copy_args_sys_576a088c46a7903c() {
+struct attn_copy_args *_wrap_new_attn_copy_args_sys_5767167b3d7d8a4d() {
   struct attn_copy_args *result = 0 ;
   struct attn_copy_args *_swig_go_result;
   
@@ -4490,7 +4490,7 @@ struct attn_copy_args *_wrap_new_attn_copy_args_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_copy_args_sys_576a088c46a7903c(struct attn_copy_args *_swig_go_0) {
+void _wrap_delete_attn_copy_args_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   
   arg1 = *(struct attn_copy_args **)&_swig_go_0; 
@@ -4500,7 +4500,7 @@ void _wrap_delete_attn_copy_args_sys_576a088c46a7903c(struct attn_copy_args *_sw
 }
 
 
-intgo _wrap_attn_cache_copy_sys_576a088c46a7903c(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_copy_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_copy_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4517,7 +4517,7 @@ intgo _wrap_attn_cache_copy_sys_576a088c46a7903c(attn_cache *_swig_go_0, struct 
 }
 
 
-void _wrap_attn_plan_desc_struct_size_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4529,7 +4529,7 @@ void _wrap_attn_plan_desc_struct_size_set_sys_576a088c46a7903c(struct attn_plan_
 }
 
 
-intgo _wrap_attn_plan_desc_struct_size_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4542,7 +4542,7 @@ intgo _wrap_attn_plan_desc_struct_size_get_sys_576a088c46a7903c(struct attn_plan
 }
 
 
-void _wrap_attn_plan_desc_q_heads_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_heads_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4554,7 +4554,7 @@ void _wrap_attn_plan_desc_q_heads_set_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_heads_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_heads_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4567,7 +4567,7 @@ intgo _wrap_attn_plan_desc_q_heads_get_sys_576a088c46a7903c(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_heads_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_heads_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4579,7 +4579,7 @@ void _wrap_attn_plan_desc_kv_heads_set_sys_576a088c46a7903c(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_heads_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_heads_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4592,7 +4592,7 @@ intgo _wrap_attn_plan_desc_kv_heads_get_sys_576a088c46a7903c(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_dim_qk_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_qk_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4604,7 +4604,7 @@ void _wrap_attn_plan_desc_dim_qk_set_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_dim_qk_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_qk_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4617,7 +4617,7 @@ intgo _wrap_attn_plan_desc_dim_qk_get_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_dim_v_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_v_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4629,7 +4629,7 @@ void _wrap_attn_plan_desc_dim_v_set_sys_576a088c46a7903c(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_dim_v_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_v_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4642,7 +4642,7 @@ intgo _wrap_attn_plan_desc_dim_v_get_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_q_dtype_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4654,7 +4654,7 @@ void _wrap_attn_plan_desc_q_dtype_set_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_dtype_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4667,7 +4667,7 @@ intgo _wrap_attn_plan_desc_q_dtype_get_sys_576a088c46a7903c(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_dtype_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4679,7 +4679,7 @@ void _wrap_attn_plan_desc_kv_dtype_set_sys_576a088c46a7903c(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_dtype_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4692,7 +4692,7 @@ intgo _wrap_attn_plan_desc_kv_dtype_get_sys_576a088c46a7903c(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_out_dtype_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_out_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4704,7 +4704,7 @@ void _wrap_attn_plan_desc_out_dtype_set_sys_576a088c46a7903c(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_out_dtype_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_out_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4717,7 +4717,7 @@ intgo _wrap_attn_plan_desc_out_dtype_get_sys_576a088c46a7903c(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_page_size_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_page_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4729,7 +4729,7 @@ void _wrap_attn_plan_desc_page_size_set_sys_576a088c46a7903c(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_page_size_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_page_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4742,7 +4742,7 @@ intgo _wrap_attn_plan_desc_page_size_get_sys_576a088c46a7903c(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_max_requests_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_requests_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4754,7 +4754,7 @@ void _wrap_attn_plan_desc_max_requests_set_sys_576a088c46a7903c(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_requests_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_requests_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4767,7 +4767,7 @@ intgo _wrap_attn_plan_desc_max_requests_get_sys_576a088c46a7903c(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_max_tokens_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tokens_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4779,7 +4779,7 @@ void _wrap_attn_plan_desc_max_tokens_set_sys_576a088c46a7903c(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_tokens_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tokens_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4792,7 +4792,7 @@ intgo _wrap_attn_plan_desc_max_tokens_get_sys_576a088c46a7903c(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_query_len_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_query_len_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4804,7 +4804,7 @@ void _wrap_attn_plan_desc_max_query_len_set_sys_576a088c46a7903c(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_max_query_len_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_query_len_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4817,7 +4817,7 @@ intgo _wrap_attn_plan_desc_max_query_len_get_sys_576a088c46a7903c(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_max_kv_len_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_kv_len_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4829,7 +4829,7 @@ void _wrap_attn_plan_desc_max_kv_len_set_sys_576a088c46a7903c(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_kv_len_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_kv_len_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4842,7 +4842,7 @@ intgo _wrap_attn_plan_desc_max_kv_len_get_sys_576a088c46a7903c(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_scale_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_scale_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4854,7 +4854,7 @@ void _wrap_attn_plan_desc_scale_set_sys_576a088c46a7903c(struct attn_plan_desc *
 }
 
 
-float _wrap_attn_plan_desc_scale_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_scale_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -4867,7 +4867,7 @@ float _wrap_attn_plan_desc_scale_get_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_softcap_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_softcap_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4879,7 +4879,7 @@ void _wrap_attn_plan_desc_softcap_set_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-float _wrap_attn_plan_desc_softcap_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_softcap_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -4892,7 +4892,7 @@ float _wrap_attn_plan_desc_softcap_get_sys_576a088c46a7903c(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_alibi_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_alibi_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4904,7 +4904,7 @@ void _wrap_attn_plan_desc_alibi_set_sys_576a088c46a7903c(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_alibi_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_alibi_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4917,7 +4917,7 @@ intgo _wrap_attn_plan_desc_alibi_get_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_causal_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_causal_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4929,7 +4929,7 @@ void _wrap_attn_plan_desc_causal_set_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_causal_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_causal_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4942,7 +4942,7 @@ intgo _wrap_attn_plan_desc_causal_get_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4954,7 +4954,7 @@ void _wrap_attn_plan_desc_window_set_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_window_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4967,7 +4967,7 @@ intgo _wrap_attn_plan_desc_window_get_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_right_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_right_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4979,7 +4979,7 @@ void _wrap_attn_plan_desc_window_right_set_sys_576a088c46a7903c(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_window_right_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_right_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4992,7 +4992,7 @@ intgo _wrap_attn_plan_desc_window_right_get_sys_576a088c46a7903c(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_chunk_size_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_chunk_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5004,7 +5004,7 @@ void _wrap_attn_plan_desc_chunk_size_set_sys_576a088c46a7903c(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_chunk_size_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_chunk_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5017,7 +5017,7 @@ intgo _wrap_attn_plan_desc_chunk_size_get_sys_576a088c46a7903c(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_tree_len_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tree_len_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5029,7 +5029,7 @@ void _wrap_attn_plan_desc_max_tree_len_set_sys_576a088c46a7903c(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_tree_len_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tree_len_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5042,7 +5042,7 @@ intgo _wrap_attn_plan_desc_max_tree_len_get_sys_576a088c46a7903c(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_spans_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_spans_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5054,7 +5054,7 @@ void _wrap_attn_plan_desc_spans_set_sys_576a088c46a7903c(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_spans_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_spans_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5067,7 +5067,7 @@ intgo _wrap_attn_plan_desc_spans_get_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_top_k_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_top_k_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5079,7 +5079,7 @@ void _wrap_attn_plan_desc_top_k_set_sys_576a088c46a7903c(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_top_k_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_top_k_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5092,7 +5092,7 @@ intgo _wrap_attn_plan_desc_top_k_get_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_block_size_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_block_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5104,7 +5104,7 @@ void _wrap_attn_plan_desc_block_size_set_sys_576a088c46a7903c(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_block_size_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_block_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5117,7 +5117,7 @@ intgo _wrap_attn_plan_desc_block_size_get_sys_576a088c46a7903c(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_shared_prefixes_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_shared_prefixes_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5129,7 +5129,7 @@ void _wrap_attn_plan_desc_shared_prefixes_set_sys_576a088c46a7903c(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5142,7 +5142,7 @@ intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_batch_invariant_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_batch_invariant_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5154,7 +5154,7 @@ void _wrap_attn_plan_desc_batch_invariant_set_sys_576a088c46a7903c(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_batch_invariant_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_batch_invariant_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5167,7 +5167,7 @@ intgo _wrap_attn_plan_desc_batch_invariant_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_cp_size_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5179,7 +5179,7 @@ void _wrap_attn_plan_desc_cp_size_set_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_size_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5192,7 +5192,7 @@ intgo _wrap_attn_plan_desc_cp_size_get_sys_576a088c46a7903c(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_rank_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_rank_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5204,7 +5204,7 @@ void _wrap_attn_plan_desc_cp_rank_set_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_rank_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_rank_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5217,7 +5217,7 @@ intgo _wrap_attn_plan_desc_cp_rank_get_sys_576a088c46a7903c(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_interleave_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_interleave_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5229,7 +5229,7 @@ void _wrap_attn_plan_desc_cp_interleave_set_sys_576a088c46a7903c(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_cp_interleave_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_interleave_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5242,7 +5242,7 @@ intgo _wrap_attn_plan_desc_cp_interleave_get_sys_576a088c46a7903c(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_reserved_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_reserved_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5254,7 +5254,7 @@ void _wrap_attn_plan_desc_reserved_set_sys_576a088c46a7903c(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_reserved_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_reserved_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5267,7 +5267,7 @@ intgo _wrap_attn_plan_desc_reserved_get_sys_576a088c46a7903c(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_decode_kernel_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_decode_kernel_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -5280,7 +5280,7 @@ void _wrap_attn_plan_desc_decode_kernel_set_sys_576a088c46a7903c(struct attn_pla
 }
 
 
-char *_wrap_attn_plan_desc_decode_kernel_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_decode_kernel_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -5293,7 +5293,7 @@ char *_wrap_attn_plan_desc_decode_kernel_get_sys_576a088c46a7903c(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_prefill_kernel_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_prefill_kernel_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -5306,7 +5306,7 @@ void _wrap_attn_plan_desc_prefill_kernel_set_sys_576a088c46a7903c(struct attn_pl
 }
 
 
-char *_wrap_attn_plan_desc_prefill_kernel_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_prefill_kernel_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -5319,7 +5319,7 @@ char *_wrap_attn_plan_desc_prefill_kernel_get_sys_576a088c46a7903c(struct attn_p
 }
 
 
-void _wrap_attn_plan_desc_decode_workers_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_decode_workers_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5331,7 +5331,7 @@ void _wrap_attn_plan_desc_decode_workers_set_sys_576a088c46a7903c(struct attn_pl
 }
 
 
-intgo _wrap_attn_plan_desc_decode_workers_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_decode_workers_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5344,7 +5344,7 @@ intgo _wrap_attn_plan_desc_decode_workers_get_sys_576a088c46a7903c(struct attn_p
 }
 
 
-void _wrap_attn_plan_desc_split_keys_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_split_keys_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5356,7 +5356,7 @@ void _wrap_attn_plan_desc_split_keys_set_sys_576a088c46a7903c(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_split_keys_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_split_keys_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5369,7 +5369,7 @@ intgo _wrap_attn_plan_desc_split_keys_get_sys_576a088c46a7903c(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_v_in_k_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_v_in_k_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5381,7 +5381,7 @@ void _wrap_attn_plan_desc_v_in_k_set_sys_576a088c46a7903c(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_v_in_k_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_v_in_k_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5394,7 +5394,7 @@ intgo _wrap_attn_plan_desc_v_in_k_get_sys_576a088c46a7903c(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_reserved_2_set_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_reserved_2_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5406,7 +5406,7 @@ void _wrap_attn_plan_desc_reserved_2_set_sys_576a088c46a7903c(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_reserved_2_get_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_reserved_2_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5419,7 +5419,7 @@ intgo _wrap_attn_plan_desc_reserved_2_get_sys_576a088c46a7903c(struct attn_plan_
 }
 
 
-struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_576a088c46a7903c() {
+struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_5767167b3d7d8a4d() {
   struct attn_plan_desc *result = 0 ;
   struct attn_plan_desc *_swig_go_result;
   
@@ -5430,7 +5430,7 @@ struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_plan_desc_sys_576a088c46a7903c(struct attn_plan_desc *_swig_go_0) {
+void _wrap_delete_attn_plan_desc_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
@@ -5440,7 +5440,7 @@ void _wrap_delete_attn_plan_desc_sys_576a088c46a7903c(struct attn_plan_desc *_sw
 }
 
 
-intgo _wrap_attn_plan_create_sys_576a088c46a7903c(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
+intgo _wrap_attn_plan_create_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_plan **arg3 = 0 ;
@@ -5457,7 +5457,7 @@ intgo _wrap_attn_plan_create_sys_576a088c46a7903c(attn_backend *_swig_go_0, stru
 }
 
 
-intgo _wrap_attn_plan_destroy_sys_576a088c46a7903c(attn_plan *_swig_go_0) {
+intgo _wrap_attn_plan_destroy_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0) {
   attn_plan *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5470,7 +5470,7 @@ intgo _wrap_attn_plan_destroy_sys_576a088c46a7903c(attn_plan *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_plan_describe_sys_576a088c46a7903c(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
+intgo _wrap_attn_plan_describe_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_status result;
@@ -5485,7 +5485,7 @@ intgo _wrap_attn_plan_describe_sys_576a088c46a7903c(attn_plan *_swig_go_0, struc
 }
 
 
-intgo _wrap_attn_plan_workspace_size_sys_576a088c46a7903c(attn_plan *_swig_go_0, long long *_swig_go_1) {
+intgo _wrap_attn_plan_workspace_size_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, long long *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   attn_status result;
@@ -5500,7 +5500,7 @@ intgo _wrap_attn_plan_workspace_size_sys_576a088c46a7903c(attn_plan *_swig_go_0,
 }
 
 
-intgo _wrap_ATTN_PHASE_DECODE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_PHASE_DECODE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -5512,7 +5512,7 @@ intgo _wrap_ATTN_PHASE_DECODE_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_PHASE_PREFILL_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_PHASE_PREFILL_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -5524,7 +5524,7 @@ intgo _wrap_ATTN_PHASE_PREFILL_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_USABLE_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_VERDICT_USABLE_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -5536,7 +5536,7 @@ intgo _wrap_ATTN_VERDICT_USABLE_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_CHOSEN_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_VERDICT_CHOSEN_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -5548,7 +5548,7 @@ intgo _wrap_ATTN_VERDICT_CHOSEN_sys_576a088c46a7903c() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_REJECTED_sys_576a088c46a7903c() {
+intgo _wrap_ATTN_VERDICT_REJECTED_sys_5767167b3d7d8a4d() {
   int result;
   intgo _swig_go_result;
   
@@ -5560,7 +5560,7 @@ intgo _wrap_ATTN_VERDICT_REJECTED_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_attn_kernel_info_struct_size_set_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_struct_size_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5572,7 +5572,7 @@ void _wrap_attn_kernel_info_struct_size_set_sys_576a088c46a7903c(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_struct_size_get_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_struct_size_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5585,7 +5585,7 @@ intgo _wrap_attn_kernel_info_struct_size_get_sys_576a088c46a7903c(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_phase_set_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_phase_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase arg2 ;
   
@@ -5597,7 +5597,7 @@ void _wrap_attn_kernel_info_phase_set_sys_576a088c46a7903c(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_phase_get_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_phase_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase result;
   intgo _swig_go_result;
@@ -5610,7 +5610,7 @@ intgo _wrap_attn_kernel_info_phase_get_sys_576a088c46a7903c(struct attn_kernel_i
 }
 
 
-void _wrap_attn_kernel_info_device_type_set_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_device_type_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -5622,7 +5622,7 @@ void _wrap_attn_kernel_info_device_type_set_sys_576a088c46a7903c(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_device_type_get_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_device_type_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -5635,7 +5635,7 @@ intgo _wrap_attn_kernel_info_device_type_get_sys_576a088c46a7903c(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_priority_set_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_priority_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5647,7 +5647,7 @@ void _wrap_attn_kernel_info_priority_set_sys_576a088c46a7903c(struct attn_kernel
 }
 
 
-intgo _wrap_attn_kernel_info_priority_get_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_priority_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5660,7 +5660,7 @@ intgo _wrap_attn_kernel_info_priority_get_sys_576a088c46a7903c(struct attn_kerne
 }
 
 
-void _wrap_attn_kernel_info_verdict_set_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_verdict_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict arg2 ;
   
@@ -5672,7 +5672,7 @@ void _wrap_attn_kernel_info_verdict_set_sys_576a088c46a7903c(struct attn_kernel_
 }
 
 
-intgo _wrap_attn_kernel_info_verdict_get_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_verdict_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict result;
   intgo _swig_go_result;
@@ -5685,7 +5685,7 @@ intgo _wrap_attn_kernel_info_verdict_get_sys_576a088c46a7903c(struct attn_kernel
 }
 
 
-void _wrap_attn_kernel_info_built_set_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_built_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5697,7 +5697,7 @@ void _wrap_attn_kernel_info_built_set_sys_576a088c46a7903c(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_built_get_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_built_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5710,7 +5710,7 @@ intgo _wrap_attn_kernel_info_built_get_sys_576a088c46a7903c(struct attn_kernel_i
 }
 
 
-_gostring_ _wrap_attn_kernel_info_name_get_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_name_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5723,7 +5723,7 @@ _gostring_ _wrap_attn_kernel_info_name_get_sys_576a088c46a7903c(struct attn_kern
 }
 
 
-_gostring_ _wrap_attn_kernel_info_reasons_get_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_reasons_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5736,7 +5736,7 @@ _gostring_ _wrap_attn_kernel_info_reasons_get_sys_576a088c46a7903c(struct attn_k
 }
 
 
-struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_576a088c46a7903c() {
+struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_5767167b3d7d8a4d() {
   struct attn_kernel_info *result = 0 ;
   struct attn_kernel_info *_swig_go_result;
   
@@ -5747,7 +5747,7 @@ struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_kernel_info_sys_576a088c46a7903c(struct attn_kernel_info *_swig_go_0) {
+void _wrap_delete_attn_kernel_info_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   
   arg1 = *(struct attn_kernel_info **)&_swig_go_0; 
@@ -5757,7 +5757,7 @@ void _wrap_delete_attn_kernel_info_sys_576a088c46a7903c(struct attn_kernel_info 
 }
 
 
-intgo _wrap_attn_kernel_count_sys_576a088c46a7903c(int *_swig_go_0) {
+intgo _wrap_attn_kernel_count_sys_5767167b3d7d8a4d(int *_swig_go_0) {
   int32_t *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5770,7 +5770,7 @@ intgo _wrap_attn_kernel_count_sys_576a088c46a7903c(int *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_kernel_explain_sys_576a088c46a7903c(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+intgo _wrap_attn_kernel_explain_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   int32_t arg3 ;
@@ -5789,7 +5789,7 @@ intgo _wrap_attn_kernel_explain_sys_576a088c46a7903c(attn_backend *_swig_go_0, s
 }
 
 
-void _wrap_attn_batch_struct_size_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_struct_size_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5801,7 +5801,7 @@ void _wrap_attn_batch_struct_size_set_sys_576a088c46a7903c(struct attn_batch *_s
 }
 
 
-intgo _wrap_attn_batch_struct_size_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_struct_size_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5814,7 +5814,7 @@ intgo _wrap_attn_batch_struct_size_get_sys_576a088c46a7903c(struct attn_batch *_
 }
 
 
-void _wrap_attn_batch_num_requests_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_requests_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5826,7 +5826,7 @@ void _wrap_attn_batch_num_requests_set_sys_576a088c46a7903c(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_requests_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_requests_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5839,7 +5839,7 @@ intgo _wrap_attn_batch_num_requests_get_sys_576a088c46a7903c(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_q_offsets_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_q_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5851,7 +5851,7 @@ void _wrap_attn_batch_q_offsets_set_sys_576a088c46a7903c(struct attn_batch *_swi
 }
 
 
-void *_wrap_attn_batch_q_offsets_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_q_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5864,7 +5864,7 @@ void *_wrap_attn_batch_q_offsets_get_sys_576a088c46a7903c(struct attn_batch *_sw
 }
 
 
-void _wrap_attn_batch_q_offsets_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_q_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5876,7 +5876,7 @@ void _wrap_attn_batch_q_offsets_bytes_set_sys_576a088c46a7903c(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_q_offsets_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_q_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5889,7 +5889,7 @@ long long _wrap_attn_batch_q_offsets_bytes_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_batch_kv_lens_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5901,7 +5901,7 @@ void _wrap_attn_batch_kv_lens_set_sys_576a088c46a7903c(struct attn_batch *_swig_
 }
 
 
-void *_wrap_attn_batch_kv_lens_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_lens_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5914,7 +5914,7 @@ void *_wrap_attn_batch_kv_lens_get_sys_576a088c46a7903c(struct attn_batch *_swig
 }
 
 
-void _wrap_attn_batch_kv_lens_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5926,7 +5926,7 @@ void _wrap_attn_batch_kv_lens_bytes_set_sys_576a088c46a7903c(struct attn_batch *
 }
 
 
-long long _wrap_attn_batch_kv_lens_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_lens_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5939,7 +5939,7 @@ long long _wrap_attn_batch_kv_lens_bytes_get_sys_576a088c46a7903c(struct attn_ba
 }
 
 
-void _wrap_attn_batch_kv_offsets_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5951,7 +5951,7 @@ void _wrap_attn_batch_kv_offsets_set_sys_576a088c46a7903c(struct attn_batch *_sw
 }
 
 
-void *_wrap_attn_batch_kv_offsets_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5964,7 +5964,7 @@ void *_wrap_attn_batch_kv_offsets_get_sys_576a088c46a7903c(struct attn_batch *_s
 }
 
 
-void _wrap_attn_batch_kv_offsets_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5976,7 +5976,7 @@ void _wrap_attn_batch_kv_offsets_bytes_set_sys_576a088c46a7903c(struct attn_batc
 }
 
 
-long long _wrap_attn_batch_kv_offsets_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5989,7 +5989,7 @@ long long _wrap_attn_batch_kv_offsets_bytes_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_batch_q_offsets_dtype_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_q_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6001,7 +6001,7 @@ void _wrap_attn_batch_q_offsets_dtype_set_sys_576a088c46a7903c(struct attn_batch
 }
 
 
-intgo _wrap_attn_batch_q_offsets_dtype_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_q_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6014,7 +6014,7 @@ intgo _wrap_attn_batch_q_offsets_dtype_get_sys_576a088c46a7903c(struct attn_batc
 }
 
 
-void _wrap_attn_batch_kv_lens_dtype_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_lens_dtype_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6026,7 +6026,7 @@ void _wrap_attn_batch_kv_lens_dtype_set_sys_576a088c46a7903c(struct attn_batch *
 }
 
 
-intgo _wrap_attn_batch_kv_lens_dtype_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_lens_dtype_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6039,7 +6039,7 @@ intgo _wrap_attn_batch_kv_lens_dtype_get_sys_576a088c46a7903c(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_kv_offsets_dtype_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6051,7 +6051,7 @@ void _wrap_attn_batch_kv_offsets_dtype_set_sys_576a088c46a7903c(struct attn_batc
 }
 
 
-intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6064,7 +6064,7 @@ intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_576a088c46a7903c(struct attn_bat
 }
 
 
-void _wrap_attn_batch_num_prefixes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_prefixes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6076,7 +6076,7 @@ void _wrap_attn_batch_num_prefixes_set_sys_576a088c46a7903c(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_prefixes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_prefixes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6089,7 +6089,7 @@ intgo _wrap_attn_batch_num_prefixes_get_sys_576a088c46a7903c(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_prefix_offsets_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6101,7 +6101,7 @@ void _wrap_attn_batch_prefix_offsets_set_sys_576a088c46a7903c(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_prefix_offsets_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6114,7 +6114,7 @@ int32_t *_wrap_attn_batch_prefix_offsets_get_sys_576a088c46a7903c(struct attn_ba
 }
 
 
-void _wrap_attn_batch_prefix_offsets_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6126,7 +6126,7 @@ void _wrap_attn_batch_prefix_offsets_bytes_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6139,7 +6139,7 @@ long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_576a088c46a7903c(struct 
 }
 
 
-void _wrap_attn_batch_prefix_lens_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6151,7 +6151,7 @@ void _wrap_attn_batch_prefix_lens_set_sys_576a088c46a7903c(struct attn_batch *_s
 }
 
 
-int32_t *_wrap_attn_batch_prefix_lens_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_lens_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6164,7 +6164,7 @@ int32_t *_wrap_attn_batch_prefix_lens_get_sys_576a088c46a7903c(struct attn_batch
 }
 
 
-void _wrap_attn_batch_prefix_lens_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6176,7 +6176,7 @@ void _wrap_attn_batch_prefix_lens_bytes_set_sys_576a088c46a7903c(struct attn_bat
 }
 
 
-long long _wrap_attn_batch_prefix_lens_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_lens_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6189,7 +6189,7 @@ long long _wrap_attn_batch_prefix_lens_bytes_get_sys_576a088c46a7903c(struct att
 }
 
 
-void _wrap_attn_batch_tree_mask_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_mask_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *arg2 = 0 ;
   
@@ -6201,7 +6201,7 @@ void _wrap_attn_batch_tree_mask_set_sys_576a088c46a7903c(struct attn_batch *_swi
 }
 
 
-uint32_t *_wrap_attn_batch_tree_mask_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+uint32_t *_wrap_attn_batch_tree_mask_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *result = 0 ;
   uint32_t *_swig_go_result;
@@ -6214,7 +6214,7 @@ uint32_t *_wrap_attn_batch_tree_mask_get_sys_576a088c46a7903c(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_tree_mask_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_mask_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6226,7 +6226,7 @@ void _wrap_attn_batch_tree_mask_bytes_set_sys_576a088c46a7903c(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_mask_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_mask_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6239,7 +6239,7 @@ long long _wrap_attn_batch_tree_mask_bytes_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_lens_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6251,7 +6251,7 @@ void _wrap_attn_batch_tree_lens_set_sys_576a088c46a7903c(struct attn_batch *_swi
 }
 
 
-int32_t *_wrap_attn_batch_tree_lens_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_lens_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6264,7 +6264,7 @@ int32_t *_wrap_attn_batch_tree_lens_get_sys_576a088c46a7903c(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_tree_lens_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6276,7 +6276,7 @@ void _wrap_attn_batch_tree_lens_bytes_set_sys_576a088c46a7903c(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_lens_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_lens_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6289,7 +6289,7 @@ long long _wrap_attn_batch_tree_lens_bytes_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_positions_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_positions_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6301,7 +6301,7 @@ void _wrap_attn_batch_tree_positions_set_sys_576a088c46a7903c(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_tree_positions_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_positions_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6314,7 +6314,7 @@ int32_t *_wrap_attn_batch_tree_positions_get_sys_576a088c46a7903c(struct attn_ba
 }
 
 
-void _wrap_attn_batch_tree_positions_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_positions_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6326,7 +6326,7 @@ void _wrap_attn_batch_tree_positions_bytes_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-long long _wrap_attn_batch_tree_positions_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_positions_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6339,7 +6339,7 @@ long long _wrap_attn_batch_tree_positions_bytes_get_sys_576a088c46a7903c(struct 
 }
 
 
-void _wrap_attn_batch_span_offsets_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_span_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6351,7 +6351,7 @@ void _wrap_attn_batch_span_offsets_set_sys_576a088c46a7903c(struct attn_batch *_
 }
 
 
-int32_t *_wrap_attn_batch_span_offsets_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_span_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6364,7 +6364,7 @@ int32_t *_wrap_attn_batch_span_offsets_get_sys_576a088c46a7903c(struct attn_batc
 }
 
 
-void _wrap_attn_batch_span_offsets_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_span_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6376,7 +6376,7 @@ void _wrap_attn_batch_span_offsets_bytes_set_sys_576a088c46a7903c(struct attn_ba
 }
 
 
-long long _wrap_attn_batch_span_offsets_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_span_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6389,7 +6389,7 @@ long long _wrap_attn_batch_span_offsets_bytes_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_batch_spans_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_spans_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6401,7 +6401,7 @@ void _wrap_attn_batch_spans_set_sys_576a088c46a7903c(struct attn_batch *_swig_go
 }
 
 
-int32_t *_wrap_attn_batch_spans_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_spans_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6414,7 +6414,7 @@ int32_t *_wrap_attn_batch_spans_get_sys_576a088c46a7903c(struct attn_batch *_swi
 }
 
 
-void _wrap_attn_batch_spans_bytes_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_spans_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6426,7 +6426,7 @@ void _wrap_attn_batch_spans_bytes_set_sys_576a088c46a7903c(struct attn_batch *_s
 }
 
 
-long long _wrap_attn_batch_spans_bytes_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_spans_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6439,7 +6439,7 @@ long long _wrap_attn_batch_spans_bytes_get_sys_576a088c46a7903c(struct attn_batc
 }
 
 
-void _wrap_attn_batch_status_set_sys_576a088c46a7903c(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_batch_status_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -6451,7 +6451,7 @@ void _wrap_attn_batch_status_set_sys_576a088c46a7903c(struct attn_batch *_swig_g
 }
 
 
-uint64_t *_wrap_attn_batch_status_get_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+uint64_t *_wrap_attn_batch_status_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -6464,7 +6464,7 @@ uint64_t *_wrap_attn_batch_status_get_sys_576a088c46a7903c(struct attn_batch *_s
 }
 
 
-struct attn_batch *_wrap_new_attn_batch_sys_576a088c46a7903c() {
+struct attn_batch *_wrap_new_attn_batch_sys_5767167b3d7d8a4d() {
   struct attn_batch *result = 0 ;
   struct attn_batch *_swig_go_result;
   
@@ -6475,7 +6475,7 @@ struct attn_batch *_wrap_new_attn_batch_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_batch_sys_576a088c46a7903c(struct attn_batch *_swig_go_0) {
+void _wrap_delete_attn_batch_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   
   arg1 = *(struct attn_batch **)&_swig_go_0; 
@@ -6485,7 +6485,7 @@ void _wrap_delete_attn_batch_sys_576a088c46a7903c(struct attn_batch *_swig_go_0)
 }
 
 
-intgo _wrap_attn_schedule_sys_576a088c46a7903c(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
+intgo _wrap_attn_schedule_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
   attn_plan *arg1 = 0 ;
   attn_batch *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -6506,7 +6506,7 @@ intgo _wrap_attn_schedule_sys_576a088c46a7903c(attn_plan *_swig_go_0, struct att
 }
 
 
-void _wrap_attn_run_args_struct_size_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -6518,7 +6518,7 @@ void _wrap_attn_run_args_struct_size_set_sys_576a088c46a7903c(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_struct_size_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -6531,7 +6531,7 @@ intgo _wrap_attn_run_args_struct_size_get_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_num_tokens_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6543,7 +6543,7 @@ void _wrap_attn_run_args_num_tokens_set_sys_576a088c46a7903c(struct attn_run_arg
 }
 
 
-intgo _wrap_attn_run_args_num_tokens_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6556,7 +6556,7 @@ intgo _wrap_attn_run_args_num_tokens_get_sys_576a088c46a7903c(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_workspace_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_workspace_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6568,7 +6568,7 @@ void _wrap_attn_run_args_workspace_set_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-void *_wrap_attn_run_args_workspace_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_workspace_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6581,7 +6581,7 @@ void *_wrap_attn_run_args_workspace_get_sys_576a088c46a7903c(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_workspace_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_workspace_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6593,7 +6593,7 @@ void _wrap_attn_run_args_workspace_bytes_set_sys_576a088c46a7903c(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_workspace_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_workspace_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6606,7 +6606,7 @@ long long _wrap_attn_run_args_workspace_bytes_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_run_args_page_table_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_run_args_page_table_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -6618,7 +6618,7 @@ void _wrap_attn_run_args_page_table_set_sys_576a088c46a7903c(struct attn_run_arg
 }
 
 
-struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -6631,7 +6631,7 @@ struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_576a088c46a7903c(
 }
 
 
-void _wrap_attn_run_args_q_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6643,7 +6643,7 @@ void _wrap_attn_run_args_q_set_sys_576a088c46a7903c(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_q_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6656,7 +6656,7 @@ void *_wrap_attn_run_args_q_get_sys_576a088c46a7903c(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_q_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6668,7 +6668,7 @@ void _wrap_attn_run_args_q_bytes_set_sys_576a088c46a7903c(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_q_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6681,7 +6681,7 @@ long long _wrap_attn_run_args_q_bytes_get_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_q_token_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6693,7 +6693,7 @@ void _wrap_attn_run_args_q_token_stride_set_sys_576a088c46a7903c(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_q_token_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6706,7 +6706,7 @@ long long _wrap_attn_run_args_q_token_stride_get_sys_576a088c46a7903c(struct att
 }
 
 
-void _wrap_attn_run_args_q_head_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6718,7 +6718,7 @@ void _wrap_attn_run_args_q_head_stride_set_sys_576a088c46a7903c(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_head_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6731,7 +6731,7 @@ long long _wrap_attn_run_args_q_head_stride_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_run_args_out_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_out_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6743,7 +6743,7 @@ void _wrap_attn_run_args_out_set_sys_576a088c46a7903c(struct attn_run_args *_swi
 }
 
 
-void *_wrap_attn_run_args_out_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_out_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6756,7 +6756,7 @@ void *_wrap_attn_run_args_out_get_sys_576a088c46a7903c(struct attn_run_args *_sw
 }
 
 
-void _wrap_attn_run_args_out_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6768,7 +6768,7 @@ void _wrap_attn_run_args_out_bytes_set_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_out_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6781,7 +6781,7 @@ long long _wrap_attn_run_args_out_bytes_get_sys_576a088c46a7903c(struct attn_run
 }
 
 
-void _wrap_attn_run_args_out_token_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6793,7 +6793,7 @@ void _wrap_attn_run_args_out_token_stride_set_sys_576a088c46a7903c(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_out_token_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6806,7 +6806,7 @@ long long _wrap_attn_run_args_out_token_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_run_args_out_head_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6818,7 +6818,7 @@ void _wrap_attn_run_args_out_head_stride_set_sys_576a088c46a7903c(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_head_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6831,7 +6831,7 @@ long long _wrap_attn_run_args_out_head_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_run_args_lse_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_lse_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6843,7 +6843,7 @@ void _wrap_attn_run_args_lse_set_sys_576a088c46a7903c(struct attn_run_args *_swi
 }
 
 
-float *_wrap_attn_run_args_lse_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_lse_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6856,7 +6856,7 @@ float *_wrap_attn_run_args_lse_get_sys_576a088c46a7903c(struct attn_run_args *_s
 }
 
 
-void _wrap_attn_run_args_lse_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6868,7 +6868,7 @@ void _wrap_attn_run_args_lse_bytes_set_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_lse_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6881,7 +6881,7 @@ long long _wrap_attn_run_args_lse_bytes_get_sys_576a088c46a7903c(struct attn_run
 }
 
 
-void _wrap_attn_run_args_lse_token_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6893,7 +6893,7 @@ void _wrap_attn_run_args_lse_token_stride_set_sys_576a088c46a7903c(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_lse_token_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6906,7 +6906,7 @@ long long _wrap_attn_run_args_lse_token_stride_get_sys_576a088c46a7903c(struct a
 }
 
 
-void _wrap_attn_run_args_lse_head_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6918,7 +6918,7 @@ void _wrap_attn_run_args_lse_head_stride_set_sys_576a088c46a7903c(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_lse_head_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6931,7 +6931,7 @@ long long _wrap_attn_run_args_lse_head_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_run_args_k_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6943,7 +6943,7 @@ void _wrap_attn_run_args_k_set_sys_576a088c46a7903c(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_k_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6956,7 +6956,7 @@ void *_wrap_attn_run_args_k_get_sys_576a088c46a7903c(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_k_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6968,7 +6968,7 @@ void _wrap_attn_run_args_k_bytes_set_sys_576a088c46a7903c(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_k_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6981,7 +6981,7 @@ long long _wrap_attn_run_args_k_bytes_get_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_k_token_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6993,7 +6993,7 @@ void _wrap_attn_run_args_k_token_stride_set_sys_576a088c46a7903c(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_k_token_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7006,7 +7006,7 @@ long long _wrap_attn_run_args_k_token_stride_get_sys_576a088c46a7903c(struct att
 }
 
 
-void _wrap_attn_run_args_k_head_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7018,7 +7018,7 @@ void _wrap_attn_run_args_k_head_stride_set_sys_576a088c46a7903c(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_head_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7031,7 +7031,7 @@ long long _wrap_attn_run_args_k_head_stride_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_run_args_v_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_v_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7043,7 +7043,7 @@ void _wrap_attn_run_args_v_set_sys_576a088c46a7903c(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_v_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_v_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7056,7 +7056,7 @@ void *_wrap_attn_run_args_v_get_sys_576a088c46a7903c(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_v_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7068,7 +7068,7 @@ void _wrap_attn_run_args_v_bytes_set_sys_576a088c46a7903c(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_v_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7081,7 +7081,7 @@ long long _wrap_attn_run_args_v_bytes_get_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_v_token_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7093,7 +7093,7 @@ void _wrap_attn_run_args_v_token_stride_set_sys_576a088c46a7903c(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_v_token_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7106,7 +7106,7 @@ long long _wrap_attn_run_args_v_token_stride_get_sys_576a088c46a7903c(struct att
 }
 
 
-void _wrap_attn_run_args_v_head_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7118,7 +7118,7 @@ void _wrap_attn_run_args_v_head_stride_set_sys_576a088c46a7903c(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_head_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7131,7 +7131,7 @@ long long _wrap_attn_run_args_v_head_stride_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_run_args_k_scale_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_k_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7143,7 +7143,7 @@ void _wrap_attn_run_args_k_scale_set_sys_576a088c46a7903c(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_k_scale_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_k_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7156,7 +7156,7 @@ float *_wrap_attn_run_args_k_scale_get_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_k_scale_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7168,7 +7168,7 @@ void _wrap_attn_run_args_k_scale_bytes_set_sys_576a088c46a7903c(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_scale_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7181,7 +7181,7 @@ long long _wrap_attn_run_args_k_scale_bytes_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_run_args_v_scale_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_v_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7193,7 +7193,7 @@ void _wrap_attn_run_args_v_scale_set_sys_576a088c46a7903c(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_v_scale_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_v_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7206,7 +7206,7 @@ float *_wrap_attn_run_args_v_scale_get_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_v_scale_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7218,7 +7218,7 @@ void _wrap_attn_run_args_v_scale_bytes_set_sys_576a088c46a7903c(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_scale_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7231,7 +7231,7 @@ long long _wrap_attn_run_args_v_scale_bytes_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_run_args_kv_tokens_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_kv_tokens_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7243,7 +7243,7 @@ void _wrap_attn_run_args_kv_tokens_set_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-intgo _wrap_attn_run_args_kv_tokens_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_kv_tokens_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7256,7 +7256,7 @@ intgo _wrap_attn_run_args_kv_tokens_get_sys_576a088c46a7903c(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_rope_dim_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_rope_dim_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7268,7 +7268,7 @@ void _wrap_attn_run_args_rope_dim_set_sys_576a088c46a7903c(struct attn_run_args 
 }
 
 
-intgo _wrap_attn_run_args_rope_dim_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_rope_dim_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7281,7 +7281,7 @@ intgo _wrap_attn_run_args_rope_dim_get_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_rope_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_rope_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7293,7 +7293,7 @@ void _wrap_attn_run_args_q_rope_set_sys_576a088c46a7903c(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_q_rope_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_rope_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7306,7 +7306,7 @@ void *_wrap_attn_run_args_q_rope_get_sys_576a088c46a7903c(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_q_rope_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7318,7 +7318,7 @@ void _wrap_attn_run_args_q_rope_bytes_set_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_q_rope_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7331,7 +7331,7 @@ long long _wrap_attn_run_args_q_rope_bytes_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_run_args_q_rope_token_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7343,7 +7343,7 @@ void _wrap_attn_run_args_q_rope_token_stride_set_sys_576a088c46a7903c(struct att
 }
 
 
-long long _wrap_attn_run_args_q_rope_token_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7356,7 +7356,7 @@ long long _wrap_attn_run_args_q_rope_token_stride_get_sys_576a088c46a7903c(struc
 }
 
 
-void _wrap_attn_run_args_q_rope_head_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7368,7 +7368,7 @@ void _wrap_attn_run_args_q_rope_head_stride_set_sys_576a088c46a7903c(struct attn
 }
 
 
-long long _wrap_attn_run_args_q_rope_head_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7381,7 +7381,7 @@ long long _wrap_attn_run_args_q_rope_head_stride_get_sys_576a088c46a7903c(struct
 }
 
 
-void _wrap_attn_run_args_k_rope_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_rope_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7393,7 +7393,7 @@ void _wrap_attn_run_args_k_rope_set_sys_576a088c46a7903c(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_k_rope_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_rope_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7406,7 +7406,7 @@ void *_wrap_attn_run_args_k_rope_get_sys_576a088c46a7903c(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_k_rope_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7418,7 +7418,7 @@ void _wrap_attn_run_args_k_rope_bytes_set_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_k_rope_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7431,7 +7431,7 @@ long long _wrap_attn_run_args_k_rope_bytes_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_run_args_k_rope_token_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7443,7 +7443,7 @@ void _wrap_attn_run_args_k_rope_token_stride_set_sys_576a088c46a7903c(struct att
 }
 
 
-long long _wrap_attn_run_args_k_rope_token_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7456,7 +7456,7 @@ long long _wrap_attn_run_args_k_rope_token_stride_get_sys_576a088c46a7903c(struc
 }
 
 
-void _wrap_attn_run_args_k_rope_head_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7468,7 +7468,7 @@ void _wrap_attn_run_args_k_rope_head_stride_set_sys_576a088c46a7903c(struct attn
 }
 
 
-long long _wrap_attn_run_args_k_rope_head_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7481,7 +7481,7 @@ long long _wrap_attn_run_args_k_rope_head_stride_get_sys_576a088c46a7903c(struct
 }
 
 
-void _wrap_attn_run_args_q_scale_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_q_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7493,7 +7493,7 @@ void _wrap_attn_run_args_q_scale_set_sys_576a088c46a7903c(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_q_scale_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_q_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7506,7 +7506,7 @@ float *_wrap_attn_run_args_q_scale_get_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_scale_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7518,7 +7518,7 @@ void _wrap_attn_run_args_q_scale_bytes_set_sys_576a088c46a7903c(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_scale_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7531,7 +7531,7 @@ long long _wrap_attn_run_args_q_scale_bytes_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_run_args_out_scale_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_out_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7543,7 +7543,7 @@ void _wrap_attn_run_args_out_scale_set_sys_576a088c46a7903c(struct attn_run_args
 }
 
 
-float *_wrap_attn_run_args_out_scale_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_out_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7556,7 +7556,7 @@ float *_wrap_attn_run_args_out_scale_get_sys_576a088c46a7903c(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_out_scale_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7568,7 +7568,7 @@ void _wrap_attn_run_args_out_scale_bytes_set_sys_576a088c46a7903c(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_scale_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7581,7 +7581,7 @@ long long _wrap_attn_run_args_out_scale_bytes_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_run_args_sinks_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_sinks_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7593,7 +7593,7 @@ void _wrap_attn_run_args_sinks_set_sys_576a088c46a7903c(struct attn_run_args *_s
 }
 
 
-void *_wrap_attn_run_args_sinks_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_sinks_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7606,7 +7606,7 @@ void *_wrap_attn_run_args_sinks_get_sys_576a088c46a7903c(struct attn_run_args *_
 }
 
 
-void _wrap_attn_run_args_sinks_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_sinks_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7618,7 +7618,7 @@ void _wrap_attn_run_args_sinks_bytes_set_sys_576a088c46a7903c(struct attn_run_ar
 }
 
 
-long long _wrap_attn_run_args_sinks_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_sinks_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7631,7 +7631,7 @@ long long _wrap_attn_run_args_sinks_bytes_get_sys_576a088c46a7903c(struct attn_r
 }
 
 
-void _wrap_attn_run_args_sinks_dtype_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_sinks_dtype_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -7643,7 +7643,7 @@ void _wrap_attn_run_args_sinks_dtype_set_sys_576a088c46a7903c(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_sinks_dtype_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_sinks_dtype_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -7656,7 +7656,7 @@ intgo _wrap_attn_run_args_sinks_dtype_get_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_keep_padding_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_keep_padding_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7668,7 +7668,7 @@ void _wrap_attn_run_args_keep_padding_set_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-intgo _wrap_attn_run_args_keep_padding_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_keep_padding_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7681,7 +7681,7 @@ intgo _wrap_attn_run_args_keep_padding_get_sys_576a088c46a7903c(struct attn_run_
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7693,7 +7693,7 @@ void _wrap_attn_run_args_alibi_slopes_set_sys_576a088c46a7903c(struct attn_run_a
 }
 
 
-float *_wrap_attn_run_args_alibi_slopes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_alibi_slopes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7706,7 +7706,7 @@ float *_wrap_attn_run_args_alibi_slopes_get_sys_576a088c46a7903c(struct attn_run
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7718,7 +7718,7 @@ void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_576a088c46a7903c(struct attn
 }
 
 
-long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7731,7 +7731,7 @@ long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_576a088c46a7903c(struct
 }
 
 
-void _wrap_attn_run_args_block_indices_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_run_args_block_indices_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -7743,7 +7743,7 @@ void _wrap_attn_run_args_block_indices_set_sys_576a088c46a7903c(struct attn_run_
 }
 
 
-int32_t *_wrap_attn_run_args_block_indices_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+int32_t *_wrap_attn_run_args_block_indices_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -7756,7 +7756,7 @@ int32_t *_wrap_attn_run_args_block_indices_get_sys_576a088c46a7903c(struct attn_
 }
 
 
-void _wrap_attn_run_args_block_indices_bytes_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7768,7 +7768,7 @@ void _wrap_attn_run_args_block_indices_bytes_set_sys_576a088c46a7903c(struct att
 }
 
 
-long long _wrap_attn_run_args_block_indices_bytes_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7781,7 +7781,7 @@ long long _wrap_attn_run_args_block_indices_bytes_get_sys_576a088c46a7903c(struc
 }
 
 
-void _wrap_attn_run_args_block_indices_token_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7793,7 +7793,7 @@ void _wrap_attn_run_args_block_indices_token_stride_set_sys_576a088c46a7903c(str
 }
 
 
-long long _wrap_attn_run_args_block_indices_token_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7806,7 +7806,7 @@ long long _wrap_attn_run_args_block_indices_token_stride_get_sys_576a088c46a7903
 }
 
 
-void _wrap_attn_run_args_block_indices_head_stride_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7818,7 +7818,7 @@ void _wrap_attn_run_args_block_indices_head_stride_set_sys_576a088c46a7903c(stru
 }
 
 
-long long _wrap_attn_run_args_block_indices_head_stride_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7831,7 +7831,7 @@ long long _wrap_attn_run_args_block_indices_head_stride_get_sys_576a088c46a7903c
 }
 
 
-void _wrap_attn_run_args_status_set_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_run_args_status_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -7843,7 +7843,7 @@ void _wrap_attn_run_args_status_set_sys_576a088c46a7903c(struct attn_run_args *_
 }
 
 
-uint64_t *_wrap_attn_run_args_status_get_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+uint64_t *_wrap_attn_run_args_status_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -7856,7 +7856,7 @@ uint64_t *_wrap_attn_run_args_status_get_sys_576a088c46a7903c(struct attn_run_ar
 }
 
 
-struct attn_run_args *_wrap_new_attn_run_args_sys_576a088c46a7903c() {
+struct attn_run_args *_wrap_new_attn_run_args_sys_5767167b3d7d8a4d() {
   struct attn_run_args *result = 0 ;
   struct attn_run_args *_swig_go_result;
   
@@ -7867,7 +7867,7 @@ struct attn_run_args *_wrap_new_attn_run_args_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_run_args_sys_576a088c46a7903c(struct attn_run_args *_swig_go_0) {
+void _wrap_delete_attn_run_args_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   
   arg1 = *(struct attn_run_args **)&_swig_go_0; 
@@ -7877,7 +7877,7 @@ void _wrap_delete_attn_run_args_sys_576a088c46a7903c(struct attn_run_args *_swig
 }
 
 
-intgo _wrap_attn_run_sys_576a088c46a7903c(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
+intgo _wrap_attn_run_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_run_args *arg3 = 0 ;
@@ -7896,7 +7896,7 @@ intgo _wrap_attn_run_sys_576a088c46a7903c(attn_plan *_swig_go_0, attn_cache *_sw
 }
 
 
-void _wrap_attn_capture_desc_struct_size_set_sys_576a088c46a7903c(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_capture_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -7908,7 +7908,7 @@ void _wrap_attn_capture_desc_struct_size_set_sys_576a088c46a7903c(struct attn_ca
 }
 
 
-intgo _wrap_attn_capture_desc_struct_size_get_sys_576a088c46a7903c(struct attn_capture_desc *_swig_go_0) {
+intgo _wrap_attn_capture_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -7921,7 +7921,7 @@ intgo _wrap_attn_capture_desc_struct_size_get_sys_576a088c46a7903c(struct attn_c
 }
 
 
-void _wrap_attn_capture_desc_tensors_set_sys_576a088c46a7903c(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_capture_desc_tensors_set_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7933,7 +7933,7 @@ void _wrap_attn_capture_desc_tensors_set_sys_576a088c46a7903c(struct attn_captur
 }
 
 
-intgo _wrap_attn_capture_desc_tensors_get_sys_576a088c46a7903c(struct attn_capture_desc *_swig_go_0) {
+intgo _wrap_attn_capture_desc_tensors_get_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7946,7 +7946,7 @@ intgo _wrap_attn_capture_desc_tensors_get_sys_576a088c46a7903c(struct attn_captu
 }
 
 
-void _wrap_attn_capture_desc_path_set_sys_576a088c46a7903c(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_capture_desc_path_set_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -7959,7 +7959,7 @@ void _wrap_attn_capture_desc_path_set_sys_576a088c46a7903c(struct attn_capture_d
 }
 
 
-char *_wrap_attn_capture_desc_path_get_sys_576a088c46a7903c(struct attn_capture_desc *_swig_go_0) {
+char *_wrap_attn_capture_desc_path_get_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -7972,7 +7972,7 @@ char *_wrap_attn_capture_desc_path_get_sys_576a088c46a7903c(struct attn_capture_
 }
 
 
-struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_576a088c46a7903c() {
+struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_5767167b3d7d8a4d() {
   struct attn_capture_desc *result = 0 ;
   struct attn_capture_desc *_swig_go_result;
   
@@ -7983,7 +7983,7 @@ struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_capture_desc_sys_576a088c46a7903c(struct attn_capture_desc *_swig_go_0) {
+void _wrap_delete_attn_capture_desc_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
@@ -7993,7 +7993,7 @@ void _wrap_delete_attn_capture_desc_sys_576a088c46a7903c(struct attn_capture_des
 }
 
 
-intgo _wrap_attn_capture_sys_576a088c46a7903c(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
+intgo _wrap_attn_capture_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_batch *arg3 = 0 ;
@@ -8016,7 +8016,7 @@ intgo _wrap_attn_capture_sys_576a088c46a7903c(attn_plan *_swig_go_0, attn_cache 
 }
 
 
-void _wrap_attn_partial_struct_size_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_struct_size_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8028,7 +8028,7 @@ void _wrap_attn_partial_struct_size_set_sys_576a088c46a7903c(struct attn_partial
 }
 
 
-intgo _wrap_attn_partial_struct_size_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_struct_size_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8041,7 +8041,7 @@ intgo _wrap_attn_partial_struct_size_get_sys_576a088c46a7903c(struct attn_partia
 }
 
 
-void _wrap_attn_partial_dtype_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_dtype_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8053,7 +8053,7 @@ void _wrap_attn_partial_dtype_set_sys_576a088c46a7903c(struct attn_partial *_swi
 }
 
 
-intgo _wrap_attn_partial_dtype_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_dtype_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8066,7 +8066,7 @@ intgo _wrap_attn_partial_dtype_get_sys_576a088c46a7903c(struct attn_partial *_sw
 }
 
 
-void _wrap_attn_partial_out_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_partial_out_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, void *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8078,7 +8078,7 @@ void _wrap_attn_partial_out_set_sys_576a088c46a7903c(struct attn_partial *_swig_
 }
 
 
-void *_wrap_attn_partial_out_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+void *_wrap_attn_partial_out_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8091,7 +8091,7 @@ void *_wrap_attn_partial_out_get_sys_576a088c46a7903c(struct attn_partial *_swig
 }
 
 
-void _wrap_attn_partial_out_bytes_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8103,7 +8103,7 @@ void _wrap_attn_partial_out_bytes_set_sys_576a088c46a7903c(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_out_bytes_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8116,7 +8116,7 @@ long long _wrap_attn_partial_out_bytes_get_sys_576a088c46a7903c(struct attn_part
 }
 
 
-void _wrap_attn_partial_out_token_stride_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8128,7 +8128,7 @@ void _wrap_attn_partial_out_token_stride_set_sys_576a088c46a7903c(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_out_token_stride_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_token_stride_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8141,7 +8141,7 @@ long long _wrap_attn_partial_out_token_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_partial_out_head_stride_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8153,7 +8153,7 @@ void _wrap_attn_partial_out_head_stride_set_sys_576a088c46a7903c(struct attn_par
 }
 
 
-long long _wrap_attn_partial_out_head_stride_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_head_stride_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8166,7 +8166,7 @@ long long _wrap_attn_partial_out_head_stride_get_sys_576a088c46a7903c(struct att
 }
 
 
-void _wrap_attn_partial_lse_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_partial_lse_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, float *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8178,7 +8178,7 @@ void _wrap_attn_partial_lse_set_sys_576a088c46a7903c(struct attn_partial *_swig_
 }
 
 
-float *_wrap_attn_partial_lse_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+float *_wrap_attn_partial_lse_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8191,7 +8191,7 @@ float *_wrap_attn_partial_lse_get_sys_576a088c46a7903c(struct attn_partial *_swi
 }
 
 
-void _wrap_attn_partial_lse_bytes_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8203,7 +8203,7 @@ void _wrap_attn_partial_lse_bytes_set_sys_576a088c46a7903c(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_lse_bytes_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8216,7 +8216,7 @@ long long _wrap_attn_partial_lse_bytes_get_sys_576a088c46a7903c(struct attn_part
 }
 
 
-void _wrap_attn_partial_lse_token_stride_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8228,7 +8228,7 @@ void _wrap_attn_partial_lse_token_stride_set_sys_576a088c46a7903c(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_lse_token_stride_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_token_stride_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8241,7 +8241,7 @@ long long _wrap_attn_partial_lse_token_stride_get_sys_576a088c46a7903c(struct at
 }
 
 
-void _wrap_attn_partial_lse_head_stride_set_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8253,7 +8253,7 @@ void _wrap_attn_partial_lse_head_stride_set_sys_576a088c46a7903c(struct attn_par
 }
 
 
-long long _wrap_attn_partial_lse_head_stride_get_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_head_stride_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8266,7 +8266,7 @@ long long _wrap_attn_partial_lse_head_stride_get_sys_576a088c46a7903c(struct att
 }
 
 
-struct attn_partial *_wrap_new_attn_partial_sys_576a088c46a7903c() {
+struct attn_partial *_wrap_new_attn_partial_sys_5767167b3d7d8a4d() {
   struct attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
   
@@ -8277,7 +8277,7 @@ struct attn_partial *_wrap_new_attn_partial_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_partial_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+void _wrap_delete_attn_partial_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   
   arg1 = *(struct attn_partial **)&_swig_go_0; 
@@ -8287,7 +8287,7 @@ void _wrap_delete_attn_partial_sys_576a088c46a7903c(struct attn_partial *_swig_g
 }
 
 
-void _wrap_attn_merge_args_struct_size_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8299,7 +8299,7 @@ void _wrap_attn_merge_args_struct_size_set_sys_576a088c46a7903c(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_struct_size_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8312,7 +8312,7 @@ intgo _wrap_attn_merge_args_struct_size_get_sys_576a088c46a7903c(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_num_partials_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_partials_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8324,7 +8324,7 @@ void _wrap_attn_merge_args_num_partials_set_sys_576a088c46a7903c(struct attn_mer
 }
 
 
-intgo _wrap_attn_merge_args_num_partials_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_partials_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8337,7 +8337,7 @@ intgo _wrap_attn_merge_args_num_partials_get_sys_576a088c46a7903c(struct attn_me
 }
 
 
-void _wrap_attn_merge_args_partials_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
+void _wrap_attn_merge_args_partials_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *arg2 = 0 ;
   
@@ -8349,7 +8349,7 @@ void _wrap_attn_merge_args_partials_set_sys_576a088c46a7903c(struct attn_merge_a
 }
 
 
-struct attn_partial *_wrap_attn_merge_args_partials_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+struct attn_partial *_wrap_attn_merge_args_partials_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -8362,7 +8362,7 @@ struct attn_partial *_wrap_attn_merge_args_partials_get_sys_576a088c46a7903c(str
 }
 
 
-void _wrap_attn_merge_args_num_tokens_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8374,7 +8374,7 @@ void _wrap_attn_merge_args_num_tokens_set_sys_576a088c46a7903c(struct attn_merge
 }
 
 
-intgo _wrap_attn_merge_args_num_tokens_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8387,7 +8387,7 @@ intgo _wrap_attn_merge_args_num_tokens_get_sys_576a088c46a7903c(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_heads_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_heads_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8399,7 +8399,7 @@ void _wrap_attn_merge_args_heads_set_sys_576a088c46a7903c(struct attn_merge_args
 }
 
 
-intgo _wrap_attn_merge_args_heads_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_heads_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8412,7 +8412,7 @@ intgo _wrap_attn_merge_args_heads_get_sys_576a088c46a7903c(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_dim_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_dim_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8424,7 +8424,7 @@ void _wrap_attn_merge_args_dim_set_sys_576a088c46a7903c(struct attn_merge_args *
 }
 
 
-intgo _wrap_attn_merge_args_dim_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_dim_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8437,7 +8437,7 @@ intgo _wrap_attn_merge_args_dim_get_sys_576a088c46a7903c(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_dtype_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_out_dtype_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8449,7 +8449,7 @@ void _wrap_attn_merge_args_out_dtype_set_sys_576a088c46a7903c(struct attn_merge_
 }
 
 
-intgo _wrap_attn_merge_args_out_dtype_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_out_dtype_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8462,7 +8462,7 @@ intgo _wrap_attn_merge_args_out_dtype_get_sys_576a088c46a7903c(struct attn_merge
 }
 
 
-void _wrap_attn_merge_args_out_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_out_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8474,7 +8474,7 @@ void _wrap_attn_merge_args_out_set_sys_576a088c46a7903c(struct attn_merge_args *
 }
 
 
-void *_wrap_attn_merge_args_out_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_out_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8487,7 +8487,7 @@ void *_wrap_attn_merge_args_out_get_sys_576a088c46a7903c(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_bytes_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8499,7 +8499,7 @@ void _wrap_attn_merge_args_out_bytes_set_sys_576a088c46a7903c(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_out_bytes_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8512,7 +8512,7 @@ long long _wrap_attn_merge_args_out_bytes_get_sys_576a088c46a7903c(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_out_token_stride_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8524,7 +8524,7 @@ void _wrap_attn_merge_args_out_token_stride_set_sys_576a088c46a7903c(struct attn
 }
 
 
-long long _wrap_attn_merge_args_out_token_stride_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_token_stride_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8537,7 +8537,7 @@ long long _wrap_attn_merge_args_out_token_stride_get_sys_576a088c46a7903c(struct
 }
 
 
-void _wrap_attn_merge_args_out_head_stride_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8549,7 +8549,7 @@ void _wrap_attn_merge_args_out_head_stride_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_head_stride_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_head_stride_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8562,7 +8562,7 @@ long long _wrap_attn_merge_args_out_head_stride_get_sys_576a088c46a7903c(struct 
 }
 
 
-void _wrap_attn_merge_args_lse_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_lse_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8574,7 +8574,7 @@ void _wrap_attn_merge_args_lse_set_sys_576a088c46a7903c(struct attn_merge_args *
 }
 
 
-float *_wrap_attn_merge_args_lse_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_lse_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8587,7 +8587,7 @@ float *_wrap_attn_merge_args_lse_get_sys_576a088c46a7903c(struct attn_merge_args
 }
 
 
-void _wrap_attn_merge_args_lse_bytes_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8599,7 +8599,7 @@ void _wrap_attn_merge_args_lse_bytes_set_sys_576a088c46a7903c(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_lse_bytes_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8612,7 +8612,7 @@ long long _wrap_attn_merge_args_lse_bytes_get_sys_576a088c46a7903c(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_lse_token_stride_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8624,7 +8624,7 @@ void _wrap_attn_merge_args_lse_token_stride_set_sys_576a088c46a7903c(struct attn
 }
 
 
-long long _wrap_attn_merge_args_lse_token_stride_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_token_stride_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8637,7 +8637,7 @@ long long _wrap_attn_merge_args_lse_token_stride_get_sys_576a088c46a7903c(struct
 }
 
 
-void _wrap_attn_merge_args_lse_head_stride_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8649,7 +8649,7 @@ void _wrap_attn_merge_args_lse_head_stride_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_lse_head_stride_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_head_stride_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8662,7 +8662,7 @@ long long _wrap_attn_merge_args_lse_head_stride_get_sys_576a088c46a7903c(struct 
 }
 
 
-void _wrap_attn_merge_args_out_scale_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_out_scale_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8674,7 +8674,7 @@ void _wrap_attn_merge_args_out_scale_set_sys_576a088c46a7903c(struct attn_merge_
 }
 
 
-float *_wrap_attn_merge_args_out_scale_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_out_scale_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8687,7 +8687,7 @@ float *_wrap_attn_merge_args_out_scale_get_sys_576a088c46a7903c(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_out_scale_bytes_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8699,7 +8699,7 @@ void _wrap_attn_merge_args_out_scale_bytes_set_sys_576a088c46a7903c(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_scale_bytes_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8712,7 +8712,7 @@ long long _wrap_attn_merge_args_out_scale_bytes_get_sys_576a088c46a7903c(struct 
 }
 
 
-void _wrap_attn_merge_args_sinks_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_sinks_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8724,7 +8724,7 @@ void _wrap_attn_merge_args_sinks_set_sys_576a088c46a7903c(struct attn_merge_args
 }
 
 
-void *_wrap_attn_merge_args_sinks_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_sinks_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8737,7 +8737,7 @@ void *_wrap_attn_merge_args_sinks_get_sys_576a088c46a7903c(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_sinks_bytes_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_sinks_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8749,7 +8749,7 @@ void _wrap_attn_merge_args_sinks_bytes_set_sys_576a088c46a7903c(struct attn_merg
 }
 
 
-long long _wrap_attn_merge_args_sinks_bytes_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_sinks_bytes_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8762,7 +8762,7 @@ long long _wrap_attn_merge_args_sinks_bytes_get_sys_576a088c46a7903c(struct attn
 }
 
 
-void _wrap_attn_merge_args_sinks_dtype_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_sinks_dtype_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8774,7 +8774,7 @@ void _wrap_attn_merge_args_sinks_dtype_set_sys_576a088c46a7903c(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_sinks_dtype_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_sinks_dtype_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8787,7 +8787,7 @@ intgo _wrap_attn_merge_args_sinks_dtype_get_sys_576a088c46a7903c(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_reserved_set_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_reserved_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8799,7 +8799,7 @@ void _wrap_attn_merge_args_reserved_set_sys_576a088c46a7903c(struct attn_merge_a
 }
 
 
-intgo _wrap_attn_merge_args_reserved_get_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_reserved_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8812,7 +8812,7 @@ intgo _wrap_attn_merge_args_reserved_get_sys_576a088c46a7903c(struct attn_merge_
 }
 
 
-struct attn_merge_args *_wrap_new_attn_merge_args_sys_576a088c46a7903c() {
+struct attn_merge_args *_wrap_new_attn_merge_args_sys_5767167b3d7d8a4d() {
   struct attn_merge_args *result = 0 ;
   struct attn_merge_args *_swig_go_result;
   
@@ -8823,7 +8823,7 @@ struct attn_merge_args *_wrap_new_attn_merge_args_sys_576a088c46a7903c() {
 }
 
 
-void _wrap_delete_attn_merge_args_sys_576a088c46a7903c(struct attn_merge_args *_swig_go_0) {
+void _wrap_delete_attn_merge_args_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   
   arg1 = *(struct attn_merge_args **)&_swig_go_0; 
@@ -8833,7 +8833,7 @@ void _wrap_delete_attn_merge_args_sys_576a088c46a7903c(struct attn_merge_args *_
 }
 
 
-intgo _wrap_attn_merge_sys_576a088c46a7903c(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_merge_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_merge_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -8850,7 +8850,7 @@ intgo _wrap_attn_merge_sys_576a088c46a7903c(attn_backend *_swig_go_0, struct att
 }
 
 
-_gostring_ _wrap_string_at_sys_576a088c46a7903c(void *_swig_go_0) {
+_gostring_ _wrap_string_at_sys_5767167b3d7d8a4d(void *_swig_go_0) {
   void *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -8863,7 +8863,7 @@ _gostring_ _wrap_string_at_sys_576a088c46a7903c(void *_swig_go_0) {
 }
 
 
-struct attn_partial *_wrap_new_partials_sys_576a088c46a7903c(long long _swig_go_0) {
+struct attn_partial *_wrap_new_partials_sys_5767167b3d7d8a4d(long long _swig_go_0) {
   size_t arg1 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -8876,7 +8876,7 @@ struct attn_partial *_wrap_new_partials_sys_576a088c46a7903c(long long _swig_go_
 }
 
 
-void _wrap_delete_partials_sys_576a088c46a7903c(struct attn_partial *_swig_go_0) {
+void _wrap_delete_partials_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
   attn_partial *arg1 = 0 ;
   
   arg1 = *(attn_partial **)&_swig_go_0; 
@@ -8886,7 +8886,7 @@ void _wrap_delete_partials_sys_576a088c46a7903c(struct attn_partial *_swig_go_0)
 }
 
 
-struct attn_partial *_wrap_partials_getitem_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+struct attn_partial *_wrap_partials_getitem_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial result;
@@ -8905,7 +8905,7 @@ struct attn_partial *_wrap_partials_getitem_sys_576a088c46a7903c(struct attn_par
 }
 
 
-void _wrap_partials_setitem_sys_576a088c46a7903c(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
+void _wrap_partials_setitem_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial arg3 ;
