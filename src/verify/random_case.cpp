@@ -67,8 +67,9 @@ void draw_geometry(Target& target, Case& c, Random& random) {
   } else if (kind < 0.42) {
     const int32_t heads = random.pick({8, 16, 16, 20, 32, 64, 128});
     use_mla(c, heads, random.pick({320, 512, 576, 576}));
-    const bool v_reaches_ragged_tail = plan.page_size == 0 && plan.dim_v == plan.dim_qk;
-    c.layout.rope_dim = v_reaches_ragged_tail ? 0 : random.pick({0, 64});
+    // At 512/512, V would reach the second part of a ragged K, and a first part in FP8 is too odd.
+    const bool whole = plan.dim_v == plan.dim_qk && (plan.page_size == 0 || plan.kv_dtype != 0);
+    c.layout.rope_dim = whole ? 0 : random.pick({0, 64});
   } else if (kind < 0.45) {
     plan.kv_heads = random.pick({1, 2});
     plan.q_heads = 8 * plan.kv_heads;
