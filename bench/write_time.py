@@ -1,5 +1,6 @@
 """Times the cache write of a Qwen3-8B layer, as a model calls it, with each of its steps added."""
 
+import statistics
 from typing import Any
 
 import timing
@@ -8,6 +9,7 @@ import torch
 import libattn
 
 Q_HEADS, KV_HEADS, DIM, PAGES, PAGE_SIZE, LAYERS = 32, 8, 128, 1024, 16, 4
+CAPTURES = 3  # Two captures of one graph differ by up to 2 us.
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -36,7 +38,7 @@ def write_us(backend: libattn.Backend, tokens: int, keywords: dict[str, Any]) ->
         caches[layer].write(slots, k, v, q=q if keywords else None, **keywords)
         return q
 
-    return timing.in_model_us(write, LAYERS)[0]
+    return statistics.median(timing.in_model_us(write, LAYERS)[0] for _ in range(CAPTURES))
 
 
 def main() -> None:

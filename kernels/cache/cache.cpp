@@ -13,7 +13,7 @@ namespace {
 template <class Job>
 void move_rows(const Job& job, ThreadPool& pool) {
   pool.for_each_step(job.rows(), int64_t{job.pieces()} * kVectorRun, [&](int64_t index) {
-    const auto row = job.read_row(static_cast<int32_t>(index));
+    auto row = job.read_row(static_cast<int32_t>(index));
     for (int32_t piece = 0; piece < job.pieces(); ++piece) job.move_piece(row, piece);
   });
 }
@@ -21,10 +21,11 @@ void move_rows(const Job& job, ThreadPool& pool) {
 template <class Format>
 void move_rows(const NormedWriteJob<Format>& job, ThreadPool& pool) {
   pool.for_each_step(job.rows(), int64_t{job.heads()} * job.head_size(), [&](int64_t index) {
-    const auto row = job.read_row(static_cast<int32_t>(index));
+    auto row = job.read_row(static_cast<int32_t>(index));
     for (int32_t h = 0; h < job.heads(); ++h) {
       const Head head = job.head_at(h);
-      job.move_head(row, head, HeadLane{}, job.sum_of_squares(row, head, HeadLane{}));
+      typename NormedWriteJob<Format>::Piece piece{};
+      job.end_head(row, head, HeadLane{}, piece, job.start_head(row, head, HeadLane{}, piece));
     }
   });
 }

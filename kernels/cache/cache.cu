@@ -12,14 +12,22 @@ namespace attn {
 namespace {
 
 constexpr int64_t kMaxBlocks = 1 << 15;  // Along one dimension.
-constexpr int kRowThreads = 128;
+constexpr int kRowThreads = 64;
+constexpr int64_t kEnoughBlocks = 2048;  // To fill a large GPU.
 
 constexpr int kCopyThreads = 1024;
+constexpr int kMinCopyThreads = 128;
 constexpr int kColumnBytes = 16;
 constexpr int kMinCopyColumns = 4;  // In a block: two whole sectors.
 
 unsigned blocks_for(int64_t count, int64_t per_block) {
   return static_cast<unsigned>(clamped<int64_t>(ceil_div(count, per_block), 1, kMaxBlocks));
+}
+
+// A row has a thread for each of its parts, unless there are enough blocks without that.
+dim3 grid_for(int64_t rows, int64_t parts, int64_t per_block) {
+  return {blocks_for(rows, 1),
+          lesser(blocks_for(parts, per_block), blocks_for(kEnoughBlocks, rows))};
 }
 
 // Blocks take rows along x, and pieces along y.
@@ -30,7 +38,7 @@ __global__ void __launch_bounds__(kRowThreads) move_rows_kernel(const ATTN_GRID_
   const auto rows = static_cast<unsigned>(job.rows());
   const auto pieces = static_cast<unsigned>(job.pieces());
   for (unsigned index = blockIdx.x; index < rows; index += gridDim.x) {
-    const auto row = job.read_row(static_cast<int32_t>(index));
+    auto row = job.read_row(static_cast<int32_t>(index));
     for (unsigned piece = blockIdx.y * kRowThreads + threadIdx.x; piece < pieces;
          piece += gridDim.y * kRowThreads) {
       job.move_piece(row, static_cast<int32_t>(piece));
@@ -41,20 +49,23 @@ __global__ void __launch_bounds__(kRowThreads) move_rows_kernel(const ATTN_GRID_
 // Blocks take rows along x, and heads along y. A head's lanes lie along the block's x.
 template <class Job>
 __global__ void __launch_bounds__(kRowThreads) move_heads_kernel(const ATTN_GRID_CONSTANT Job job) {
+  const HeadLane lane{static_cast<int32_t>(threadIdx.x), static_cast<int32_t>(blockDim.x)};
+  const Head first_head = job.head_at(static_cast<int32_t>(blockIdx.y * blockDim.y + threadIdx.y));
+  const void* const weights = job.weights_near(first_head, lane);
+  prefetch_line(weights, weights != nullptr);
   wait_for_prior_kernel();
   allow_next_kernel();
-  const HeadLane lane{static_cast<int32_t>(threadIdx.x), static_cast<int32_t>(blockDim.x)};
   const auto rows = static_cast<unsigned>(job.rows());
   const auto heads = static_cast<unsigned>(job.heads());
   for (unsigned index = blockIdx.x; index < rows; index += gridDim.x) {
-    const auto row = job.read_row(static_cast<int32_t>(index));
+    auto row = job.read_row(static_cast<int32_t>(index));
     for (unsigned first = blockIdx.y * blockDim.y; first < heads; first += gridDim.y * blockDim.y) {
       const bool has_head = first + threadIdx.y < heads;
       const Head head = job.head_at(static_cast<int32_t>(first + threadIdx.y));
-      float sum = has_head ? job.sum_of_squares(row, head, lane) : 0;
-      // Each lane waits here for what the others have read, before it changes Q in place.
+      typename Job::Piece piece{};
+      float sum = has_head ? job.start_head(row, head, lane, piece) : 0;
       for (int other = lane.count / 2; other > 0; other /= 2) sum += from_lane_xor(sum, other);
-      if (has_head) job.move_head(row, head, lane, sum);
+      if (has_head) job.end_head(row, head, lane, piece, sum);
     }
   }
 }
@@ -67,17 +78,16 @@ constexpr auto kKernelOf<NormedWriteJob<Format>> = move_heads_kernel<NormedWrite
 
 template <class Job>
 void launch_rows(const Job& job, void* stream) {
-  const dim3 grid(blocks_for(job.rows(), 1), blocks_for(job.pieces(), kRowThreads));
+  const dim3 grid = grid_for(job.rows(), job.pieces(), kRowThreads);
   gpu::launch_dependent(kKernelOf<Job>, grid, kRowThreads, 0, stream, job);
 }
 
-// A lane takes two runs of a head, as a rotary piece does.
 template <class Format>
 void launch_rows(const NormedWriteJob<Format>& job, void* stream) {
   int lanes = 1;
   while (lanes < kLanes && lanes * 2 * Format::kWidth < job.head_size()) lanes *= 2;
   const dim3 block(lanes, kRowThreads / lanes);
-  const dim3 grid(blocks_for(job.rows(), 1), blocks_for(job.heads(), block.y));
+  const dim3 grid = grid_for(job.rows(), job.heads(), block.y);
   gpu::launch_dependent(kKernelOf<NormedWriteJob<Format>>, grid, block, 0, stream, job);
 }
 
@@ -138,7 +148,7 @@ void launch_copy(const CopyParams& params, void* stream) {
   if (job.pairs() == 0) return;
   const int pairs = lesser(job.pairs(), kCopyThreads / kMinCopyColumns);
   int columns = kMinCopyColumns;
-  while (columns * pairs < kRowThreads) columns *= 2;
+  while (columns * pairs < kMinCopyThreads) columns *= 2;
   gpu::launch_dependent(copy_kernel, blocks_for(job.columns(), columns), dim3(columns, pairs), 0,
                         stream, job);
 }

@@ -25,20 +25,23 @@ class TokenAngles {
     return inside(time_) && (!has_axes(rotary) || (inside(height_) && inside(width_)));
   }
 
-  // Turns kWidth pairs, from `pair` on.
-  ATTN_HD void turn(const Rotary& rotary, int32_t pair, Run& low, Run& high) const {
-    Run cos;
-    Run sin;
-    load(rotary, time_, pair, cos, sin);
-    if (has_axes(rotary)) {
-      load_axis(rotary, 1, height_, pair, cos, sin);
-      load_axis(rotary, 2, width_, pair, cos, sin);
-    }
+  // Finds the angles of kWidth pairs, from `pair` on. A thread that takes several heads usually has
+  // the same pairs in each.
+  ATTN_HD void aim_at(const Rotary& rotary, int32_t pair) {
+    if (pair == pair_) return;
+    pair_ = pair;
+    load(rotary, time_, pair, cos_, sin_);
+    if (!has_axes(rotary)) return;
+    load_axis(rotary, 1, height_, pair, cos_, sin_);
+    load_axis(rotary, 2, width_, pair, cos_, sin_);
+  }
+
+  ATTN_HD void turn(const Rotary& rotary, Run& low, Run& high) const {
     const auto value = [&](int n) -> float& { return n < kWidth ? low[n] : high[n - kWidth]; };
     if (rotary.pairing == ATTN_ROTARY_HALVES) {
-      for (int n = 0; n < kWidth; ++n) turn_pair(low[n], high[n], cos[n], sin[n]);
+      for (int n = 0; n < kWidth; ++n) turn_pair(low[n], high[n], cos_[n], sin_[n]);
     } else {
-      for (int n = 0; n < kWidth; ++n) turn_pair(value(2 * n), value(2 * n + 1), cos[n], sin[n]);
+      for (int n = 0; n < kWidth; ++n) turn_pair(value(2 * n), value(2 * n + 1), cos_[n], sin_[n]);
     }
   }
 
@@ -80,6 +83,9 @@ class TokenAngles {
   int64_t time_ = 0;  // The only axis, without M-RoPE.
   int64_t height_ = 0;
   int64_t width_ = 0;
+  int32_t pair_ = -1;
+  Run cos_ = {};
+  Run sin_ = {};
 };
 
 }  // namespace attn

@@ -3,7 +3,6 @@
 
 #include "kernels/cache/write_piece.h"
 
-#include <cmath>
 #include <type_traits>
 
 namespace attn {
@@ -22,9 +21,10 @@ class WriteJob : public PieceWriter<Format> {
 
   ATTN_HD int32_t pieces() const { return k_.count + v_.count + q_.count; }
 
-  ATTN_HD void move_piece(const Row& row, int32_t index) const {
+  ATTN_HD void move_piece(Row& row, int32_t index) const {
     const Place place = place_of(index);
-    this->move(row, place.head, place.piece, [](int32_t, auto&) {});
+    auto piece = this->read(row, place.head, place.piece);
+    this->write(row, place.head, piece);
   }
 
  private:
@@ -49,15 +49,16 @@ class WriteJob : public PieceWriter<Format> {
 // One of the threads that share a head.
 struct HeadLane {
   int32_t index = 0;
-  int32_t count = 1;
+  int32_t count = 1;  // A power of two.
 };
 
-// A norm needs a whole head. Its lanes first add up its squares, and then each moves its pieces,
-// whose values it reads again from L1.
+// A norm needs a whole head. Its lanes first add up its squares, and then each moves its pieces.
+// A lane keeps its first piece in the meantime, and seldom has more.
 template <class Format>
 class NormedWriteJob : public PieceWriter<Format> {
  public:
   using Row = PieceWriter<Format>::Row;
+  using Piece = PieceWriter<Format>::Piece;
 
   explicit NormedWriteJob(const WriteParams& p)
       : PieceWriter<Format>(p),
@@ -72,43 +73,63 @@ class NormedWriteJob : public PieceWriter<Format> {
     return index >= first_v_ ? Head{Head::kV, index - first_v_} : Head{Head::kK, index};
   }
 
-  // The lane's share of the head's sum.
-  ATTN_HD float sum_of_squares(const Row& row, Head head, HeadLane lane) const {
+  // Between them, a head's lanes point at each line of its norm's weights. Null without any.
+  ATTN_HD const void* weights_near(Head head, HeadLane lane) const {
+    const Norm norm = norm_of(head);
+    const int32_t byte = lane.index * 2 * kWidth * dtype_bytes(this->params().norm_dtype);
+    const bool inside = norm.weight != nullptr && lane.index * 2 * kWidth < norm.dim;
+    return inside ? static_cast<const char*>(norm.weight) + byte : nullptr;
+  }
+
+  // Reads the lane's pieces, of which the first comes last, and returns its share of the head's sum
+  // of squares.
+  ATTN_HD float start_head(const Row& row, Head head, HeadLane lane, Piece& first) const {
     const int32_t dim = norm_of(head).dim;
+    const int32_t pieces = this->pieces_of(head.tensor);
     float sum = 0;
+    if (lane.index >= pieces) return sum;
     ATTN_ROLLED
-    for (int32_t i = lane.index * kWidth; i < dim; i += lane.count * kWidth) {
-      Run values;
-      this->load(row, head, i, values);
-      for (const float value : values) sum += value * value;
+    for (int32_t index = pieces - 1 - ((pieces - 1 - lane.index) & (lane.count - 1)); index >= 0;
+         index -= lane.count) {
+      first = this->read(row, head, index);
+      for (int run = 0; run < kRuns; ++run) {
+        if (!Range{0, dim}.contains(first.starts[run])) continue;
+        for (const float value : first.values[run]) sum += value * value;
+      }
     }
     return sum;
   }
 
-  ATTN_HD void move_head(const Row& row, Head head, HeadLane lane, float sum_of_squares) const {
-    const WriteParams& p = this->params();
+  ATTN_HD void end_head(Row& row, Head head, HeadLane lane, Piece& piece,
+                        float sum_of_squares) const {
     const Norm norm = norm_of(head);
-    const float mean = sum_of_squares / static_cast<float>(greater(norm.dim, 1));
-    const float factor = 1 / std::sqrt(mean + p.norm_eps);
-    const auto norm_run = [&](int32_t i, Run& values) {
-      if (i >= norm.dim) return;
-      Run weights = {};
-      if (norm.weight != nullptr) {
-        Format::with_table_dtype(
-            p.norm_dtype, [&](attn_dtype dtype) { load_values(norm.weight, dtype, i, weights); });
-      }
-      for (int n = 0; n < kWidth; ++n) values[n] = values[n] * factor * (norm.bias + weights[n]);
-    };
+    const float mean = rough_ratio(sum_of_squares, static_cast<float>(greater(norm.dim, 1)));
+    const float factor = inverse_root(mean + this->params().norm_eps);
     const int32_t pieces = this->pieces_of(head.tensor);
     ATTN_ROLLED
-    for (int32_t piece = lane.index; piece < pieces; piece += lane.count) {
-      this->move(row, head, piece, norm_run);
+    for (int32_t index = lane.index; index < pieces; index += lane.count) {
+      if (index > lane.index) piece = this->read(row, head, index);
+      for (int run = 0; run < kRuns; ++run)
+        scale_run(norm, factor, piece.starts[run], piece.values[run]);
+      this->write(row, head, piece);
     }
   }
 
  private:
   static constexpr int kWidth = Format::kWidth;
+  static constexpr int kRuns = PieceWriter<Format>::kRuns;
   using Run = float[kWidth];
+
+  ATTN_HD void scale_run(const Norm& norm, float factor, int32_t start, Run& values) const {
+    if (!Range{0, norm.dim}.contains(start)) return;
+    Run weights = {};
+    if (norm.weight != nullptr) {
+      Format::with_table_dtype(this->params().norm_dtype, [&](attn_dtype dtype) {
+        load_values(norm.weight, dtype, start, weights);
+      });
+    }
+    for (int n = 0; n < kWidth; ++n) values[n] = values[n] * factor * (norm.bias + weights[n]);
+  }
 
   ATTN_HD Norm norm_of(Head head) const {
     const WriteParams& p = this->params();

@@ -1,6 +1,6 @@
 // What a cache write does to one piece of a head: load, norm, turn, quantise, store. A piece is a
-// run of values. A rotary piece is two runs that hold both values of each pair, so Q can turn in
-// place.
+// run of values, or in an instance with RoPE two. Where they turn, those hold both values of each
+// pair, so Q can turn in place.
 #pragma once
 
 #include "kernels/cache/rotary.h"
@@ -18,11 +18,21 @@ struct Head {
 template <class Format>
 class PieceWriter {
  public:
-  // Unchecked. `move` checks them after it has started its loads, so that the latencies overlap.
+  // Unchecked. `write` checks them, after `read` has started its loads, so that the latencies
+  // overlap.
   struct Row {
     int32_t token;
     int64_t slot;
     TokenAngles<Format> angles;
+  };
+
+  static constexpr int kWidth = Format::kWidth;
+  static constexpr int kRuns = Format::kRotary ? 2 : 1;
+
+  struct Piece {
+    int32_t starts[kRuns];  // Of each run in the head. -1: there is no such run.
+    int32_t first_pair;     // -1: it does not turn.
+    float values[kRuns][kWidth];
   };
 
   explicit PieceWriter(const WriteParams& p) : p_(p), pairs_(p.rotary.dim / 2) {}
@@ -35,66 +45,74 @@ class PieceWriter {
   }
 
  protected:
-  static constexpr int kWidth = Format::kWidth;
   using Run = float[kWidth];
 
   ATTN_HD const WriteParams& params() const { return p_; }
 
-  // Without a norm, the values of Q that do not turn stay as they are.
   ATTN_HD int32_t pieces_of(Head::Tensor tensor) const {
-    if (tensor == Head::kV) return p_.cache.dim_v / kWidth;
-    return (tensor == Head::kQ && !p_.q_norm ? pairs() : p_.cache.dim_qk - pairs()) / kWidth;
+    return pairs_of(tensor) / kWidth + ceil_div(still_runs_of(tensor), kRuns);
   }
 
-  // Values i to i + kWidth.
-  ATTN_HD void load(const Row& row, Head head, int32_t i, Run& values) const {
-    load_values(source(row, head, i), input_dtype(), 0, values);
+  ATTN_HD Piece read(const Row& row, Head head, int32_t index) const {
+    Piece piece = piece_at(head.tensor, index);
+    for (int run = 0; run < kRuns; ++run) {
+      if (run > 0 && piece.starts[run] < 0) continue;
+      load_values(source(row, head, piece.starts[run]), input_dtype(), 0, piece.values[run]);
+    }
+    return piece;
   }
 
-  // norm(i, values) is given each run as it was loaded.
-  template <class NormRun>
-  ATTN_HD void move(const Row& row, Head head, int32_t index, const NormRun& norm) const {
-    const Piece piece = piece_at(head, index);
+  ATTN_HD void write(Row& row, Head head, Piece& piece) const {
     const bool is_q = Format::kRotary && head.tensor == Head::kQ;
     const float scale = scale_of(head);
-    Run low;
-    Run high = {};
-    load(row, head, piece.low, low);
-    if (piece.turns) load(row, head, piece.high, high);
-    norm(piece.low, low);
-    if (piece.turns) norm(piece.high, high);
-
     const Slot slot = is_q ? Slot{} : check_slot(row);
     if (is_q ? !check_position(row) : !slot.valid()) return;
-    if (piece.turns) row.angles.turn(p_.rotary, piece.first_pair, low, high);
-
+    if (Format::kRotary && piece.first_pair >= 0) {
+      row.angles.aim_at(p_.rotary, piece.first_pair);
+      row.angles.turn(p_.rotary, piece.values[0], piece.values[kRuns - 1]);
+    }
     char* const to = destination(row, head, slot);
-    if (is_fp8(input_dtype()))
-      return copy_codes<kWidth>(source(row, head, piece.low), 0, to, piece.low);
-    store(to, piece.low, low, scale, is_q);
-    if (piece.turns) store(to, piece.high, high, scale, is_q);
+    for (int run = 0; run < kRuns; ++run) {
+      const int32_t start = piece.starts[run];
+      if (run > 0 && start < 0) continue;
+      if (is_fp8(input_dtype())) {
+        copy_codes<kWidth>(source(row, head, start), 0, to, start);
+      } else {
+        store(to, start, piece.values[run], scale, is_q);
+      }
+    }
   }
 
  private:
-  struct Piece {
-    int32_t low;  // Where its run begins in the head.
-    bool turns = false;
-    int32_t high = 0;  // The second run of one that turns.
-    int32_t first_pair = 0;
-  };
-
   ATTN_HD attn_dtype input_dtype() const { return Format::input(p_.dtype); }
   ATTN_HD int32_t pairs() const { return Format::kRotary ? pairs_ : 0; }
+  ATTN_HD int32_t pairs_of(Head::Tensor tensor) const { return tensor == Head::kV ? 0 : pairs(); }
+
+  // Those that do not turn. Without a norm, Q's stay as they are.
+  ATTN_HD int32_t still_runs_of(Head::Tensor tensor) const {
+    if (tensor == Head::kV) return p_.cache.dim_v / kWidth;
+    return tensor == Head::kQ && !p_.q_norm ? 0 : (p_.cache.dim_qk - 2 * pairs()) / kWidth;
+  }
 
   // A head's pieces count through its rotary pairs, and then through its other values.
-  ATTN_HD Piece piece_at(Head head, int32_t index) const {
+  ATTN_HD Piece piece_at(Head::Tensor tensor, int32_t index) const {
     const int32_t n = index * kWidth;
-    if (!Format::kRotary || head.tensor == Head::kV) return {n};
-    const int32_t offset = p_.rotary.offset;
-    if (n >= pairs()) return {n - pairs() < offset ? n - pairs() : n + pairs()};
-    const bool halves = p_.rotary.pairing == ATTN_ROTARY_HALVES;
-    const int32_t low = offset + (halves ? n : 2 * n);
-    return {low, true, low + (halves ? pairs() : kWidth), n};
+    if constexpr (!Format::kRotary) {
+      return {{n}, -1, {}};
+    } else {
+      const int32_t offset = p_.rotary.offset;
+      const int32_t pairs = pairs_of(tensor);
+      if (n < pairs) {
+        const bool halves = p_.rotary.pairing == ATTN_ROTARY_HALVES;
+        const int32_t low = offset + (halves ? n : 2 * n);
+        return {{low, low + (halves ? pairs : kWidth)}, n, {}};
+      }
+      const int32_t runs = still_runs_of(tensor);
+      const int32_t low = n - pairs;
+      const int32_t high = low + ceil_div(runs, 2) * kWidth;
+      const auto start_of = [&](int32_t i) { return i < offset ? i : i + 2 * pairs; };
+      return {{start_of(low), high < runs * kWidth ? start_of(high) : -1}, -1, {}};
+    }
   }
 
   // The address of value i of the head.

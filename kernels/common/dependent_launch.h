@@ -22,6 +22,15 @@ ATTN_DEVICE void wait_for_prior_kernel() {
 #endif
 }
 
+// L2 is where writes meet, so this is safe even while the prior kernel may still write there.
+ATTN_DEVICE void prefetch_line([[maybe_unused]] const void* address,
+                               [[maybe_unused]] bool wanted = true) {
+#ifdef __CUDA_ARCH__
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(wanted ? 1 : 0));
+#endif
+}
+
 // The next kernel may start once every block has called this or ended.
 ATTN_DEVICE void allow_next_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900

@@ -63,6 +63,15 @@ ATTN_HD float rough_ratio(float a, float b) {
 #endif
 }
 
+// 1 / sqrt(x), to within two ulps.
+ATTN_HD float inverse_root(float x) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(x);
+#else
+  return 1 / __builtin_sqrtf(x);
+#endif
+}
+
 // a / b, for 0 <= a < 2^48 and b > 0. A GPU's integer division has branches, and this has none, so
 // that several can overlap.
 template <class T>

@@ -27,12 +27,6 @@ ATTN_DEVICE void copy_chunk(uint32_t target, const void* source, bool real) {
   }
 }
 
-// L2 is where writes meet, so this is safe even while another kernel may still write there.
-ATTN_DEVICE void prefetch_line(const void* address, bool wanted = true) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
-               "r"(wanted ? 1 : 0));
-}
-
 // Four 8x8 tiles of 16-bit values. Lane l gives the address of row l % 8 of tile l / 8.
 ATTN_DEVICE void load_tiles(uint32_t (&tiles)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

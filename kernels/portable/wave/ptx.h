@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/convert.h"
+#include "kernels/common/dependent_launch.h"
 #include "kernels/common/ptx.h"
 
 #include <bit>

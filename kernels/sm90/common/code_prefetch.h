@@ -6,6 +6,7 @@
 // cannot fault, and only under drivers that are known to leave it there.
 #pragma once
 
+#include "kernels/common/dependent_launch.h"
 #include "kernels/common/ptx.h"
 #include "kernels/sm90/ptx/sync.h"
 

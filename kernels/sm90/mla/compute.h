@@ -1,6 +1,7 @@
 // A computing warpgroup of the MLA decode kernel.
 #pragma once
 
+#include "kernels/common/dependent_launch.h"
 #include "kernels/sm90/common/long_sum.h"
 #include "kernels/sm90/common/narrow.h"
 #include "kernels/sm90/common/scores.h"
@@ -140,7 +141,7 @@ class Computer {
 
   ATTN_DEVICE void wait_full(int stage, Part part, uint32_t parity) {
     shared_.full[stage][part].wait(parity);
-    if constexpr (C::kAnyPages) fence_async_proxy();  // It may have come by cp.async.
+    if constexpr (C::kAnyPages || C::kWidens) fence_async_proxy();  // TMA may not have written it.
   }
 
   ATTN_DEVICE void add_borrowed(Outputs& o) {

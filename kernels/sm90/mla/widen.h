@@ -4,6 +4,7 @@
 // of memory.
 #pragma once
 
+#include "kernels/common/dependent_launch.h"
 #include "kernels/sm90/mla/shared.h"
 #include "kernels/sm90/ptx/mma.h"
 
@@ -115,8 +116,7 @@ class WideningLoader {
       store_as(rows + place_, widen(uint2{codes.x, codes.y}));
       store_as(rows + (place_ ^ kChunk), widen(uint2{codes.z, codes.w}));
     }
-    fence_async_proxy();  // Before wgmma reads them.
-    shared_.full[stage][part].arrive_as_warp();
+    shared_.full[stage][part].arrive_as_warp();  // The computing warps have more time for a fence.
     fetch<kNextIsUpper>();
   }
 

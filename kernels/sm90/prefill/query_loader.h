@@ -1,6 +1,7 @@
 // The warp that loads the prefill kernel's queries.
 #pragma once
 
+#include "kernels/common/dependent_launch.h"
 #include "kernels/sm90/common/narrow.h"
 #include "kernels/sm90/common/rows.h"
 #include "kernels/sm90/prefill/config.h"

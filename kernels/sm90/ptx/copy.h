@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "kernels/common/dependent_launch.h"
 #include "kernels/sm90/ptx/sync.h"
 
 namespace attn::sm90 {
