@@ -90,7 +90,8 @@ Tiling prefill_tiling(const Device& device, const Problem& problem) {
   const int32_t dim = sm90::prefill::padded_dim(problem);
   const bool fp8_scores = sm90::prefill::has_fp8_scores(problem);
   const auto [groups, keys] =
-      sm90::prefill::tile_shape(dim, is_fp8(problem.kv_dtype) && !fp8_scores, fp8_scores);
+      sm90::prefill::tile_shape(dim, sm90::prefill::variant_for(problem),
+                                is_fp8(problem.kv_dtype) && !fp8_scores, fp8_scores);
   return {
       .rows = groups * sm90::prefill::kGroupRows,
       .keys = keys,
@@ -142,6 +143,8 @@ Instance prefill_16_bit(const Problem& problem) {
   switch (sm90::prefill::variant_for(problem)) {
     case kPlain:
       return prefill_instance<kType, kType, kPlain, 64, 80, 96, 128, 192, 256, 512>(problem);
+    case kShort:
+      return prefill_instance<kType, kType, kShort, 64, 128, 192>(problem);
     case kSmallPages:
       return prefill_instance<kType, kType, kSmallPages, 64, 128, 192, 256>(problem);
     case kCapped:

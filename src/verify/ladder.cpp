@@ -327,6 +327,7 @@ class Ladder {
         add("-softcap").plan.softcap = 1.5;
         add("-page-5").plan.page_size = 5;
         if (dim <= 80) add("-short-queries").requests = {{32, 32}, {17, 400}};
+        if (dim == 128 || dim == 192) add("-short-window").plan.window = 90;
       }
     }
   }

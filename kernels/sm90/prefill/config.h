@@ -33,16 +33,17 @@ struct Config {
 
   static constexpr int kDimV = kDim == 192 ? 128 : kDim;
   static constexpr int kQkBytes = kDim * dtype_bytes(kQk);
-  static constexpr int kGroups = tile_shape(kPaddedDim, kWidensK, kFp8Scores).groups;
-  static constexpr int kKeys = tile_shape(kPaddedDim, kWidensK, kFp8Scores).keys;
+  static constexpr int kGroups = tile_shape(kPaddedDim, kVariant, kWidensK, kFp8Scores).groups;
+  static constexpr int kKeys = tile_shape(kPaddedDim, kVariant, kWidensK, kFp8Scores).keys;
 
   // Q in registers spares shared memory a third of the first product's reads, and frees its buffer.
   static constexpr bool kQueryInRegisters =
       !kFp8Scores && kQkBytes <= (kGeneral || kHasCopiers || kDim == 80 ? 128 : 256);
   static constexpr int kQueryStages = kQkBytes <= 128 ? 2 : 1;
-  static constexpr int kStages = kGroups == 3                               ? (kDim == 64 ? 6 : 4)
-                                 : kDim == 64 || (kDim <= 128 && !kWidensV) ? 3
-                                                                            : 2;
+  static constexpr int kStages =
+      kGroups == 3 ? (kDim == 64 ? 6 : 4)
+      : kDim == 64 || (kDim <= 128 && !kWidensV) || kVariant == Variant::kShort ? 3
+                                                                                : 2;
   static constexpr int kStoredStages = kDim == 256 && kWidensK ? 1 : kGroups == 3 ? 3 : 2;
 
   // A second warpgroup of loaders holds the wideners or the copiers.

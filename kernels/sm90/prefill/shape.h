@@ -8,7 +8,20 @@ namespace attn::sm90::prefill {
 constexpr int kGroupRows = 64;  // Of a computing warpgroup.
 
 // The general variant serves every plan. Each of the others serves the plain ones and one option.
-enum class Variant { kPlain, kCapped, kSmallPages, kGeneral };
+// The short one has other tiles, for plans whose works the plain one's would leave half empty.
+enum class Variant { kPlain, kShort, kCapped, kSmallPages, kGeneral };
+
+// Tiles decide a result's bits, so with batch invariance they must not follow the capacities.
+constexpr bool has_short_works(const Problem& problem) {
+  if (is_fp8(problem.kv_dtype)) return false;
+  const int dim = greater(problem.dim_qk, problem.dim_v);
+  if (dim <= 64) {
+    return !problem.batch_invariant &&
+           problem.max_query_len * problem.group.value <= 2 * kGroupRows;
+  }
+  return dim > 96 && dim <= 192 && problem.dim_v <= 128 && problem.causal && problem.window > 0 &&
+         problem.window <= 128;
+}
 
 constexpr Variant variant_for(const Problem& problem) {
   const bool capped = problem.softcap > 0;
@@ -17,7 +30,7 @@ constexpr Variant variant_for(const Problem& problem) {
   const int dim = greater(problem.dim_qk, problem.dim_v);
   if (dim > kMaxDim && (capped || small_pages || is_fp8(problem.kv_dtype)))
     return Variant::kGeneral;
-  if (!capped && !small_pages) return Variant::kPlain;
+  if (!capped && !small_pages) return has_short_works(problem) ? Variant::kShort : Variant::kPlain;
   if (is_fp8(problem.kv_dtype) || (capped && small_pages)) return Variant::kGeneral;
   if (!capped) return Variant::kSmallPages;
   return dim > 64 ? Variant::kCapped : Variant::kGeneral;
@@ -36,7 +49,7 @@ constexpr int padded_dim(const Problem& problem) {
   if (dim <= 64) return 64;
   if (dim <= 96 && variant == Variant::kPlain) return dim <= 80 ? 80 : 96;
   if (dim <= 128) return 128;
-  const bool plain_scores = variant == Variant::kPlain || variant == Variant::kSmallPages;
+  const bool plain_scores = variant != Variant::kGeneral && variant != Variant::kCapped;
   return dim <= 192 && problem.dim_v <= 128 && plain_scores ? 192 : 256;
 }
 
@@ -46,7 +59,8 @@ struct TileShape {
 };
 
 // `widens_k`: an FP8 cache without FP8 scores.
-constexpr TileShape tile_shape(int dim, bool widens_k, bool fp8_scores) {
+constexpr TileShape tile_shape(int dim, Variant variant, bool widens_k, bool fp8_scores) {
+  if (variant == Variant::kShort) return {2, dim == 64 ? 128 : 80};
   // At small sizes the softmax takes longer than the products, and a third warpgroup hides that.
   if (dim <= 80 && !widens_k) return {3, 80};
   if (dim == kTwinDim) return {2, widens_k ? 48 : 64};  // Leaves room for their mailboxes.
