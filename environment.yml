@@ -1,4 +1,5 @@
-# The pinned toolchain. ./dev installs only the groups that a command needs.
+# The pinned toolchain. ./dev installs only the groups that a command needs, and beside a
+# driver before 580 it takes CUDA 12.8.
 name: libattn
 channels:
   - conda-forge

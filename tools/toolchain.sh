@@ -15,6 +15,18 @@ packages_of() {
   done <environment.yml
 }
 
+# The CUDA to install in place of the pinned one, if any. CUDA 13 needs driver 580.
+other_cuda() {
+  local driver
+  if [[ -n ${ATTN_CUDA_VERSION-} ]]; then
+    [[ $ATTN_CUDA_VERSION =~ ^(12\.[89]|1[3-9]\.[0-9]+)$ ]] ||
+      die "ATTN_CUDA_VERSION is '$ATTN_CUDA_VERSION', but must be 12.8 or later, such as 13.0"
+    grep -qxF "  - cuda-version=$ATTN_CUDA_VERSION" environment.yml || echo "$ATTN_CUDA_VERSION"
+  elif driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null); then
+    if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then echo 12.8; fi
+  fi
+}
+
 find_installer() {
   local installer
   for installer in micromamba mamba conda; do
@@ -58,10 +70,11 @@ install_packages() {
   esac
 }
 
-# install_groups PREFIX GROUP...: adds groups to those that are there.
+# install_groups PREFIX CUDA GROUP...: adds groups to those that are there. CUDA is a version, or
+# empty for the pinned one.
 install_groups() {
-  local prefix=$1 stamp=$1/libattn-installed groups packages wanted
-  shift
+  local prefix=$1 cuda=$2 stamp=$1/libattn-installed groups packages wanted
+  shift 2
   groups=$*
   if [[ -f $stamp ]]; then
     # Its files hold their own path, so a toolchain that has moved is of no use.
@@ -72,7 +85,7 @@ install_groups() {
     fi
   fi
   groups=$(tr ' ' '\n' <<<"$groups" | sort -u | paste -sd ' ')
-  mapfile -t packages < <(packages_of "$groups")
+  mapfile -t packages < <(packages_of "$groups" | sed -E "${cuda:+s/^(cuda-.*)=.*/\\1=$cuda/}")
   [[ $(uname -m) != aarch64 ]] || packages=("${packages[@]/linux-64/linux-aarch64}")
   wanted=$(printf '%s\n' "$groups" "$prefix" "${packages[@]}")
   if [[ -f $stamp && $(<"$stamp") == "$wanted" ]]; then return; fi
@@ -83,8 +96,11 @@ install_groups() {
 # use_toolchain GROUP...: sets $toolchain to its prefix. One named by $ATTN_TOOLCHAIN is left as it is.
 use_toolchain() {
   [[ $(uname -s) == Linux ]] || die "libattn builds on Linux only"
-  toolchain=${ATTN_TOOLCHAIN:-$PWD/.toolchain/env}
-  [[ -n ${ATTN_TOOLCHAIN-} ]] || install_groups "$toolchain" host "$@"
+  local cuda
+  cuda=$(other_cuda) || exit
+  # Each CUDA has a prefix of its own, so that a change of driver rebuilds everything.
+  toolchain=${ATTN_TOOLCHAIN:-$PWD/.toolchain/env${cuda:+-cuda$cuda}}
+  [[ -n ${ATTN_TOOLCHAIN-} ]] || install_groups "$toolchain" "$cuda" host "$@"
 
   # Activating the environment instead would add -march=nocona and an rpath to every build.
   local tools

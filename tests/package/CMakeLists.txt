@@ -24,3 +24,6 @@ foreach(linkage IN LISTS linkages)
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK install)
   endforeach()
 endforeach()
+
+add_test(NAME cuda_by_driver COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cuda_by_driver.sh
+         ${PROJECT_SOURCE_DIR})
