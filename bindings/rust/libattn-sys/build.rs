@@ -4,7 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 /// CMake options that the environment may set, with their defaults.
-const OPTIONS: [(&str, &str); 2] = [("ATTN_CUDA", "AUTO"), ("ATTN_CUDA_ARCHITECTURES", "native")];
+const OPTIONS: [(&str, &str); 3] =
+    [("ATTN_CUDA", "AUTO"), ("ATTN_CUDA_ARCHITECTURES", "native"), ("ATTN_FLATBUFFERS", "ON")];
 
 fn main() {
     // By convention this marks a build that only checks or documents, and links nothing.
@@ -13,6 +14,15 @@ fn main() {
         return;
     }
     let folder = find_installed().unwrap_or_else(build_bundled);
+    println!("cargo::rustc-link-search=native={}", folder.display());
+    let has = |file| folder.join(file).exists();
+    // The module for AMD cards is looked for beside the file that holds libattn.
+    if cfg!(feature = "shared") || has("libattn_hip.so") || !has("libattn_static.a") {
+        println!("cargo::rustc-link-lib=dylib=attn");
+    } else {
+        // All else that it needs is in the C library, which Rust links.
+        println!("cargo::rustc-link-lib=static=attn_static");
+    }
     // DEP_ATTN_LIB_DIR, for the build script of a program that sets an rpath.
     println!("cargo::metadata=lib_dir={}", folder.display());
 }
@@ -21,8 +31,12 @@ fn find_installed() -> Option<PathBuf> {
     if cfg!(feature = "bundled") {
         return None;
     }
-    pkg_config::Config::new().atleast_version(env!("CARGO_PKG_VERSION")).probe("attn").ok()?;
-    pkg_config::get_variable("attn", "libdir").ok().map(PathBuf::from)
+    let mut config = pkg_config::Config::new();
+    config.cargo_metadata(false).atleast_version(env!("CARGO_PKG_VERSION")).probe("attn").ok()?;
+    let folder = PathBuf::from(pkg_config::get_variable("attn", "libdir").ok()?);
+    // A program holds a copy of the static library, so a new install has to reach it.
+    println!("cargo::rerun-if-changed={}", folder.join("libattn.so").display());
+    Some(folder)
 }
 
 fn build_bundled() -> PathBuf {
@@ -48,8 +62,5 @@ fn build_bundled() -> PathBuf {
         config.define(name, env::var(name).as_deref().unwrap_or(default));
     }
 
-    let folder = config.build().join("lib");
-    println!("cargo::rustc-link-search=native={}", folder.display());
-    println!("cargo::rustc-link-lib=dylib=attn");
-    folder
+    config.build().join("lib")
 }

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::path::Path;
 use std::ptr;
+use std::sync::Arc;
 
 use crate::error::check;
 use crate::ffi::{Name, c_enum, int, struct_size, text};
@@ -77,17 +78,20 @@ pub struct DeviceInfo {
     pub profile_note: String,
 }
 
-/// One device and its kernels. It is `Send` and `Sync`.
+/// One device and its kernels, which its clones, plans and caches share. It is `Send` and `Sync`.
+#[derive(Clone, Debug)]
+pub struct Backend(Arc<Handle>);
+
 #[derive(Debug)]
-pub struct Backend {
-    pub(crate) raw: *mut sys::attn_backend,
+struct Handle {
+    raw: *mut sys::attn_backend,
     info: DeviceInfo,
 }
 
 // SAFETY: handles do not change after creation, and threads may share them.
-unsafe impl Send for Backend {}
+unsafe impl Send for Handle {}
 // SAFETY: as above.
-unsafe impl Sync for Backend {}
+unsafe impl Sync for Handle {}
 
 impl Backend {
     /// Opens a device.
@@ -104,11 +108,11 @@ impl Backend {
             architecture: architecture.as_ptr(),
             profile: profile.as_ptr(),
         };
-        let mut backend = Self { raw: ptr::null_mut(), info: DeviceInfo::default() };
+        let mut handle = Handle { raw: ptr::null_mut(), info: DeviceInfo::default() };
         // SAFETY: `desc` and its strings outlive the call.
-        check(unsafe { sys::attn_backend_create(&desc, &mut backend.raw) })?;
-        backend.info = backend.read_info()?;
-        Ok(backend)
+        check(unsafe { sys::attn_backend_create(&desc, &mut handle.raw) })?;
+        handle.info = handle.read_info()?;
+        Ok(Self(Arc::new(handle)))
     }
 
     /// Opens the CPU, with a thread for each core.
@@ -118,9 +122,15 @@ impl Backend {
 
     /// Describes the device.
     pub fn info(&self) -> &DeviceInfo {
-        &self.info
+        &self.0.info
     }
 
+    pub(crate) fn raw(&self) -> *mut sys::attn_backend {
+        self.0.raw
+    }
+}
+
+impl Handle {
     fn read_info(&self) -> Result<DeviceInfo> {
         let mut info = sys::attn_device_info {
             struct_size: struct_size::<sys::attn_device_info>(),
@@ -154,7 +164,7 @@ impl Backend {
     }
 }
 
-impl Drop for Backend {
+impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: the handle is live or null, and is not used again.
         unsafe { sys::attn_backend_destroy(self.raw) };

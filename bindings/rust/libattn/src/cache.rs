@@ -1,5 +1,8 @@
 //! A view of one layer's paged K and V.
 
+use std::any::Any;
+use std::marker::PhantomData;
+use std::panic::AssertUnwindSafe;
 use std::ptr;
 
 use crate::DType::F32;
@@ -7,7 +10,8 @@ use crate::buffer::Region;
 use crate::error::check;
 use crate::ffi::{int, struct_size};
 use crate::{
-    Backend, Buffer, BufferMut, CopyArgs, Error, GatherArgs, Result, Stream, WriteArgs, sys,
+    Backend, Buffer, BufferMut, CopyArgs, Element, Error, GatherArgs, Result, Stream, WriteArgs,
+    sys,
 };
 
 /// The memory and shape of a [`Cache`].
@@ -85,11 +89,13 @@ impl CacheDesc<'_> {
     }
 }
 
-/// One layer's paged K and V. It borrows their memory and its backend, and is `Send` and `Sync`.
+/// One layer's paged K and V. It borrows or owns their memory, and is `Send` and `Sync`.
 #[derive(Debug)]
 pub struct Cache<'a> {
     pub(crate) raw: *mut sys::attn_cache,
-    backend: &'a Backend,
+    backend: Backend,
+    owned: Option<AssertUnwindSafe<Box<dyn Any + Send>>>,
+    borrowed: PhantomData<BufferMut<'a>>,
 }
 
 // SAFETY: threads may share the handle, and its memory is written only through `&mut self`.
@@ -107,26 +113,46 @@ impl Backend {
     /// drop(k);
     /// drop(cache);
     /// ```
-    pub fn cache<'a>(&'a self, desc: CacheDesc<'a>) -> Result<Cache<'a>> {
+    pub fn cache<'a>(&self, desc: CacheDesc<'a>) -> Result<Cache<'a>> {
         let mut raw = ptr::null_mut();
         // SAFETY: the buffers are checked, and borrowed for as long as the cache lives.
-        check(unsafe { sys::attn_cache_create(self.raw, &desc.lower(self)?, &mut raw) })?;
-        Ok(Cache { raw, backend: self })
+        check(unsafe { sys::attn_cache_create(self.raw(), &desc.lower(self)?, &mut raw) })?;
+        Ok(Cache { raw, backend: self.clone(), owned: None, borrowed: PhantomData })
+    }
+
+    /// Makes a CPU cache that owns its pages, and so can be stored beside its plan.
+    ///
+    /// `pages` stands for the buffer `desc.k`, whose strides still apply. V lies `desc.v_offset`
+    /// elements into it, or is the first `dim_v` values of K.
+    pub fn owning_cache<'a, T: Element + Send + 'static>(
+        &self,
+        desc: CacheDesc<'a>,
+        mut pages: Vec<T>,
+    ) -> Result<Cache<'a>> {
+        if !desc.k.0.ptr.is_null() {
+            return Err(Error::invalid("give k or pages, not both".into()));
+        }
+        // SAFETY: a Vec's elements stay put when it moves, and only the cache can reach this one.
+        let elements = unsafe { std::slice::from_raw_parts_mut(pages.as_mut_ptr(), pages.len()) };
+        let k = BufferMut::from(elements).with_strides(desc.k.0.strides);
+        let mut cache = self.cache(CacheDesc { k, ..desc })?;
+        cache.owned = Some(AssertUnwindSafe(Box::new(pages)));
+        Ok(cache)
     }
 }
 
 impl Cache<'_> {
     /// Stores new K and V in their slots, divided by the cache's scales. FP8 stores saturate.
     pub fn write(&mut self, args: WriteArgs<'_>, stream: Stream) -> Result<()> {
-        let args = args.lower(self.backend)?;
+        let args = args.lower(&self.backend)?;
         // SAFETY: the buffers are checked, and borrowed for the call.
         check(unsafe { sys::attn_cache_write(self.raw, &args, stream.0) })
     }
 
     /// Copies a run of each request's keys out of their pages, multiplied by the cache's scales.
     pub fn gather(&self, args: GatherArgs<'_>, stream: Stream) -> Result<()> {
-        let page_table = args.page_table.lower(self.backend)?;
-        let args = args.lower(self.backend, &page_table)?;
+        let page_table = args.page_table.lower(&self.backend)?;
+        let args = args.lower(&self.backend, &page_table)?;
         // SAFETY: the buffers are checked, and borrowed for the call.
         check(unsafe { sys::attn_cache_gather(self.raw, &args, stream.0) })
     }
@@ -134,7 +160,7 @@ impl Cache<'_> {
     /// Copies K and V within the cache. A pair may overwrite the source of an earlier pair, but not
     /// the source or the destination of a later one.
     pub fn copy(&mut self, args: CopyArgs<'_>, stream: Stream) -> Result<()> {
-        let args = args.lower(self.backend)?;
+        let args = args.lower(&self.backend)?;
         // SAFETY: the buffers are checked, and borrowed for the call.
         check(unsafe { sys::attn_cache_copy(self.raw, &args, stream.0) })
     }

@@ -64,7 +64,7 @@ impl Backend {
             ..Default::default()
         };
         // SAFETY: the handle is live, and both structs outlive the call.
-        check(unsafe { sys::attn_kernel_explain(self.raw, nullable(desc), index, &mut info) })?;
+        check(unsafe { sys::attn_kernel_explain(self.raw(), nullable(desc), index, &mut info) })?;
         let sys::attn_kernel_info {
             struct_size: _,
             phase,

@@ -103,6 +103,6 @@ impl Backend {
         let partials = all.map(|partial| partial.lower(self)).collect::<Result<Vec<_>>>()?;
         let args = args.lower(self, &partials)?;
         // SAFETY: the buffers are checked, and borrowed for the call.
-        check(unsafe { sys::attn_merge(self.raw, &args, stream.0) })
+        check(unsafe { sys::attn_merge(self.raw(), &args, stream.0) })
     }
 }

@@ -1,6 +1,7 @@
 //! One kind of layer, at given capacities.
 
 use std::ffi::{CStr, c_char};
+use std::marker::PhantomData;
 use std::ptr;
 
 use crate::dtype::or_default;
@@ -135,15 +136,17 @@ impl PlanDesc<'_> {
     }
 }
 
-/// Kernels chosen for one kind of layer. It borrows its backend, and is `Send` and `Sync`.
+/// Kernels chosen for one kind of layer. It is `Send` and `Sync`, and borrows nothing: in a struct,
+/// write `Plan<'static>`.
 #[derive(Debug)]
 pub struct Plan<'a> {
     pub(crate) raw: *mut sys::attn_plan,
-    pub(crate) backend: &'a Backend,
+    pub(crate) backend: Backend,
     pub(crate) q_dtype: DType,
     pub(crate) kv_dtype: DType,
     pub(crate) out_dtype: DType,
     workspace_size: u64,
+    lifetime: PhantomData<&'a ()>,
 }
 
 // SAFETY: handles do not change after creation, and threads may share them.
@@ -152,26 +155,20 @@ unsafe impl Send for Plan<'_> {}
 unsafe impl Sync for Plan<'_> {}
 
 impl Backend {
-    /// Chooses and loads kernels. Call it outside graph capture. The backend outlives the plan:
-    ///
-    /// ```compile_fail,E0505
-    /// let backend = libattn::Backend::cpu().unwrap();
-    /// let plan = backend.plan(&Default::default());
-    /// drop(backend);
-    /// drop(plan);
-    /// ```
-    pub fn plan(&self, desc: &PlanDesc<'_>) -> Result<Plan<'_>> {
+    /// Chooses and loads kernels. Call it outside graph capture.
+    pub fn plan(&self, desc: &PlanDesc<'_>) -> Result<Plan<'static>> {
         let mut plan = Plan {
             raw: ptr::null_mut(),
-            backend: self,
+            backend: self.clone(),
             q_dtype: DType::default(),
             kv_dtype: DType::default(),
             out_dtype: DType::default(),
             workspace_size: 0,
+            lifetime: PhantomData,
         };
         let lowered = desc.lower()?;
         // SAFETY: the struct and its strings outlive the call.
-        check(unsafe { sys::attn_plan_create(self.raw, &lowered.desc, &mut plan.raw) })?;
+        check(unsafe { sys::attn_plan_create(self.raw(), &lowered.desc, &mut plan.raw) })?;
         // SAFETY: the handle is live.
         check(unsafe { sys::attn_plan_workspace_size(plan.raw, &mut plan.workspace_size) })?;
         let raw = plan.raw_desc()?;

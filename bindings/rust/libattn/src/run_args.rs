@@ -57,7 +57,7 @@ impl RunArgs<'_> {
         workspace: Region,
         page_table: Option<&sys::attn_page_table>,
     ) -> Result<sys::attn_run_args> {
-        let backend = plan.backend;
+        let backend = &plan.backend;
         let q = backend.tensor("q", self.q.0, Some(plan.q_dtype))?;
         let out = backend.tensor("out", self.out.0, Some(plan.out_dtype))?;
         let lse = backend.tensor("lse", self.lse.0, Some(F32))?;

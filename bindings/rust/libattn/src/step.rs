@@ -128,7 +128,7 @@ impl Plan<'_> {
         workspace: &'a mut Workspace,
         stream: Stream,
     ) -> Result<Step<'a>> {
-        let raw = batch.lower(self.backend)?;
+        let raw = batch.lower(&self.backend)?;
         let memory = self.backend.array("workspace", workspace.region, None)?;
         // SAFETY: the buffers are checked, and borrowed for as long as the step lives.
         check(unsafe { sys::attn_schedule(self.raw, &raw, memory.ptr, memory.bytes, stream.0) })?;
@@ -146,7 +146,7 @@ impl Step<'_> {
     ) -> Result<()> {
         let plan = self.plan;
         let cache = cache.map_or(ptr::null_mut(), |cache| cache.raw);
-        let page_table = args.page_table.map(|table| table.lower(plan.backend)).transpose()?;
+        let page_table = args.page_table.map(|table| table.lower(&plan.backend)).transpose()?;
         let args = args.lower(plan, self.workspace.region, page_table.as_ref())?;
         // SAFETY: the buffers are checked and borrowed, and the workspace holds this step.
         check(unsafe { sys::attn_run(plan.raw, cache, &args, stream.0) })
@@ -163,8 +163,8 @@ impl Step<'_> {
     ) -> Result<()> {
         let plan = self.plan;
         let cache = cache.map_or(ptr::null_mut(), |cache| cache.raw);
-        let batch = self.batch.lower(plan.backend)?;
-        let page_table = args.page_table.map(|table| table.lower(plan.backend)).transpose()?;
+        let batch = self.batch.lower(&plan.backend)?;
+        let page_table = args.page_table.map(|table| table.lower(&plan.backend)).transpose()?;
         let args = args.lower(plan, self.workspace.region, page_table.as_ref())?;
         let path = Name::path("path", Some(desc.path))?;
         let desc = sys::attn_capture_desc {

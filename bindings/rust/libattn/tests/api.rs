@@ -130,6 +130,39 @@ fn cache_writes_copies_and_gathers_rows_that_hold_k_then_v() {
 }
 
 #[test]
+fn an_engine_holds_its_backend_plan_and_caches() {
+    struct Engine {
+        backend: Backend,
+        plan: Plan<'static>,
+        caches: Vec<Cache<'static>>,
+    }
+    let backend = Backend::cpu().unwrap();
+    let desc = || CacheDesc { v_offset: 4 * DIM, ..cache_desc(BufferMut::default()) };
+    assert_invalid(backend.owning_cache(desc(), vec![0f32; 7 * DIM]), "v");
+    let engine = Engine {
+        plan: backend.plan(&PlanDesc { page_size: 2, ..plan_desc() }).unwrap(),
+        caches: vec![backend.owning_cache(desc(), vec![0f32; 8 * DIM]).unwrap()],
+        backend,
+    };
+
+    let serve = move || {
+        let Engine { backend, plan, mut caches } = engine;
+        drop(backend);
+        let (k, v, mut out) = (rows(&[0.0, 0.0]), rows(&[2.0, 4.0]), [0f32; DIM]);
+        let (slots, k, v) = ((&[2, 3]).into(), (&k).into(), (&v).into());
+        caches[0].write(WriteArgs { num_tokens: 2, slots, k, v, ..Default::default() }, NOW)?;
+        let (q_offsets, kv_lens) = ((&[0, 1]).into(), (&[2]).into());
+        let batch = Batch { num_requests: 1, q_offsets, kv_lens, ..Default::default() };
+        let table = PageTable { pages: (&[1]).into(), columns: 1, ..Default::default() };
+        let args = RunArgs { num_tokens: 1, page_table: Some(table), ..query((&mut out).into()) };
+        let mut workspace = Workspace::host(plan.workspace_size());
+        plan.schedule(&batch, &mut workspace, NOW)?.run(Some(&caches[0]), args, NOW)?;
+        Ok::<_, Error>(out)
+    };
+    assert_close(&std::thread::spawn(serve).join().unwrap().unwrap(), &rows(&[3.0]));
+}
+
+#[test]
 fn write_norms_q_alone_and_turns_each_pair_by_its_axis() {
     let backend = Backend::cpu().unwrap();
     let mut pages = [0f32; 4 * DIM];
