@@ -61,8 +61,12 @@ impl Error {
         self.fault
     }
 
+    pub(crate) fn new(kind: ErrorKind, message: String) -> Self {
+        Self { kind, message, fault: None }
+    }
+
     pub(crate) fn invalid(message: String) -> Self {
-        Self { kind: ErrorKind::Invalid, message, fault: None }
+        Self::new(ErrorKind::Invalid, message)
     }
 }
 

@@ -47,6 +47,8 @@ mod backend;
 mod buffer;
 mod cache;
 mod cache_args;
+#[cfg(feature = "candle")]
+pub mod candle;
 mod checks;
 mod dtype;
 mod error;

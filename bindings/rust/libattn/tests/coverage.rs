@@ -19,8 +19,8 @@ fn generated() -> String {
 }
 
 fn safe_source() -> String {
-    let files = fs::read_dir(path("src")).unwrap();
-    files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect()
+    let paths = fs::read_dir(path("src")).unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.is_file()).map(|path| fs::read_to_string(path).unwrap()).collect()
 }
 
 /// Every identifier that follows `prefix`.
