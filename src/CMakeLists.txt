@@ -27,7 +27,11 @@ attn_host_sources(attn_core
   ops/attention/schedule_params.cpp
   ops/cache/cache.cpp
   ops/cache/write_steps.cpp
-  ops/merge/merge.cpp)
+  ops/merge/merge.cpp
+  ops/recur/descriptor.cpp
+  ops/recur/plan.cpp
+  ops/recur/state.cpp
+  ops/recur/step.cpp)
 if(TARGET attn_formats)
   target_sources(attn_core PRIVATE capture/capture.cpp capture/metadata.cpp capture/reader.cpp
                  core/tuning.cpp)

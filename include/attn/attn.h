@@ -68,16 +68,17 @@ ATTN_API const char* attn_status_name(attn_status status);
 typedef int32_t attn_fault_kind;
 enum {
   ATTN_FAULT_NONE = 0,
-  ATTN_FAULT_OFFSETS = 1,   /* Offsets are negative, decrease, or pass the end of their tensor. */
-  ATTN_FAULT_QUERY_LEN = 2, /* A request has more queries than max_query_len. */
-  ATTN_FAULT_KV_LEN = 3,    /* A KV length is negative, or more than max_kv_len or its keys. */
-  ATTN_FAULT_PAGE = 4,      /* A page id is out of range, or the table has no entry for a key. */
-  ATTN_FAULT_SLOT = 5,      /* A slot is past the end of the cache. */
-  ATTN_FAULT_POSITION = 6,  /* A position is outside the rotary table. */
-  ATTN_FAULT_MASK = 7,      /* A tree length, tree position or span list is out of range. */
-  ATTN_FAULT_BLOCK = 8,     /* A block index is below -1. */
-  ATTN_FAULT_PREFIX = 9,    /* Prefix groups are out of range or out of order. */
-  ATTN_FAULT_WORKSPACE = 10 /* The workspace was last scheduled by another plan, or never. */
+  ATTN_FAULT_OFFSETS = 1,    /* Offsets are negative, decrease, or pass the end of their tensor. */
+  ATTN_FAULT_QUERY_LEN = 2,  /* A request has more queries than max_query_len. */
+  ATTN_FAULT_KV_LEN = 3,     /* A KV length is negative, or more than max_kv_len or its keys. */
+  ATTN_FAULT_PAGE = 4,       /* A page id is out of range, or the table has no entry for a key. */
+  ATTN_FAULT_SLOT = 5,       /* A slot is past the end of the cache or the state. */
+  ATTN_FAULT_POSITION = 6,   /* A position is outside the rotary table. */
+  ATTN_FAULT_MASK = 7,       /* A tree length, tree position or span list is out of range. */
+  ATTN_FAULT_BLOCK = 8,      /* A block index is below -1. */
+  ATTN_FAULT_PREFIX = 9,     /* Prefix groups are out of range or out of order. */
+  ATTN_FAULT_WORKSPACE = 10, /* The workspace was last scheduled by another plan, or never. */
+  ATTN_FAULT_DRAFT = 11      /* A draft's length, accepted count or parent is out of range. */
 };
 
 typedef struct attn_fault {
@@ -148,8 +149,8 @@ ATTN_API attn_status attn_device_count(attn_device_type device_type, int32_t* co
 /* `desc` may be NULL for all defaults. */
 ATTN_API attn_status attn_backend_create(const attn_backend_desc* desc, attn_backend** backend);
 
-/* Caches and plans keep their backend alive, so handles may be destroyed in any order. Every
- * destroy function accepts NULL. */
+/* Caches, states and plans keep their backend alive, so handles may be destroyed in any order.
+ * Every destroy function accepts NULL. */
 ATTN_API attn_status attn_backend_destroy(attn_backend* backend);
 
 ATTN_API attn_status attn_backend_info(const attn_backend* backend, attn_device_info* info);
@@ -655,6 +656,172 @@ typedef struct attn_merge_args {
 /* Combines partial results over disjoint keys into the result over all of them. */
 ATTN_API attn_status attn_merge(const attn_backend* backend, const attn_merge_args* args,
                                 void* stream);
+
+/* ---- State: a view of one linear-attention layer's slots ------------------------------------- */
+
+typedef struct attn_state attn_state;
+
+/* A slot is all that a layer remembers of one request. Its two parts may interleave in memory. */
+typedef struct attn_state_desc {
+  uint32_t struct_size;
+  attn_dtype dtype; /* Of recurrent: fp32, the default, bf16 or fp16. */
+  int32_t num_slots;
+  int32_t first_slot; /* Slots below it are skipped: 1 in vLLM. Negative ones always are. */
+  int32_t v_heads;
+  int32_t dim_k;
+  int32_t dim_v; /* 0: dim_k. */
+
+  attn_dtype conv_dtype; /* Default: bf16. */
+  int32_t conv_rows;     /* 0: 3. Drafts in columns need 2 + max_draft_len. */
+  int32_t conv_channels;
+
+  void* recurrent; /* [num_slots, v_heads, dim_v, dim_k]. A head is packed. */
+  uint64_t recurrent_bytes;
+  int64_t recurrent_slot_stride;
+  int64_t recurrent_head_stride;
+
+  /* Optional [num_slots, conv_rows, conv_channels]: the last inputs, oldest first. It needs only
+   * the alignment of an element, and no dimension need be contiguous. */
+  void* conv;
+  uint64_t conv_bytes;
+  int64_t conv_slot_stride;
+  int64_t conv_row_stride;
+  int64_t conv_channel_stride;
+} attn_state_desc;
+
+ATTN_API attn_status attn_state_create(const attn_backend* backend, const attn_state_desc* desc,
+                                       attn_state** state);
+ATTN_API attn_status attn_state_destroy(attn_state* state);
+
+/* ---- The gated delta rule: Gated DeltaNet and KDA -------------------------------------------- */
+
+/* For each token and value head, in fp32, with a state S of [dim_v, dim_k]:
+ *   q = scale * q / sqrt(q.q + norm_eps)      k = k / sqrt(k.k + norm_eps)
+ *   g = -exp(a_log) * softplus(a + dt_bias)   S = S diag(exp(g))
+ *   S = S + sigmoid(b) * (v - S k) k^T        out = S q
+ * docs/recur.md is the manual. */
+typedef struct attn_recur_desc {
+  uint32_t struct_size;
+  int32_t v_heads;
+  int32_t k_heads; /* Of q and k. Divides v_heads. 0: v_heads. */
+  int32_t dim_k;
+  int32_t dim_v;          /* 0: dim_k. */
+  attn_dtype dtype;       /* Of q, k, v, a, b, out and a state's conv. Default: bf16. */
+  attn_dtype state_dtype; /* Default: fp32. */
+
+  int32_t max_requests;
+  int32_t max_tokens;
+  int32_t max_query_len; /* 0: max_tokens. */
+  int32_t max_draft_len; /* Above 0, requests may be drafts of up to this many tokens in all. */
+
+  /* 4: each channel x of [all q, all k, all v] first becomes silu(sum of w[i] * x[t - 3 + i]).
+   * 0: no convolution. */
+  int32_t conv_width;
+  int32_t channel_gates; /* Switch: g has a value for each key channel of a head, as in KDA. */
+  float gate_bound;      /* Above 0, g = -gate_bound * sigmoid(exp(a_log) * (a + dt_bias)). */
+  float scale;           /* 0: 1 / sqrt(dim_k). */
+  float norm_eps;        /* 0: 1e-6. */
+
+  int32_t batch_invariant; /* Switch: a request's bits do not depend on its batch. */
+  int32_t reserved;
+
+  /* Kernel names. NULL: $ATTN_RECUR_DECODE_KERNEL or $ATTN_RECUR_PREFILL_KERNEL, or else the best
+   * that fits. Without a prefill kernel, the decode kernel takes requests of any length. */
+  const char* decode_kernel;
+  const char* prefill_kernel;
+} attn_recur_desc;
+
+/* As attn_plan_create. The plan serves attn_plan_workspace_size, attn_schedule and attn_recur. Of a
+ * batch it takes q_offsets and the optional kv_lens: a request with no more keys than queries is
+ * new, and starts from zeros whatever its slot holds. */
+ATTN_API attn_status attn_recur_plan_create(const attn_backend* backend,
+                                            const attn_recur_desc* desc, attn_plan** plan);
+
+/* As attn_plan_describe, attn_kernel_count and attn_kernel_explain, for these plans. */
+ATTN_API attn_status attn_recur_plan_describe(const attn_plan* plan, attn_recur_desc* desc);
+ATTN_API attn_status attn_recur_kernel_count(int32_t* count);
+ATTN_API attn_status attn_recur_kernel_explain(const attn_backend* backend,
+                                               const attn_recur_desc* desc, int32_t index,
+                                               attn_kernel_info* info);
+
+typedef struct attn_recur_args {
+  uint32_t struct_size;
+  int32_t num_requests; /* Rows of slots and of the drafts' arrays. */
+  /* Rows of q, k, v, a, b and out. Those before the first query offset are untouched. Those from
+   * the last offset on get output 0, unless keep_padding is set. */
+  int32_t num_tokens;
+  int32_t keep_padding;
+  void* workspace;
+  uint64_t workspace_bytes;
+
+  const void* q; /* [num_tokens, k_heads, dim_k] */
+  uint64_t q_bytes;
+  int64_t q_token_stride;
+  int64_t q_head_stride;
+  const void* k; /* [num_tokens, k_heads, dim_k] */
+  uint64_t k_bytes;
+  int64_t k_token_stride;
+  int64_t k_head_stride;
+  const void* v; /* [num_tokens, v_heads, dim_v] */
+  uint64_t v_bytes;
+  int64_t v_token_stride;
+  int64_t v_head_stride;
+
+  const void* a; /* [num_tokens, v_heads], or with channel_gates [num_tokens, v_heads, dim_k]. */
+  uint64_t a_bytes;
+  int64_t a_token_stride;
+  int64_t a_head_stride;
+  const void* b; /* [num_tokens, v_heads] */
+  uint64_t b_bytes;
+  int64_t b_token_stride;
+  int64_t b_head_stride;
+
+  void* out; /* [num_tokens, v_heads, dim_v] */
+  uint64_t out_bytes;
+  int64_t out_token_stride;
+  int64_t out_head_stride;
+
+  const void* a_log; /* [v_heads] */
+  uint64_t a_log_bytes;
+  const void* dt_bias; /* [v_heads], or with channel_gates packed [v_heads, dim_k]. */
+  uint64_t dt_bias_bytes;
+  const void* conv_weight; /* Packed [channels, conv_width], for plans with conv_width. */
+  uint64_t conv_weight_bytes;
+  attn_dtype a_log_dtype;       /* Default: fp32. */
+  attn_dtype dt_bias_dtype;     /* Default: fp32. */
+  attn_dtype conv_weight_dtype; /* Default: the plan's dtype. */
+
+  /* Request r's state is updated in slot slots[r * slots_stride]. Requests share no slot. One whose
+   * slot is skipped gets output 0, and changes no state. */
+  attn_dtype slots_dtype;
+  const void* slots; /* [num_requests], or with accepted [num_requests, max_draft_len]. */
+  uint64_t slots_bytes;
+  int64_t slots_stride; /* 0: packed. */
+
+  /* A draft stores the state after each of its tokens, in one of two ways.
+   *
+   * In columns, as in vLLM: it starts from the slot in column accepted[r] - 1, and stores token t's
+   * state in that of column t. Column 0 holds its conv rows. */
+  const int32_t* accepted; /* [num_requests]: 1 to max_draft_len tokens of the previous step. */
+  uint64_t accepted_bytes;
+
+  /* Apart, as in SGLang: its own slot stays as it is, and token t's state and conv rows go to slot
+   * r * max_draft_len + t of draft_state. With parents, token t > 0 follows token parents[r, t],
+   * which is below t. */
+  const attn_state* draft_state;
+  const int32_t* parents; /* Optional, packed [num_requests, max_draft_len]. */
+  uint64_t parents_bytes;
+
+  /* Optional [num_requests], beside accepted or draft_state: 0 for a request that is no draft. */
+  const uint8_t* is_draft;
+  uint64_t is_draft_bytes;
+
+  uint64_t* status; /* Optional status record. */
+} attn_recur_args;
+
+/* Computes one layer's convolution, gates, norms and recurrence for the scheduled batch. */
+ATTN_API attn_status attn_recur(const attn_plan* plan, const attn_state* state,
+                                const attn_recur_args* args, void* stream);
 
 #ifdef __cplusplus
 }

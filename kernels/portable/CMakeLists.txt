@@ -1,2 +1,2 @@
-attn_host_sources(attn_portable_host kernels.cpp)
-attn_cuda_sources(attn_portable_cuda bf16.cu f16.cu launch.cpp)
+attn_host_sources(attn_portable_host kernels.cpp recur/kernels.cpp)
+attn_cuda_sources(attn_portable_cuda bf16.cu f16.cu launch.cpp recur/recur.cu recur/schedule.cu)

@@ -9,6 +9,7 @@
 #include "src/ops/attention/plan.h"
 #include "src/ops/attention/registry.h"
 #include "src/ops/merge/merge.h"
+#include "src/ops/recur/plan.h"
 
 #include <array>
 
@@ -18,6 +19,10 @@ struct attn_backend {
 
 struct attn_cache {
   attn::Cache cache;
+};
+
+struct attn_state {
+  attn::recur::State state;
 };
 
 struct attn_plan {
@@ -39,8 +44,31 @@ void create(const char* name, Handle** result, const Make& make) {
   *result = new Handle{make()};
 }
 
+template <class Kind>
+const Kind& plan_of_kind(const attn_plan* plan, const char* maker) {
+  const auto* ours = dynamic_cast<const Kind*>(deref("plan", plan).plan.get());
+  if (ours != nullptr) return *ours;
+  attn::fail(ATTN_ERROR_INVALID, "plan is for another operation: this call needs one from ", maker);
+}
+
 const attn::AttentionPlan& attention(const attn_plan* plan) {
-  return dynamic_cast<const attn::AttentionPlan&>(*deref("plan", plan).plan);
+  return plan_of_kind<attn::AttentionPlan>(plan, "attn_plan_create");
+}
+
+const attn::recur::RecurPlan& recurrence(const attn_plan* plan) {
+  return plan_of_kind<attn::recur::RecurPlan>(plan, "attn_recur_plan_create");
+}
+
+attn_kernel_info info_of(const attn::Judgement& judgement) {
+  const attn::Kernel& kernel = *judgement.kernel;
+  attn_kernel_info info{.phase = kernel.phase,
+                        .device_type = kernel.device_type,
+                        .priority = kernel.priority,
+                        .verdict = judgement.verdict,
+                        .built = judgement.built ? 1 : 0};
+  copy_text(info.name, kernel.name);
+  copy_text(info.reasons, judgement.joined_reasons());
+  return info;
 }
 
 // Arguments whose page table has been read too, into `table`.
@@ -157,15 +185,7 @@ attn_status attn_kernel_explain(const attn_backend* backend, const attn_plan_des
     const attn_plan_desc plan = desc != nullptr ? read("desc", desc) : attn_plan_desc{};
     const attn::Judgement judgement =
         attn::explain(*deref("backend", backend).backend, desc != nullptr ? &plan : nullptr, index);
-    const attn::Kernel& kernel = *judgement.kernel;
-    attn_kernel_info ours{.phase = kernel.phase,
-                          .device_type = kernel.device_type,
-                          .priority = kernel.priority,
-                          .verdict = judgement.verdict,
-                          .built = judgement.built ? 1 : 0};
-    copy_text(ours.name, kernel.name);
-    copy_text(ours.reasons, judgement.joined_reasons());
-    fill("info", info, ours);
+    fill("info", info, info_of(judgement));
   });
 }
 
@@ -208,5 +228,59 @@ attn_status attn_merge(const attn_backend* backend, const attn_merge_args* args,
       next += partials[i].struct_size;
     }
     attn::merge(*deref("backend", backend).backend, ours, {partials.data(), count}, stream);
+  });
+}
+
+attn_status attn_state_create(const attn_backend* backend, const attn_state_desc* desc,
+                              attn_state** state) {
+  return guarded(__func__, [&] {
+    create("state", state, [&] {
+      return attn::recur::State(deref("backend", backend).backend, read("desc", desc));
+    });
+  });
+}
+
+attn_status attn_state_destroy(attn_state* state) {
+  delete state;
+  return ATTN_OK;
+}
+
+attn_status attn_recur_plan_create(const attn_backend* backend, const attn_recur_desc* desc,
+                                   attn_plan** plan) {
+  return guarded(__func__, [&] {
+    const attn::DefaultFloatMode mode;  // For the default scale.
+    create("plan", plan, [&] {
+      return attn::recur::RecurPlan::create(deref("backend", backend).backend, read("desc", desc));
+    });
+  });
+}
+
+attn_status attn_recur_plan_describe(const attn_plan* plan, attn_recur_desc* desc) {
+  return guarded(__func__, [&] { fill("desc", desc, recurrence(plan).desc()); });
+}
+
+attn_status attn_recur_kernel_count(int32_t* count) {
+  return guarded(__func__, [&] {
+    deref("count", count) = static_cast<int32_t>(attn::recur::kernels().size());
+  });
+}
+
+attn_status attn_recur_kernel_explain(const attn_backend* backend, const attn_recur_desc* desc,
+                                      int32_t index, attn_kernel_info* info) {
+  return guarded(__func__, [&] {
+    const attn_recur_desc plan = desc != nullptr ? read("desc", desc) : attn_recur_desc{};
+    const attn::Judgement judgement = attn::recur::explain(
+        *deref("backend", backend).backend, desc != nullptr ? &plan : nullptr, index);
+    fill("info", info, info_of(judgement));
+  });
+}
+
+attn_status attn_recur(const attn_plan* plan, const attn_state* state, const attn_recur_args* args,
+                       void* stream) {
+  return guarded(__func__, [&] {
+    const attn_recur_args ours = read("args", args);
+    const attn_state* drafts = ours.draft_state;
+    recurrence(plan).run(deref("state", state).state, drafts != nullptr ? &drafts->state : nullptr,
+                         ours, stream);
   });
 }

@@ -19,14 +19,15 @@ constexpr auto kDescriptions = std::to_array<Description>({
     {"request", "it has more queries than max_query_len"},
     {"request", "its KV length is negative, or more than max_kv_len or than the keys it has"},
     {"request or pair", "a page id is outside the cache, or the page table has no entry for a key"},
-    {"token or pair", "its slot is past the end of the cache"},
+    {"token, pair or request", "its slot is past the end of the cache or the state"},
     {"token", "its position is outside the cos_sin table"},
     {"request", "its tree length, a tree position or its list of spans is out of range"},
     {"request", "a block index is below -1"},
     {"request", "prefix groups are out of range or out of order"},
     {nullptr, "the workspace was last scheduled by another plan, or never: call attn_schedule"},
+    {"request", "its draft's length, accepted count or one of its parents is out of range"},
 });
-static_assert(kDescriptions.size() == ATTN_FAULT_WORKSPACE);
+static_assert(kDescriptions.size() == ATTN_FAULT_DRAFT);
 
 }  // namespace
 

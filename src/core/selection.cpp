@@ -52,7 +52,7 @@ Selection::Request Selection::request(attn_phase role, const char* name,
     known += text(known.empty() ? "" : ", ", kernel->name);
   }
   fail(ATTN_ERROR_INVALID, source, " is \"", name, "\", but the ", role_name(role), " kernels are ",
-       known);
+       known.empty() ? "none" : known);
 }
 
 Judgement* Selection::choose(const Request& request, bool required) {

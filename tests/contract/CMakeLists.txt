@@ -4,6 +4,10 @@ target_link_libraries(attn_test_runner PUBLIC attn_verify cmocka::cmocka)
 # Their time goes to the library and the reference, so tests are built to compile quickly.
 target_compile_options(attn_test_runner PUBLIC -O0)
 
+# These also run on the emulated GPU.
+add_library(attn_recur_tests OBJECT recur_test.cpp recur_errors_test.cpp recur_rules_test.cpp)
+target_link_libraries(attn_recur_tests PUBLIC attn_test_runner attn_verify_recur)
+
 add_executable(attn_tests
   header_in_c99.c new_tokens.cpp
   abi_test.cpp cache_write_test.cpp cache_move_test.cpp capture_test.cpp determinism_test.cpp
@@ -12,10 +16,11 @@ add_executable(attn_tests
   random_test.cpp range_test.cpp scores_test.cpp selection_test.cpp sizes_test.cpp tuning_test.cpp
   write_steps_test.cpp)
 if(ATTN_WITH_CUDA)
-  target_sources(attn_tests PRIVATE late_copy.cu)
+  target_sources(attn_recur_tests PRIVATE late_copy.cu)
+  target_compile_definitions(attn_recur_tests PRIVATE ATTN_TEST_CUDA)
   target_compile_definitions(attn_tests PRIVATE ATTN_TEST_CUDA)
 endif()
-target_link_libraries(attn_tests PRIVATE attn_test_runner attn_formats attn_replay)
+target_link_libraries(attn_tests PRIVATE attn_test_runner attn_recur_tests attn_formats attn_replay)
 set_source_files_properties(header_in_c99.c PROPERTIES COMPILE_OPTIONS
                             "-std=c99;-pedantic-errors;-Werror=padded")
 

@@ -7,6 +7,7 @@
 #include "kernels/cache/cache.h"
 #include "kernels/merge/merge.h"
 #include "kernels/portable/launch.h"
+#include "kernels/portable/recur/launch.h"
 #include "kernels/schedule/schedule.h"
 #include "src/base/hip/runtime.h"
 
@@ -91,6 +92,10 @@ const attn::hip::Module* attn_hip_module(uint64_t interface_id) {
       ATTN_EXPORT(launch_copy),
       ATTN_EXPORT(load_merge_kernels),
       ATTN_EXPORT(launch_merge),
+      ATTN_EXPORT(recur::load_schedule),
+      ATTN_EXPORT(recur::launch_schedule),
+      ATTN_EXPORT(recur::load_portable),
+      ATTN_EXPORT(recur::launch_portable),
       Export{},
   };
   static constexpr Module kModule{.architectures = ATTN_HIP_BUILT,

@@ -1,0 +1,13 @@
+// The portable kernel's rows of the registry of the gated delta rule.
+#pragma once
+
+#include "kernels/recur/kernel.h"
+
+namespace attn::recur {
+
+extern const RecurKernel kPortableKernel;
+
+// The same source, compiled for AMD into the HIP module.
+extern const RecurKernel kHipKernel;
+
+}  // namespace attn::recur

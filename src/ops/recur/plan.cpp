@@ -1,0 +1,85 @@
+#include "src/ops/recur/plan.h"
+
+#include "kernels/cpu/recur/recur.h"
+#include "kernels/portable/recur/launch.h"
+#include "src/ops/recur/step.h"
+
+namespace attn::recur {
+namespace {
+
+constexpr Routine<ScheduleParams> kSchedule{schedule_on_host,
+                                            ATTN_GPU_FUNCTION(recur::load_schedule),
+                                            ATTN_GPU_FUNCTION(recur::launch_schedule)};
+
+// Offsets into a workspace, which starts with its header.
+struct Layout {
+  explicit Layout(const Problem& problem)
+      : tickets(entries + problem.max_requests * sizeof(Entry)),
+        end(tickets + sizeof(int32_t) * problem.max_requests * problem.k_heads * kTicketsPerHead) {}
+
+  uint64_t entries = sizeof(Header);
+  uint64_t tickets;
+  uint64_t end;
+};
+
+// All that shapes a schedule, besides the kernels.
+std::vector<int64_t> schedule_shape(const Problem& problem) {
+  return {problem.k_heads, problem.max_requests, problem.max_tokens, problem.max_query_len};
+}
+
+const Routine<RunParams>& code_of(const Kernel* kernel) {
+  return static_cast<const RecurKernel*>(kernel)->code;
+}
+
+}  // namespace
+
+std::unique_ptr<const Plan> RecurPlan::create(std::shared_ptr<const Backend> backend,
+                                              const attn_recur_desc& given) {
+  const Choice choice(*backend, given);
+  choice.selection().require_served();
+  backend->require_device();
+  return std::unique_ptr<const Plan>(new RecurPlan(std::move(backend), choice));
+}
+
+RecurPlan::RecurPlan(std::shared_ptr<const Backend> backend, const Choice& choice)
+    : Plan(std::move(backend), choice.selection(), schedule_shape(choice.problem()),
+           Layout(choice.problem()).end),
+      desc_(choice.desc()),
+      problem_(choice.problem()),
+      kernels_(choice.selection().chosen()) {
+  const Device& device = this->backend().device();
+  this->backend().executor().load([&] {
+    kSchedule.load(device);
+    for (const Kernel* kernel : kernels_) code_of(kernel).load(device);
+  });
+}
+
+void RecurPlan::schedule(const attn_batch& batch, void* workspace, uint64_t bytes,
+                         void* stream) const {
+  Buffers buffers(backend().device());
+  ScheduleParams params =
+      schedule_params(buffers, problem_, workspace_at(buffers, workspace, bytes), batch);
+  backend().launch(kSchedule, params, stream);
+}
+
+void RecurPlan::run(const State& state, const State* draft_state, const attn_recur_args& args,
+                    void* stream) const {
+  const Device& device = backend().device();
+  Buffers buffers(device);
+  const Workspace workspace = workspace_at(buffers, args.workspace, args.workspace_bytes);
+  RunParams params = run_params(buffers, problem_, workspace, state, draft_state, args);
+  const auto launches = [&](void* queue) {
+    for (const Kernel* kernel : kernels_) code_of(kernel).launch(device, params, queue);
+  };
+  backend().executor().launch(std::cref(launches), params.status, stream);
+}
+
+Workspace RecurPlan::workspace_at(Buffers& buffers, void* base, uint64_t bytes) const {
+  check_workspace(buffers, base, bytes);
+  const Layout layout(problem_);
+  char* const start = static_cast<char*>(base);
+  return {signature(), static_cast<Header*>(base), reinterpret_cast<Entry*>(start + layout.entries),
+          reinterpret_cast<int32_t*>(start + layout.tickets)};
+}
+
+}  // namespace attn::recur

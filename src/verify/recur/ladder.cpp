@@ -1,0 +1,63 @@
+#include "src/verify/recur/ladder.h"
+
+namespace attn::test {
+
+std::vector<attn_kernel_info> recur_kernels_of(Target& target) {
+  int32_t count = 0;
+  require(attn_recur_kernel_count(&count));
+  std::vector<attn_kernel_info> kernels;
+  for (int32_t i = 0; i < count; ++i) {
+    auto kernel = sized<attn_kernel_info>();
+    require(attn_recur_kernel_explain(target.backend(), nullptr, i, &kernel));
+    if (kernel.verdict != ATTN_VERDICT_REJECTED) kernels.push_back(kernel);
+  }
+  return kernels;
+}
+
+void assign_kernel(const attn_kernel_info& kernel, RecurCase& c) {
+  (kernel.phase == ATTN_PHASE_DECODE ? c.plan.decode_kernel : c.plan.prefill_kernel) = kernel.name;
+}
+
+std::vector<RecurCase> recur_ladder() {
+  std::vector<RecurCase> cases;
+  RecurCase c{.requests = {{1, true}}};
+  const auto add = [&](const char* name) {
+    c.name = name;
+    cases.push_back(c);
+  };
+  c.plan.conv_width = 0;
+  add("first-token");
+  c.requests = {{1}};
+  add("stored-state");
+  c.plan.conv_width = 4;
+  add("convolution");
+  c.requests = {{70, true}};
+  add("prompt");
+  c.requests = {{1}, {0}, {2, true}, {.tokens = 2, .skipped = true}, {67}};
+  c.padding_rows = 3;
+  add("mixed-batch");
+  c.layout = {.paged = true, .channels_first = true, .first_slot = 1};
+  add("paged-state");
+  c.plan.channel_gates = 1;
+  add("channel-gates");
+  c.plan.gate_bound = 5;
+  add("bounded-gates");
+  c.plan.state_dtype = ATTN_DTYPE_BF16;
+  add("bf16-state");
+
+  c.plan.state_dtype = ATTN_DTYPE_F32;
+  c.plan.max_draft_len = 4;
+  c.drafts = Drafts::kInColumns;
+  c.requests = {{.tokens = 4, .accepted = 3}, {5}};
+  add("drafts-in-columns");
+  c.drafts = Drafts::kApart;
+  c.requests[0].parents = {-1, 0, 0, 1};
+  add("draft-tree");
+  c.plan.dtype = c.plan.state_dtype = ATTN_DTYPE_F16;
+  c.plan.dim_k = 72;
+  c.plan.dim_v = 40;
+  add("other-sizes-in-fp16");
+  return cases;
+}
+
+}  // namespace attn::test

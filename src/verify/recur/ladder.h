@@ -1,0 +1,17 @@
+// The kernels of the gated delta rule, and the directed cases that `attn check` gives each.
+#pragma once
+
+#include "src/verify/recur/case.h"
+
+namespace attn::test {
+
+// Those that run on the target.
+std::vector<attn_kernel_info> recur_kernels_of(Target& target);
+
+// The case's plan then points into `kernel`.
+void assign_kernel(const attn_kernel_info& kernel, RecurCase& c);
+
+// Each adds one thing to those before it, so that the first failure points at its cause.
+std::vector<RecurCase> recur_ladder();
+
+}  // namespace attn::test
