@@ -11,10 +11,14 @@ type (
 )
 
 // Element is a type whose slices can be buffers. uint32 is for tree masks, and counts as [I32];
-// uint64 is for status records, and counts as [I64].
+// uint64 is for status records, and counts as [I64]; bool is for [RecurArgs.IsDraft].
 type Element interface {
-	BFloat16 | Float16 | float32 | Float8E4M3 | Float8E4M3FNUZ | int32 | int64 | uint32 | uint64
+	BFloat16 | Float16 | float32 | Float8E4M3 | Float8E4M3FNUZ | int32 | int64 | uint32 | uint64 |
+		bool
 }
+
+// boolType is the type of a buffer of bool, which the library has no name for.
+const boolType DType = -1
 
 // Strides count elements. All 0 means packed; otherwise a stride of 0 broadcasts. Only a cache's K
 // and V have a page stride.
@@ -72,6 +76,8 @@ func dtypeOf[T Element](element T) DType {
 		return E4M3FNUZ
 	case int32, uint32:
 		return I32
+	case bool:
+		return boolType
 	default:
 		return I64
 	}

@@ -76,7 +76,7 @@ func TestEveryConstantHasItsValue(t *testing.T) {
 		{FaultPage, sys.ATTN_FAULT_PAGE}, {FaultSlot, sys.ATTN_FAULT_SLOT},
 		{FaultPosition, sys.ATTN_FAULT_POSITION}, {FaultMask, sys.ATTN_FAULT_MASK},
 		{FaultBlock, sys.ATTN_FAULT_BLOCK}, {FaultPrefix, sys.ATTN_FAULT_PREFIX},
-		{FaultWorkspace, sys.ATTN_FAULT_WORKSPACE},
+		{FaultWorkspace, sys.ATTN_FAULT_WORKSPACE}, {FaultDraft, sys.ATTN_FAULT_DRAFT},
 		{DType(0), sys.ATTN_DTYPE_DEFAULT}, {BF16, sys.ATTN_DTYPE_BF16}, {F16, sys.ATTN_DTYPE_F16},
 		{F32, sys.ATTN_DTYPE_F32}, {E4M3, sys.ATTN_DTYPE_E4M3}, {E4M3FNUZ, sys.ATTN_DTYPE_E4M3FNUZ},
 		{I32, sys.ATTN_DTYPE_I32}, {I64, sys.ATTN_DTYPE_I64},
@@ -139,6 +139,8 @@ func fill(value reflect.Value, next *int) {
 		*field = Device[float32](uintptr(n), *next).WithStrides(Strides{n + 1, n + 2, n + 3})
 	case **Workspace:
 		*field = DeviceWorkspace(uintptr(n), *next)
+	case **State:
+		*field = &State{handle: newHandle(uintptr(n), func(uintptr) int { return sys.ATTN_OK })}
 	case *[]Partial:
 		*field = make([]Partial, 1)
 	case *[3]int:
@@ -210,6 +212,11 @@ func TestEveryArgumentFieldReachesC(t *testing.T) {
 	checkLowering(t, func(a *RunArgs, c *call) sys.Attn_run_args {
 		return a.lower(c, &Plan{}, a.Workspace.memory.device)
 	})
+	checkLowering[StateDesc, sys.Attn_state_desc](t, (*StateDesc).lower)
+	checkLowering[RecurDesc, sys.Attn_recur_desc](t, (*RecurDesc).lower)
+	checkLowering(t, func(a *RecurArgs, c *call) sys.Attn_recur_args {
+		return a.lower(c, F32, a.Workspace.memory.device)
+	})
 }
 
 func TestEveryPlanFieldIsReadBack(t *testing.T) {
@@ -219,5 +226,10 @@ func TestEveryPlanFieldIsReadBack(t *testing.T) {
 	fill(reflect.ValueOf(&desc).Elem(), new(int))
 	if got := readPlanDesc(desc.lower(&c)); got != desc {
 		t.Errorf("got %+v, want %+v", got, desc)
+	}
+	var recur RecurDesc
+	fill(reflect.ValueOf(&recur).Elem(), new(int))
+	if got := readRecurDesc(recur.lower(&c)); got != recur {
+		t.Errorf("got %+v, want %+v", got, recur)
 	}
 }

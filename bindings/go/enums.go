@@ -17,6 +17,9 @@ const (
 )
 
 func (d DType) String() string {
+	if d == boolType {
+		return "bool"
+	}
 	return name(d, "default", "bf16", "f16", "f32", "e4m3", "e4m3fnuz", "i32", "i64")
 }
 
@@ -90,17 +93,18 @@ const (
 	FaultQueryLen                       // A request has more queries than MaxQueryLen.
 	FaultKVLen                          // A KV length is negative, or more than MaxKVLen or its keys.
 	FaultPage                           // A page id is out of range, or a key has no page.
-	FaultSlot                           // A slot is past the end of the cache.
+	FaultSlot                           // A slot is past the end of the cache or the state.
 	FaultPosition                       // A position is outside the rotary table.
 	FaultMask                           // A tree length, tree position or span list is out of range.
 	FaultBlock                          // A block index is below -1.
 	FaultPrefix                         // Prefix groups are out of range or out of order.
 	FaultWorkspace                      // The workspace was last scheduled by another plan, or never.
+	FaultDraft                          // A draft's length, accepted count or parent is out of range.
 )
 
 func (f FaultKind) String() string {
 	return name(f, "none", "offsets", "query_len", "kv_len", "page", "slot", "position", "mask",
-		"block", "prefix", "workspace")
+		"block", "prefix", "workspace", "draft")
 }
 
 func name[T ~int](value T, names ...string) string {

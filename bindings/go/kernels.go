@@ -23,14 +23,21 @@ func (b *Backend) Explain(desc *PlanDesc) ([]KernelInfo, error) {
 	if desc != nil {
 		lowered = desc.lower(&c)
 	}
+	return listKernels(&c, sys.Attn_kernel_count, func(i int, info sys.Attn_kernel_info) int {
+		return sys.Attn_kernel_explain(backend, lowered, i, info)
+	})
+}
+
+func listKernels(c *call, countKernels func(*int32) int,
+	explain func(int, sys.Attn_kernel_info) int) ([]KernelInfo, error) {
 	var count int32
-	if err := c.invoke(func() int { return sys.Attn_kernel_count(&count) }); err != nil {
+	if err := c.invoke(func() int { return countKernels(&count) }); err != nil {
 		return nil, err
 	}
-	info := alloc(&c, sys.NewAttn_kernel_info, sys.DeleteAttn_kernel_info)
+	info := alloc(c, sys.NewAttn_kernel_info, sys.DeleteAttn_kernel_info)
 	kernels := make([]KernelInfo, count)
 	for i := range kernels {
-		err := c.invoke(func() int { return sys.Attn_kernel_explain(backend, lowered, i, info) })
+		err := c.invoke(func() int { return explain(i, info) })
 		if err != nil {
 			return nil, err
 		}

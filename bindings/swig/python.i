@@ -45,6 +45,7 @@
 %enddef
 SIZED(attn_backend_desc)
 SIZED(attn_plan_desc)
+SIZED(attn_recur_desc)
 SIZED(attn_fault)
 
 // Setting a string field copies the string, so the descriptor frees it.
@@ -56,18 +57,22 @@ SIZED(attn_fault)
     delete $self;
   }
 }
-%extend attn_plan_desc {
-  ~attn_plan_desc() {
+%define NAMES_KERNELS(type)
+%extend type {
+  ~type() {
     delete[] $self->decode_kernel;
     delete[] $self->prefill_kernel;
     delete $self;
   }
 }
+%enddef
+NAMES_KERNELS(attn_plan_desc)
+NAMES_KERNELS(attn_recur_desc)
 
 // Whatever holds or takes a pointer is reached through handles.h, which checks it.
-%rename("$ignore", regextarget=1, %$isfunction) "^attn_(backend|cache|plan)_[a-z_]+$";
-%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|capture|merge|kernel_explain)$";
-%rename("$ignore", regextarget=1, %$isclass) "^attn_([a-z]+_args|cache_desc|capture_desc|page_table|batch|partial)$";
+%rename("$ignore", regextarget=1, %$isfunction) "^attn_(backend|cache|state|plan|recur_plan)_[a-z_]+$";
+%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|capture|merge|recur|(recur_)?kernel_explain)$";
+%rename("$ignore", regextarget=1, %$isclass) "^attn_([a-z]+_args|cache_desc|state_desc|capture_desc|page_table|batch|partial)$";
 
 %include "attn.i"
 %include "bindings/python/native/handles.h"

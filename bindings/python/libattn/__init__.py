@@ -13,7 +13,8 @@ from libattn._errors import (
 )
 from libattn._one_shot import attention, merge
 from libattn._plan import Plan, Step
-from libattn._types import PlanDesc
+from libattn._recur import RecurPlan, RecurStep, State
+from libattn._types import PlanDesc, RecurDesc
 
 __all__ = [
     "Backend",
@@ -26,6 +27,10 @@ __all__ = [
     "MetadataError",
     "Plan",
     "PlanDesc",
+    "RecurDesc",
+    "RecurPlan",
+    "RecurStep",
+    "State",
     "Step",
     "UnsupportedError",
     "__version__",

@@ -12,7 +12,16 @@ from libattn import _capi
 from libattn._errors import InvalidArgumentError, UnsupportedError, enum_names
 from libattn._keywords import MergeArgs, takes
 from libattn._tracing import enrol, is_tracing, traced
-from libattn._types import Path, PlanDesc, Tensor, enum_value, filled, plan_desc
+from libattn._types import (
+    Path,
+    PlanDesc,
+    RecurDesc,
+    Tensor,
+    enum_value,
+    filled,
+    plan_desc,
+    recur_desc,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,6 +61,18 @@ class KernelInfo:
     built: bool
     verdict: str  # "chosen", "usable" or "rejected"
     reasons: tuple[str, ...]
+
+
+def _kernel_info(info: Any) -> KernelInfo:
+    return KernelInfo(
+        name=info.name,
+        phase=enum_names("ATTN_PHASE_")[info.phase],
+        device_type=_DEVICE_TYPES[info.device_type],
+        priority=info.priority,
+        built=bool(info.built),
+        verdict=enum_names("ATTN_VERDICT_")[info.verdict],
+        reasons=tuple(filter(None, info.reasons.split("; "))),
+    )
 
 
 class Backend:
@@ -115,20 +136,14 @@ class Backend:
         With no arguments, the verdicts say which kernels run on this device at all.
         """
         struct = plan_desc(desc) if desc else None
-        phases, verdicts = enum_names("ATTN_PHASE_"), enum_names("ATTN_VERDICT_")
-        infos = (self._native.explain(struct, i) for i in range(_capi.attn_kernel_count()))
-        return [
-            KernelInfo(
-                name=info.name,
-                phase=phases[info.phase],
-                device_type=_DEVICE_TYPES[info.device_type],
-                priority=info.priority,
-                built=bool(info.built),
-                verdict=verdicts[info.verdict],
-                reasons=tuple(filter(None, info.reasons.split("; "))),
-            )
-            for info in infos
-        ]
+        count = _capi.attn_kernel_count()
+        return [_kernel_info(self._native.explain(struct, i)) for i in range(count)]
+
+    def explain_recur(self, **desc: Unpack[RecurDesc]) -> list[KernelInfo]:
+        """As `explain`, for a `RecurPlan`."""
+        struct = recur_desc(desc) if desc else None
+        count = _capi.attn_recur_kernel_count()
+        return [_kernel_info(self._native.explain_recur(struct, i)) for i in range(count)]
 
     @takes(MergeArgs)
     def merge(

@@ -100,6 +100,23 @@ class RunArgs(_Call, total=False):
     capture_tensors: bool
 
 
+class RecurBatch(_Call, total=False):
+    workspace: Tensor
+
+
+class RecurArgs(_Call, total=False):
+    a: Tensor
+    b: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    conv_weight: Tensor
+    out: Tensor
+    keep_padding: bool
+    accepted: Tensor
+    parents: Tensor
+    is_draft: Tensor
+
+
 class MergeArgs(TypedDict, total=False):
     lse: Tensor
     sinks: Tensor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from libattn import _capi
 from libattn._backend import Backend
@@ -39,7 +39,7 @@ class Plan:
 
     def describe(self) -> PlanDesc:
         """Returns the plan's keyword arguments with every default resolved, kernels included."""
-        return described(self._native)
+        return cast(PlanDesc, described(self._native, self._native.desc(), PlanDesc))
 
     @takes(Batch)
     def schedule(

@@ -3,7 +3,7 @@
 import numbers
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypedDict, cast
+from typing import Any, TypeAlias, TypedDict
 
 from libattn import _capi
 from libattn._errors import InvalidArgumentError, enum_names
@@ -59,6 +59,32 @@ class PlanDesc(TypedDict, total=False):
     decode_workers: int
     split_keys: int
     v_in_k: bool
+
+
+class RecurDesc(TypedDict, total=False):
+    """The keyword arguments of `RecurPlan`: the fields of attn_recur_desc, with the same defaults.
+
+    The default `scale` is None.
+    """
+
+    v_heads: int
+    k_heads: int
+    dim_k: int
+    dim_v: int
+    dtype: DType
+    state_dtype: DType
+    max_requests: int
+    max_tokens: int
+    max_query_len: int
+    max_draft_len: int
+    conv_width: int
+    channel_gates: bool
+    gate_bound: float
+    scale: float | None
+    norm_eps: float
+    batch_invariant: bool
+    decode_kernel: str | None
+    prefill_kernel: str | None
 
 
 # The names that PyTorch, NumPy and ml_dtypes agree on.
@@ -124,12 +150,12 @@ def filled(struct: Any, fields: Mapping[str, Any]) -> Any:
     return struct
 
 
-def plan_desc(fields: Mapping[str, Any]) -> Any:
-    if unknown := sorted(fields.keys() - PlanDesc.__annotations__.keys()):
-        known = ", ".join(PlanDesc.__annotations__)
+def _descriptor(struct: Any, keywords: type, fields: Mapping[str, Any]) -> Any:
+    if unknown := sorted(fields.keys() - keywords.__annotations__.keys()):
+        known = ", ".join(keywords.__annotations__)
         raise TypeError(f"a plan has no field {unknown[0]!r}. Its fields are {known}")
     dtypes = {key: dtype_code(key, value) for key, value in fields.items() if key.endswith("dtype")}
-    struct = filled(_capi.attn_plan_desc(), {**fields, **dtypes})
+    filled(struct, {**fields, **dtypes})
     if struct.scale == 0 and fields.get("scale") is not None:  # C would take it for the default.
         raise InvalidArgumentError(
             f"scale is {fields['scale']}, but must be positive in fp32, or None for the default"
@@ -137,13 +163,21 @@ def plan_desc(fields: Mapping[str, Any]) -> Any:
     return struct
 
 
-def described(plan: Any) -> PlanDesc:
+def plan_desc(fields: Mapping[str, Any]) -> Any:
+    return _descriptor(_capi.attn_plan_desc(), PlanDesc, fields)
+
+
+def recur_desc(fields: Mapping[str, Any]) -> Any:
+    return _descriptor(_capi.attn_recur_desc(), RecurDesc, fields)
+
+
+def described(plan: Any, struct: Any, keywords: type) -> dict[str, Any]:
     """A native plan's descriptor as keyword arguments."""
-    struct, dtypes = plan.desc(), enum_names("ATTN_DTYPE_")
+    dtypes = enum_names("ATTN_DTYPE_")
     fields = {"decode_kernel": plan.decode_kernel(), "prefill_kernel": plan.prefill_kernel()}
-    for field, kind in PlanDesc.__annotations__.items():
+    for field, kind in keywords.__annotations__.items():
         value = getattr(struct, field)
         if field.endswith("dtype"):
             value = dtypes[value]
         fields.setdefault(field, bool(value) if kind is bool else value)
-    return cast(PlanDesc, fields)
+    return fields

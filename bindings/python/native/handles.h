@@ -16,6 +16,7 @@ class Backend {
 
   attn_device_info info() const;
   attn_kernel_info explain(const attn_plan_desc* desc, int32_t index) const;
+  attn_kernel_info explain_recur(const attn_recur_desc* desc, int32_t index) const;
 
   // Its `outs` and `lses` are tuples of one length.
   void merge(PyObject* keywords) const;
@@ -23,6 +24,8 @@ class Backend {
  private:
   friend class Cache;
   friend class Plan;
+  friend class RecurPlan;
+  friend class State;
 
   std::shared_ptr<attn_backend> handle_;
   DLDevice device_{kDLCPU, 0};
@@ -59,6 +62,28 @@ class Cache {
   Ref written_from_;  // What the last write with a tensor that requires a gradient had tracked.
 };
 
+class State {
+ public:
+  State(const Backend& backend, PyObject* keywords);
+
+ private:
+  friend class Step;
+
+  // The tensors, at the addresses that they had when they were read.
+  struct View {
+    std::shared_ptr<attn_state> handle;
+    std::vector<Source> sources;
+  };
+
+  std::shared_ptr<const View> read_view() const;
+  // Reads the tensors again if one has moved.
+  std::shared_ptr<const View> view(Place place);
+
+  Backend backend_;
+  Ref keywords_;
+  std::shared_ptr<const View> view_;
+};
+
 class Plan {
  public:
   Plan(const Backend& backend, const attn_plan_desc& desc);
@@ -74,11 +99,32 @@ class Plan {
   const char* prefill_kernel() const { return desc_.prefill_kernel; }
 
  private:
+  friend class RecurPlan;
   friend class Step;
+
+  explicit Plan(DLDevice device) : device_(device) {}
 
   std::shared_ptr<attn_plan> handle_;
   DLDevice device_;
   attn_plan_desc desc_ = sized<attn_plan_desc>();  // With every default resolved.
+};
+
+// To a Step it is a Plan with no options of attention.
+class RecurPlan : public Plan {
+ public:
+  RecurPlan(const Backend& backend, const attn_recur_desc& desc);
+
+  // Without the names, as Plan::desc.
+  attn_recur_desc recur_desc() const {
+    attn_recur_desc nameless = recur_desc_;
+    nameless.decode_kernel = nameless.prefill_kernel = nullptr;
+    return nameless;
+  }
+
+ private:
+  friend class Step;
+
+  attn_recur_desc recur_desc_ = sized<attn_recur_desc>();  // With every default resolved.
 };
 
 // A scheduled batch. It keeps its plan, its workspace and the batch's arrays alive.
@@ -87,6 +133,8 @@ class Step {
   Step(const Plan& plan, PyObject* keywords);
 
   void run(Cache* cache, PyObject* keywords);
+  // `plan` is the step's own, and `draft_state` is optional.
+  void recur(const RecurPlan& plan, State& state, State* draft_state, PyObject* keywords);
 
   // Keeps only the addresses of the workspace and the arrays, for memory that a compiler manages.
   void release_tensors();
@@ -97,6 +145,8 @@ class Step {
   // Reads the batch again if one of its tensors has moved.
   std::shared_ptr<Batch> batch(Place place);
   void require_ordered(void* stream);
+  // Readies the batch for a run on the call's stream.
+  void enter_stream(Batch& scheduled, Arguments& in);
 
   Plan plan_;
   Ref keywords_;

@@ -1,4 +1,5 @@
 #include "bindings/python/native/handles.h"
+#include "bindings/python/native/recur.h"
 #include "bindings/python/native/workspace.h"
 
 namespace attn::python {
@@ -202,6 +203,12 @@ void Step::require_ordered(void* stream) {
   last_stream_ = stream;
 }
 
+void Step::enter_stream(Batch& scheduled, Arguments& in) {
+  if (plan_.device_.device_type == kDLCPU) return;
+  require_ordered(in.stream());
+  if (std::ranges::count(scheduled.streams, in.stream()) == 0) scheduled.lend_to(in);
+}
+
 void Step::run(Cache* cache, PyObject* keywords) {
   Arguments in(plan_.device_, keywords, "q");
   const auto scheduled = batch(in.place());
@@ -213,13 +220,25 @@ void Step::run(Cache* cache, PyObject* keywords) {
   const attn_capture_desc file = read_capture(in, path);
   in.require_all_taken();
 
-  if (plan_.device_.device_type != kDLCPU) {
-    require_ordered(in.stream());
-    if (std::ranges::count(scheduled->streams, in.stream()) == 0) scheduled->lend_to(in);
-  }
+  enter_stream(*scheduled, in);
   const Workspace::Turn turn = scheduled->occupy(plan_, in.stream());
   in.call(run_and_capture, plan_.handle_.get(), pages ? pages->handle.get() : nullptr,
           &scheduled->fields, &args, &file);
+}
+
+void Step::recur(const RecurPlan& plan, State& state, State* draft_state, PyObject* keywords) {
+  Arguments in(plan_.device_, keywords, "q");
+  const auto scheduled = batch(in.place());
+  const auto slots = state.view(in.place());
+  const auto drafts = draft_state != nullptr ? draft_state->view(in.place()) : nullptr;
+  const attn_recur_args args =
+      read_recur(in, plan.recur_desc_, scheduled->fields.num_requests, scheduled->workspace,
+                 drafts ? drafts->handle.get() : nullptr);
+  in.require_all_taken();
+
+  enter_stream(*scheduled, in);
+  const Workspace::Turn turn = scheduled->occupy(plan_, in.stream());
+  in.call(attn_recur, plan_.handle_.get(), slots->handle.get(), &args);
 }
 
 }  // namespace attn::python

@@ -151,6 +151,13 @@ Tensor& Tensor::words(int bits) {
   return *this;
 }
 
+Tensor& Tensor::switches() {
+  if (*this && !((is_integer() || source_dtype_.code == kDLBool) && source_dtype_.bits == 8)) {
+    refuse_dtype("bool, int8 or uint8");
+  }
+  return *this;
+}
+
 Tensor& Tensor::scales(int64_t heads) {
   if (*this && elements_ != 1 && elements_ != heads) {
     refuse(name_ + (" has " + std::to_string(elements_)) + " values, but must have 1 or " +
@@ -164,8 +171,9 @@ void Tensor::check_strides(int leading) const {
   int64_t packed = 1;
   for (int dim = ndim_ - 1; dim >= leading; dim--) {
     if (shape_[dim] > 1 && strides_[dim] != packed) {
-      refuse_strides(leading == 0 ? "it must be contiguous"
-                                  : "its last dimension must be contiguous");
+      refuse_strides(leading == 0          ? "it must be contiguous"
+                     : leading + 1 < ndim_ ? "its last two dimensions must be contiguous"
+                                           : "its last dimension must be contiguous");
     }
     packed *= shape_[dim];
   }

@@ -48,6 +48,7 @@ class Tensor {
   Tensor& floats();
   Tensor& indices() { return typed({ATTN_DTYPE_I32, ATTN_DTYPE_I64}); }
   Tensor& words(int bits);        // Integers of either sign.
+  Tensor& switches();             // Booleans, or integers of one byte.
   Tensor& scales(int64_t heads);  // fp32: one value, or one for each head.
 
   // Fills a pointer, its extent, and the strides of the leading dimensions. The dimensions that

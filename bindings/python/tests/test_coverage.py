@@ -22,8 +22,8 @@ STRUCTS = {
 
 
 def fields_that_native_code_sets(struct):
-    if struct == "attn_write_args":
-        return set(re.findall(r"\bargs\.(\w+)", (BINDING / "native/write.cpp").read_text()))
+    if source := {"attn_write_args": "write.cpp", "attn_recur_args": "recur.cpp"}.get(struct):
+        return set(re.findall(r"\bargs\.(\w+)", (BINDING / "native" / source).read_text()))
     variable, rest = re.search(
         rf"auto (\w+) = sized<{struct}>\(\);(.*?)\n}}", NATIVE, re.S
     ).groups()
@@ -33,6 +33,8 @@ def fields_that_native_code_sets(struct):
 def fields_in_binding(struct):
     if struct == "attn_plan_desc":
         return set(libattn.PlanDesc.__annotations__)
+    if struct == "attn_recur_desc":
+        return set(libattn.RecurDesc.__annotations__)
     if struct == "attn_backend_desc":
         return {"device_type", "device_index", *inspect.signature(libattn.Backend).parameters}
     if struct == "attn_device_info":
@@ -70,6 +72,11 @@ def test_every_field_is_bound(struct):
         (libattn.Plan.schedule, _keywords.Batch, "read_batch"),
         (libattn.Step.run, _keywords.RunArgs, "read_run|read_capture|Step::run"),
         (libattn.Backend.merge, _keywords.MergeArgs, "Backend::merge"),
+        (
+            libattn.RecurStep.run,
+            _keywords.RecurArgs,
+            "read_recur_tokens|read_recur_weights|read_recur_slots",
+        ),
     ],
 )
 def test_every_argument_that_native_code_reads_is_declared(method, keywords, readers):

@@ -20,10 +20,12 @@ AS_ADDRESS(const float*)
 AS_ADDRESS(float*)
 AS_ADDRESS(const int32_t*)
 AS_ADDRESS(const uint32_t*)
+AS_ADDRESS(const uint8_t*)
 AS_ADDRESS(int32_t mrope_sections[3])
 AS_ADDRESS(uint64_t* status)
 AS_ADDRESS(attn_backend*)
 AS_ADDRESS(attn_cache*)
+AS_ADDRESS(attn_state*)
 AS_ADDRESS(attn_plan*)
 
 // SWIG's own way to return a string makes two copies, and fails go vet.
@@ -51,6 +53,7 @@ AS_BORROWED_STRING(prefill_kernel)
 
 AS_RESULT(attn_backend**, "*uintptr")
 AS_RESULT(attn_cache**, "*uintptr")
+AS_RESULT(attn_state**, "*uintptr")
 AS_RESULT(attn_plan**, "*uintptr")
 AS_RESULT(int32_t* count, "*int32")
 AS_RESULT(uint64_t* bytes, "*uint64")
@@ -83,6 +86,9 @@ SIZED(attn_run_args)
 SIZED(attn_capture_desc)
 SIZED(attn_partial)
 SIZED(attn_merge_args)
+SIZED(attn_state_desc)
+SIZED(attn_recur_desc)
+SIZED(attn_recur_args)
 
 // Reads a string whose address a struct holds.
 %inline %{

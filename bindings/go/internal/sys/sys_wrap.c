@@ -13,9 +13,9 @@ extern
 #ifdef __cplusplus
   "C"
 #endif
-  void cgo_panic__sys_5767167b3d7d8a4d(const char*);
+  void cgo_panic__sys_15a912cd19c44fe7(const char*);
 static void _swig_gopanic(const char *p) {
-  cgo_panic__sys_5767167b3d7d8a4d(p);
+  cgo_panic__sys_15a912cd19c44fe7(p);
 }
 
 
@@ -316,6 +316,21 @@ SWIGINTERN struct attn_merge_args *new_attn_merge_args(void){
     if (self != NULL) self->struct_size = sizeof(attn_merge_args);
     return self;
   }
+SWIGINTERN struct attn_state_desc *new_attn_state_desc(void){
+    attn_state_desc* self = calloc(1, sizeof(attn_state_desc));
+    if (self != NULL) self->struct_size = sizeof(attn_state_desc);
+    return self;
+  }
+SWIGINTERN struct attn_recur_desc *new_attn_recur_desc(void){
+    attn_recur_desc* self = calloc(1, sizeof(attn_recur_desc));
+    if (self != NULL) self->struct_size = sizeof(attn_recur_desc);
+    return self;
+  }
+SWIGINTERN struct attn_recur_args *new_attn_recur_args(void){
+    attn_recur_args* self = calloc(1, sizeof(attn_recur_args));
+    if (self != NULL) self->struct_size = sizeof(attn_recur_args);
+    return self;
+  }
 
 static const char* string_at(void* address) { return address != NULL ? address : ""; }
 
@@ -350,7 +365,7 @@ static void partials_setitem(attn_partial *ary, size_t index, attn_partial value
 extern "C" {
 #endif
 
-void _wrap_Swig_free_sys_5767167b3d7d8a4d(void *_swig_go_0) {
+void _wrap_Swig_free_sys_15a912cd19c44fe7(void *_swig_go_0) {
   void *arg1 = 0 ;
   
   arg1 = *(void **)&_swig_go_0; 
@@ -360,7 +375,7 @@ void _wrap_Swig_free_sys_5767167b3d7d8a4d(void *_swig_go_0) {
 }
 
 
-void *_wrap_Swig_malloc_sys_5767167b3d7d8a4d(intgo _swig_go_0) {
+void *_wrap_Swig_malloc_sys_15a912cd19c44fe7(intgo _swig_go_0) {
   int arg1 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -373,7 +388,7 @@ void *_wrap_Swig_malloc_sys_5767167b3d7d8a4d(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_VERSION_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_VERSION_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -384,7 +399,7 @@ intgo _wrap_ATTN_VERSION_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_OK_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_OK_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -396,7 +411,7 @@ intgo _wrap_ATTN_OK_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INVALID_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ERROR_INVALID_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -408,7 +423,7 @@ intgo _wrap_ATTN_ERROR_INVALID_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -420,7 +435,7 @@ intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ERROR_DEVICE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ERROR_DEVICE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -432,7 +447,7 @@ intgo _wrap_ATTN_ERROR_DEVICE_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ERROR_METADATA_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ERROR_METADATA_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -444,7 +459,7 @@ intgo _wrap_ATTN_ERROR_METADATA_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -456,7 +471,7 @@ intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INTERNAL_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ERROR_INTERNAL_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -468,7 +483,7 @@ intgo _wrap_ATTN_ERROR_INTERNAL_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ERROR_FILE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ERROR_FILE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -480,7 +495,7 @@ intgo _wrap_ATTN_ERROR_FILE_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_attn_version_sys_5767167b3d7d8a4d() {
+intgo _wrap_attn_version_sys_15a912cd19c44fe7() {
   int32_t result;
   intgo _swig_go_result;
   
@@ -491,7 +506,7 @@ intgo _wrap_attn_version_sys_5767167b3d7d8a4d() {
 }
 
 
-_gostring_ _wrap_attn_last_error_sys_5767167b3d7d8a4d() {
+_gostring_ _wrap_attn_last_error_sys_15a912cd19c44fe7() {
   char *result = 0 ;
   _gostring_ _swig_go_result;
   
@@ -502,7 +517,7 @@ _gostring_ _wrap_attn_last_error_sys_5767167b3d7d8a4d() {
 }
 
 
-_gostring_ _wrap_attn_status_name_sys_5767167b3d7d8a4d(intgo _swig_go_0) {
+_gostring_ _wrap_attn_status_name_sys_15a912cd19c44fe7(intgo _swig_go_0) {
   attn_status arg1 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -515,7 +530,7 @@ _gostring_ _wrap_attn_status_name_sys_5767167b3d7d8a4d(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_FAULT_NONE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_NONE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -527,7 +542,7 @@ intgo _wrap_ATTN_FAULT_NONE_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_OFFSETS_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_OFFSETS_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -539,7 +554,7 @@ intgo _wrap_ATTN_FAULT_OFFSETS_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -551,7 +566,7 @@ intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_KV_LEN_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_KV_LEN_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -563,7 +578,7 @@ intgo _wrap_ATTN_FAULT_KV_LEN_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PAGE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_PAGE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -575,7 +590,7 @@ intgo _wrap_ATTN_FAULT_PAGE_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_SLOT_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_SLOT_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -587,7 +602,7 @@ intgo _wrap_ATTN_FAULT_SLOT_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_POSITION_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_POSITION_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -599,7 +614,7 @@ intgo _wrap_ATTN_FAULT_POSITION_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_MASK_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_MASK_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -611,7 +626,7 @@ intgo _wrap_ATTN_FAULT_MASK_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_BLOCK_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_BLOCK_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -623,7 +638,7 @@ intgo _wrap_ATTN_FAULT_BLOCK_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PREFIX_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_PREFIX_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -635,7 +650,7 @@ intgo _wrap_ATTN_FAULT_PREFIX_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_FAULT_WORKSPACE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_FAULT_WORKSPACE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -647,7 +662,19 @@ intgo _wrap_ATTN_FAULT_WORKSPACE_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_attn_fault_struct_size_set_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+intgo _wrap_ATTN_FAULT_DRAFT_sys_15a912cd19c44fe7() {
+  int result;
+  intgo _swig_go_result;
+  
+  
+  result = ATTN_FAULT_DRAFT;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_fault_struct_size_set_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -659,7 +686,7 @@ void _wrap_attn_fault_struct_size_set_sys_5767167b3d7d8a4d(struct attn_fault *_s
 }
 
 
-intgo _wrap_attn_fault_struct_size_get_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_struct_size_get_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -672,7 +699,7 @@ intgo _wrap_attn_fault_struct_size_get_sys_5767167b3d7d8a4d(struct attn_fault *_
 }
 
 
-void _wrap_attn_fault_kind_set_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_kind_set_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind arg2 ;
   
@@ -684,7 +711,7 @@ void _wrap_attn_fault_kind_set_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_
 }
 
 
-intgo _wrap_attn_fault_kind_get_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_kind_get_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind result;
   intgo _swig_go_result;
@@ -697,7 +724,7 @@ intgo _wrap_attn_fault_kind_get_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go
 }
 
 
-void _wrap_attn_fault_index_set_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_fault_index_set_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0, long long _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -709,7 +736,7 @@ void _wrap_attn_fault_index_set_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go
 }
 
 
-long long _wrap_attn_fault_index_get_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0) {
+long long _wrap_attn_fault_index_get_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -722,7 +749,7 @@ long long _wrap_attn_fault_index_get_sys_5767167b3d7d8a4d(struct attn_fault *_sw
 }
 
 
-struct attn_fault *_wrap_new_attn_fault_sys_5767167b3d7d8a4d() {
+struct attn_fault *_wrap_new_attn_fault_sys_15a912cd19c44fe7() {
   struct attn_fault *result = 0 ;
   struct attn_fault *_swig_go_result;
   
@@ -733,7 +760,7 @@ struct attn_fault *_wrap_new_attn_fault_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_fault_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0) {
+void _wrap_delete_attn_fault_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   
   arg1 = *(struct attn_fault **)&_swig_go_0; 
@@ -743,7 +770,7 @@ void _wrap_delete_attn_fault_sys_5767167b3d7d8a4d(struct attn_fault *_swig_go_0)
 }
 
 
-intgo _wrap_attn_fault_decode_sys_5767167b3d7d8a4d(long long _swig_go_0, struct attn_fault *_swig_go_1) {
+intgo _wrap_attn_fault_decode_sys_15a912cd19c44fe7(long long _swig_go_0, struct attn_fault *_swig_go_1) {
   uint64_t arg1 ;
   attn_fault *arg2 = 0 ;
   attn_status result;
@@ -758,7 +785,7 @@ intgo _wrap_attn_fault_decode_sys_5767167b3d7d8a4d(long long _swig_go_0, struct 
 }
 
 
-intgo _wrap_ATTN_DTYPE_DEFAULT_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DTYPE_DEFAULT_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -770,7 +797,7 @@ intgo _wrap_ATTN_DTYPE_DEFAULT_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_BF16_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DTYPE_BF16_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -782,7 +809,7 @@ intgo _wrap_ATTN_DTYPE_BF16_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F16_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DTYPE_F16_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -794,7 +821,7 @@ intgo _wrap_ATTN_DTYPE_F16_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F32_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DTYPE_F32_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -806,7 +833,7 @@ intgo _wrap_ATTN_DTYPE_F32_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DTYPE_E4M3_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -818,7 +845,7 @@ intgo _wrap_ATTN_DTYPE_E4M3_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -830,7 +857,7 @@ intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I32_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DTYPE_I32_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -842,7 +869,7 @@ intgo _wrap_ATTN_DTYPE_I32_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I64_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DTYPE_I64_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -854,7 +881,7 @@ intgo _wrap_ATTN_DTYPE_I64_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_AUTO_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DEVICE_AUTO_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -866,7 +893,7 @@ intgo _wrap_ATTN_DEVICE_AUTO_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CPU_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DEVICE_CPU_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -878,7 +905,7 @@ intgo _wrap_ATTN_DEVICE_CPU_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CUDA_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DEVICE_CUDA_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -890,7 +917,7 @@ intgo _wrap_ATTN_DEVICE_CUDA_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_HIP_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_DEVICE_HIP_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -902,7 +929,7 @@ intgo _wrap_ATTN_DEVICE_HIP_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_attn_backend_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -914,7 +941,7 @@ void _wrap_attn_backend_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -927,7 +954,7 @@ intgo _wrap_attn_backend_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_type_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_type_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -939,7 +966,7 @@ void _wrap_attn_backend_desc_device_type_set_sys_5767167b3d7d8a4d(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_device_type_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_type_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -952,7 +979,7 @@ intgo _wrap_attn_backend_desc_device_type_get_sys_5767167b3d7d8a4d(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_index_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_index_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -964,7 +991,7 @@ void _wrap_attn_backend_desc_device_index_set_sys_5767167b3d7d8a4d(struct attn_b
 }
 
 
-intgo _wrap_attn_backend_desc_device_index_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_index_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -977,7 +1004,7 @@ intgo _wrap_attn_backend_desc_device_index_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_threads_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_threads_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -989,7 +1016,7 @@ void _wrap_attn_backend_desc_threads_set_sys_5767167b3d7d8a4d(struct attn_backen
 }
 
 
-intgo _wrap_attn_backend_desc_threads_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_threads_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1002,7 +1029,7 @@ intgo _wrap_attn_backend_desc_threads_get_sys_5767167b3d7d8a4d(struct attn_backe
 }
 
 
-void _wrap_attn_backend_desc_multiprocessors_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_multiprocessors_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1014,7 +1041,7 @@ void _wrap_attn_backend_desc_multiprocessors_set_sys_5767167b3d7d8a4d(struct att
 }
 
 
-intgo _wrap_attn_backend_desc_multiprocessors_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_multiprocessors_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1027,7 +1054,7 @@ intgo _wrap_attn_backend_desc_multiprocessors_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1039,7 +1066,7 @@ void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_5767167b3d7d8a4d(struct
 }
 
 
-intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1052,7 +1079,7 @@ intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_5767167b3d7d8a4d(struc
 }
 
 
-void _wrap_attn_backend_desc_architecture_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_architecture_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1065,7 +1092,7 @@ void _wrap_attn_backend_desc_architecture_set_sys_5767167b3d7d8a4d(struct attn_b
 }
 
 
-char *_wrap_attn_backend_desc_architecture_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_architecture_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1078,7 +1105,7 @@ char *_wrap_attn_backend_desc_architecture_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_profile_set_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_profile_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1091,7 +1118,7 @@ void _wrap_attn_backend_desc_profile_set_sys_5767167b3d7d8a4d(struct attn_backen
 }
 
 
-char *_wrap_attn_backend_desc_profile_get_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_profile_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1104,7 +1131,7 @@ char *_wrap_attn_backend_desc_profile_get_sys_5767167b3d7d8a4d(struct attn_backe
 }
 
 
-struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_5767167b3d7d8a4d() {
+struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_15a912cd19c44fe7() {
   struct attn_backend_desc *result = 0 ;
   struct attn_backend_desc *_swig_go_result;
   
@@ -1115,7 +1142,7 @@ struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_backend_desc_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0) {
+void _wrap_delete_attn_backend_desc_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_backend_desc **)&_swig_go_0; 
@@ -1125,7 +1152,7 @@ void _wrap_delete_attn_backend_desc_sys_5767167b3d7d8a4d(struct attn_backend_des
 }
 
 
-void _wrap_attn_device_info_struct_size_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_struct_size_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1137,7 +1164,7 @@ void _wrap_attn_device_info_struct_size_set_sys_5767167b3d7d8a4d(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_struct_size_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_struct_size_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1150,7 +1177,7 @@ intgo _wrap_attn_device_info_struct_size_get_sys_5767167b3d7d8a4d(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_type_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_type_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -1162,7 +1189,7 @@ void _wrap_attn_device_info_device_type_set_sys_5767167b3d7d8a4d(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_device_type_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_type_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -1175,7 +1202,7 @@ intgo _wrap_attn_device_info_device_type_get_sys_5767167b3d7d8a4d(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_index_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_index_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1187,7 +1214,7 @@ void _wrap_attn_device_info_device_index_set_sys_5767167b3d7d8a4d(struct attn_de
 }
 
 
-intgo _wrap_attn_device_info_device_index_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_index_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1200,7 +1227,7 @@ intgo _wrap_attn_device_info_device_index_get_sys_5767167b3d7d8a4d(struct attn_d
 }
 
 
-void _wrap_attn_device_info_multiprocessors_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_multiprocessors_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1212,7 +1239,7 @@ void _wrap_attn_device_info_multiprocessors_set_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-intgo _wrap_attn_device_info_multiprocessors_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_multiprocessors_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1225,7 +1252,7 @@ intgo _wrap_attn_device_info_multiprocessors_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-void _wrap_attn_device_info_shared_memory_bytes_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_shared_memory_bytes_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1237,7 +1264,7 @@ void _wrap_attn_device_info_shared_memory_bytes_set_sys_5767167b3d7d8a4d(struct 
 }
 
 
-intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1250,7 +1277,7 @@ intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_5767167b3d7d8a4d(struct
 }
 
 
-void _wrap_attn_device_info_threads_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_threads_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1262,7 +1289,7 @@ void _wrap_attn_device_info_threads_set_sys_5767167b3d7d8a4d(struct attn_device_
 }
 
 
-intgo _wrap_attn_device_info_threads_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_threads_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1275,7 +1302,7 @@ intgo _wrap_attn_device_info_threads_get_sys_5767167b3d7d8a4d(struct attn_device
 }
 
 
-_gostring_ _wrap_attn_device_info_name_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_name_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1288,7 +1315,7 @@ _gostring_ _wrap_attn_device_info_name_get_sys_5767167b3d7d8a4d(struct attn_devi
 }
 
 
-_gostring_ _wrap_attn_device_info_architecture_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_architecture_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1301,7 +1328,7 @@ _gostring_ _wrap_attn_device_info_architecture_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_device_info_profile_entries_set_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_profile_entries_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1313,7 +1340,7 @@ void _wrap_attn_device_info_profile_entries_set_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-intgo _wrap_attn_device_info_profile_entries_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_profile_entries_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1326,7 +1353,7 @@ intgo _wrap_attn_device_info_profile_entries_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-_gostring_ _wrap_attn_device_info_profile_note_get_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_profile_note_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1339,7 +1366,7 @@ _gostring_ _wrap_attn_device_info_profile_note_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-struct attn_device_info *_wrap_new_attn_device_info_sys_5767167b3d7d8a4d() {
+struct attn_device_info *_wrap_new_attn_device_info_sys_15a912cd19c44fe7() {
   struct attn_device_info *result = 0 ;
   struct attn_device_info *_swig_go_result;
   
@@ -1350,7 +1377,7 @@ struct attn_device_info *_wrap_new_attn_device_info_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_device_info_sys_5767167b3d7d8a4d(struct attn_device_info *_swig_go_0) {
+void _wrap_delete_attn_device_info_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   
   arg1 = *(struct attn_device_info **)&_swig_go_0; 
@@ -1360,7 +1387,7 @@ void _wrap_delete_attn_device_info_sys_5767167b3d7d8a4d(struct attn_device_info 
 }
 
 
-intgo _wrap_attn_device_count_sys_5767167b3d7d8a4d(intgo _swig_go_0, int *_swig_go_1) {
+intgo _wrap_attn_device_count_sys_15a912cd19c44fe7(intgo _swig_go_0, int *_swig_go_1) {
   attn_device_type arg1 ;
   int32_t *arg2 = 0 ;
   attn_status result;
@@ -1375,7 +1402,7 @@ intgo _wrap_attn_device_count_sys_5767167b3d7d8a4d(intgo _swig_go_0, int *_swig_
 }
 
 
-intgo _wrap_attn_backend_create_sys_5767167b3d7d8a4d(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
+intgo _wrap_attn_backend_create_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
   attn_backend_desc *arg1 = 0 ;
   attn_backend **arg2 = 0 ;
   attn_status result;
@@ -1390,7 +1417,7 @@ intgo _wrap_attn_backend_create_sys_5767167b3d7d8a4d(struct attn_backend_desc *_
 }
 
 
-intgo _wrap_attn_backend_destroy_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0) {
+intgo _wrap_attn_backend_destroy_sys_15a912cd19c44fe7(attn_backend *_swig_go_0) {
   attn_backend *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -1403,7 +1430,7 @@ intgo _wrap_attn_backend_destroy_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0) 
 }
 
 
-intgo _wrap_attn_backend_info_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
+intgo _wrap_attn_backend_info_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
   attn_backend *arg1 = 0 ;
   attn_device_info *arg2 = 0 ;
   attn_status result;
@@ -1418,7 +1445,7 @@ intgo _wrap_attn_backend_info_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, str
 }
 
 
-void _wrap_attn_cache_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1430,7 +1457,7 @@ void _wrap_attn_cache_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_cach
 }
 
 
-intgo _wrap_attn_cache_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1443,7 +1470,7 @@ intgo _wrap_attn_cache_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_dtype_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -1455,7 +1482,7 @@ void _wrap_attn_cache_desc_dtype_set_sys_5767167b3d7d8a4d(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dtype_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -1468,7 +1495,7 @@ intgo _wrap_attn_cache_desc_dtype_get_sys_5767167b3d7d8a4d(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_num_pages_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_num_pages_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1480,7 +1507,7 @@ void _wrap_attn_cache_desc_num_pages_set_sys_5767167b3d7d8a4d(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_num_pages_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_num_pages_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1493,7 +1520,7 @@ intgo _wrap_attn_cache_desc_num_pages_get_sys_5767167b3d7d8a4d(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_page_size_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_page_size_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1505,7 +1532,7 @@ void _wrap_attn_cache_desc_page_size_set_sys_5767167b3d7d8a4d(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_page_size_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_page_size_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1518,7 +1545,7 @@ intgo _wrap_attn_cache_desc_page_size_get_sys_5767167b3d7d8a4d(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_kv_heads_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_kv_heads_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1530,7 +1557,7 @@ void _wrap_attn_cache_desc_kv_heads_set_sys_5767167b3d7d8a4d(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_kv_heads_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_kv_heads_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1543,7 +1570,7 @@ intgo _wrap_attn_cache_desc_kv_heads_get_sys_5767167b3d7d8a4d(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_dim_qk_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_qk_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1555,7 +1582,7 @@ void _wrap_attn_cache_desc_dim_qk_set_sys_5767167b3d7d8a4d(struct attn_cache_des
 }
 
 
-intgo _wrap_attn_cache_desc_dim_qk_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_qk_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1568,7 +1595,7 @@ intgo _wrap_attn_cache_desc_dim_qk_get_sys_5767167b3d7d8a4d(struct attn_cache_de
 }
 
 
-void _wrap_attn_cache_desc_dim_v_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1580,7 +1607,7 @@ void _wrap_attn_cache_desc_dim_v_set_sys_5767167b3d7d8a4d(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dim_v_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1593,7 +1620,7 @@ intgo _wrap_attn_cache_desc_dim_v_get_sys_5767167b3d7d8a4d(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_reserved_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_reserved_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1605,7 +1632,7 @@ void _wrap_attn_cache_desc_reserved_set_sys_5767167b3d7d8a4d(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_reserved_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_reserved_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1618,7 +1645,7 @@ intgo _wrap_attn_cache_desc_reserved_get_sys_5767167b3d7d8a4d(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_k_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1630,7 +1657,7 @@ void _wrap_attn_cache_desc_k_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_k_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_k_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1643,7 +1670,7 @@ void *_wrap_attn_cache_desc_k_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1655,7 +1682,7 @@ void _wrap_attn_cache_desc_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_bytes_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1668,7 +1695,7 @@ long long _wrap_attn_cache_desc_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_k_page_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_page_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1680,7 +1707,7 @@ void _wrap_attn_cache_desc_k_page_stride_set_sys_5767167b3d7d8a4d(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_page_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_page_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1693,7 +1720,7 @@ long long _wrap_attn_cache_desc_k_page_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1705,7 +1732,7 @@ void _wrap_attn_cache_desc_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_k_token_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1718,7 +1745,7 @@ long long _wrap_attn_cache_desc_k_token_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_cache_desc_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1730,7 +1757,7 @@ void _wrap_attn_cache_desc_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1743,7 +1770,7 @@ long long _wrap_attn_cache_desc_k_head_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_v_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1755,7 +1782,7 @@ void _wrap_attn_cache_desc_v_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_v_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_v_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1768,7 +1795,7 @@ void *_wrap_attn_cache_desc_v_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1780,7 +1807,7 @@ void _wrap_attn_cache_desc_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_bytes_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1793,7 +1820,7 @@ long long _wrap_attn_cache_desc_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_v_page_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_page_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1805,7 +1832,7 @@ void _wrap_attn_cache_desc_v_page_stride_set_sys_5767167b3d7d8a4d(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_page_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_page_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1818,7 +1845,7 @@ long long _wrap_attn_cache_desc_v_page_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1830,7 +1857,7 @@ void _wrap_attn_cache_desc_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_v_token_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1843,7 +1870,7 @@ long long _wrap_attn_cache_desc_v_token_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_cache_desc_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1855,7 +1882,7 @@ void _wrap_attn_cache_desc_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1868,7 +1895,7 @@ long long _wrap_attn_cache_desc_v_head_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_scale_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1880,7 +1907,7 @@ void _wrap_attn_cache_desc_k_scale_set_sys_5767167b3d7d8a4d(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_k_scale_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_k_scale_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1893,7 +1920,7 @@ float *_wrap_attn_cache_desc_k_scale_get_sys_5767167b3d7d8a4d(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1905,7 +1932,7 @@ void _wrap_attn_cache_desc_k_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1918,7 +1945,7 @@ long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_scale_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1930,7 +1957,7 @@ void _wrap_attn_cache_desc_v_scale_set_sys_5767167b3d7d8a4d(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_v_scale_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_v_scale_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1943,7 +1970,7 @@ float *_wrap_attn_cache_desc_v_scale_get_sys_5767167b3d7d8a4d(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_v_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1955,7 +1982,7 @@ void _wrap_attn_cache_desc_v_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1968,7 +1995,7 @@ long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_5767167b3d7d8a4d() {
+struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_15a912cd19c44fe7() {
   struct attn_cache_desc *result = 0 ;
   struct attn_cache_desc *_swig_go_result;
   
@@ -1979,7 +2006,7 @@ struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_cache_desc_sys_5767167b3d7d8a4d(struct attn_cache_desc *_swig_go_0) {
+void _wrap_delete_attn_cache_desc_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
@@ -1989,7 +2016,7 @@ void _wrap_delete_attn_cache_desc_sys_5767167b3d7d8a4d(struct attn_cache_desc *_
 }
 
 
-intgo _wrap_attn_cache_create_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
+intgo _wrap_attn_cache_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_cache_desc *arg2 = 0 ;
   attn_cache **arg3 = 0 ;
@@ -2006,7 +2033,7 @@ intgo _wrap_attn_cache_create_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, str
 }
 
 
-intgo _wrap_attn_cache_destroy_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0) {
+intgo _wrap_attn_cache_destroy_sys_15a912cd19c44fe7(attn_cache *_swig_go_0) {
   attn_cache *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -2019,7 +2046,7 @@ intgo _wrap_attn_cache_destroy_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0) {
 }
 
 
-void _wrap_attn_page_table_struct_size_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_struct_size_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2031,7 +2058,7 @@ void _wrap_attn_page_table_struct_size_set_sys_5767167b3d7d8a4d(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_struct_size_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_struct_size_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2044,7 +2071,7 @@ intgo _wrap_attn_page_table_struct_size_get_sys_5767167b3d7d8a4d(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_dtype_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_pages_dtype_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2056,7 +2083,7 @@ void _wrap_attn_page_table_pages_dtype_set_sys_5767167b3d7d8a4d(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_pages_dtype_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_pages_dtype_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2069,7 +2096,7 @@ intgo _wrap_attn_page_table_pages_dtype_get_sys_5767167b3d7d8a4d(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_pages_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2081,7 +2108,7 @@ void _wrap_attn_page_table_pages_set_sys_5767167b3d7d8a4d(struct attn_page_table
 }
 
 
-void *_wrap_attn_page_table_pages_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_pages_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2094,7 +2121,7 @@ void *_wrap_attn_page_table_pages_get_sys_5767167b3d7d8a4d(struct attn_page_tabl
 }
 
 
-void _wrap_attn_page_table_pages_bytes_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_pages_bytes_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2106,7 +2133,7 @@ void _wrap_attn_page_table_pages_bytes_set_sys_5767167b3d7d8a4d(struct attn_page
 }
 
 
-long long _wrap_attn_page_table_pages_bytes_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_pages_bytes_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2119,7 +2146,7 @@ long long _wrap_attn_page_table_pages_bytes_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_page_table_columns_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_columns_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2131,7 +2158,7 @@ void _wrap_attn_page_table_columns_set_sys_5767167b3d7d8a4d(struct attn_page_tab
 }
 
 
-long long _wrap_attn_page_table_columns_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_columns_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2144,7 +2171,7 @@ long long _wrap_attn_page_table_columns_get_sys_5767167b3d7d8a4d(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_row_stride_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_row_stride_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2156,7 +2183,7 @@ void _wrap_attn_page_table_row_stride_set_sys_5767167b3d7d8a4d(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_row_stride_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_row_stride_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2169,7 +2196,7 @@ long long _wrap_attn_page_table_row_stride_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_page_table_rows_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_rows_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2181,7 +2208,7 @@ void _wrap_attn_page_table_rows_set_sys_5767167b3d7d8a4d(struct attn_page_table 
 }
 
 
-void *_wrap_attn_page_table_rows_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_rows_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2194,7 +2221,7 @@ void *_wrap_attn_page_table_rows_get_sys_5767167b3d7d8a4d(struct attn_page_table
 }
 
 
-void _wrap_attn_page_table_rows_bytes_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_rows_bytes_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2206,7 +2233,7 @@ void _wrap_attn_page_table_rows_bytes_set_sys_5767167b3d7d8a4d(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_rows_bytes_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_rows_bytes_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2219,7 +2246,7 @@ long long _wrap_attn_page_table_rows_bytes_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_page_table_offsets_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_offsets_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2231,7 +2258,7 @@ void _wrap_attn_page_table_offsets_set_sys_5767167b3d7d8a4d(struct attn_page_tab
 }
 
 
-void *_wrap_attn_page_table_offsets_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_offsets_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2244,7 +2271,7 @@ void *_wrap_attn_page_table_offsets_get_sys_5767167b3d7d8a4d(struct attn_page_ta
 }
 
 
-void _wrap_attn_page_table_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2256,7 +2283,7 @@ void _wrap_attn_page_table_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_pa
 }
 
 
-long long _wrap_attn_page_table_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2269,7 +2296,7 @@ long long _wrap_attn_page_table_offsets_bytes_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_page_table_rows_dtype_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_rows_dtype_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2281,7 +2308,7 @@ void _wrap_attn_page_table_rows_dtype_set_sys_5767167b3d7d8a4d(struct attn_page_
 }
 
 
-intgo _wrap_attn_page_table_rows_dtype_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_rows_dtype_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2294,7 +2321,7 @@ intgo _wrap_attn_page_table_rows_dtype_get_sys_5767167b3d7d8a4d(struct attn_page
 }
 
 
-void _wrap_attn_page_table_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2306,7 +2333,7 @@ void _wrap_attn_page_table_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_pa
 }
 
 
-intgo _wrap_attn_page_table_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2319,7 +2346,7 @@ intgo _wrap_attn_page_table_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_p
 }
 
 
-struct attn_page_table *_wrap_new_attn_page_table_sys_5767167b3d7d8a4d() {
+struct attn_page_table *_wrap_new_attn_page_table_sys_15a912cd19c44fe7() {
   struct attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
   
@@ -2330,7 +2357,7 @@ struct attn_page_table *_wrap_new_attn_page_table_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_page_table_sys_5767167b3d7d8a4d(struct attn_page_table *_swig_go_0) {
+void _wrap_delete_attn_page_table_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   
   arg1 = *(struct attn_page_table **)&_swig_go_0; 
@@ -2340,7 +2367,7 @@ void _wrap_delete_attn_page_table_sys_5767167b3d7d8a4d(struct attn_page_table *_
 }
 
 
-intgo _wrap_ATTN_ROTARY_NONE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ROTARY_NONE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -2352,7 +2379,7 @@ intgo _wrap_ATTN_ROTARY_NONE_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_HALVES_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ROTARY_HALVES_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -2364,7 +2391,7 @@ intgo _wrap_ATTN_ROTARY_HALVES_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -2376,7 +2403,7 @@ intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_NORM_NONE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_NORM_NONE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -2388,7 +2415,7 @@ intgo _wrap_ATTN_NORM_NONE_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_NORM_PLAIN_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_NORM_PLAIN_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -2400,7 +2427,7 @@ intgo _wrap_ATTN_NORM_PLAIN_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_NORM_WEIGHT_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_NORM_WEIGHT_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -2412,7 +2439,7 @@ intgo _wrap_ATTN_NORM_WEIGHT_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -2424,7 +2451,7 @@ intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_attn_write_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2436,7 +2463,7 @@ void _wrap_attn_write_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2449,7 +2476,7 @@ intgo _wrap_attn_write_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2461,7 +2488,7 @@ void _wrap_attn_write_args_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args
 }
 
 
-intgo _wrap_attn_write_args_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2474,7 +2501,7 @@ intgo _wrap_attn_write_args_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2486,7 +2513,7 @@ void _wrap_attn_write_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2499,7 +2526,7 @@ intgo _wrap_attn_write_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_slots_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_slots_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2511,7 +2538,7 @@ void _wrap_attn_write_args_slots_dtype_set_sys_5767167b3d7d8a4d(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_slots_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_slots_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2524,7 +2551,7 @@ intgo _wrap_attn_write_args_slots_dtype_get_sys_5767167b3d7d8a4d(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_slots_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_slots_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2536,7 +2563,7 @@ void _wrap_attn_write_args_slots_set_sys_5767167b3d7d8a4d(struct attn_write_args
 }
 
 
-void *_wrap_attn_write_args_slots_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_slots_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2549,7 +2576,7 @@ void *_wrap_attn_write_args_slots_get_sys_5767167b3d7d8a4d(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_slots_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_slots_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2561,7 +2588,7 @@ void _wrap_attn_write_args_slots_bytes_set_sys_5767167b3d7d8a4d(struct attn_writ
 }
 
 
-long long _wrap_attn_write_args_slots_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_slots_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2574,7 +2601,7 @@ long long _wrap_attn_write_args_slots_bytes_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_write_args_k_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2586,7 +2613,7 @@ void _wrap_attn_write_args_k_set_sys_5767167b3d7d8a4d(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_k_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2599,7 +2626,7 @@ void *_wrap_attn_write_args_k_get_sys_5767167b3d7d8a4d(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2611,7 +2638,7 @@ void _wrap_attn_write_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2624,7 +2651,7 @@ long long _wrap_attn_write_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2636,7 +2663,7 @@ void _wrap_attn_write_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2649,7 +2676,7 @@ long long _wrap_attn_write_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_write_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2661,7 +2688,7 @@ void _wrap_attn_write_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2674,7 +2701,7 @@ long long _wrap_attn_write_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_write_args_v_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2686,7 +2713,7 @@ void _wrap_attn_write_args_v_set_sys_5767167b3d7d8a4d(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_v_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2699,7 +2726,7 @@ void *_wrap_attn_write_args_v_get_sys_5767167b3d7d8a4d(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2711,7 +2738,7 @@ void _wrap_attn_write_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2724,7 +2751,7 @@ long long _wrap_attn_write_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2736,7 +2763,7 @@ void _wrap_attn_write_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2749,7 +2776,7 @@ long long _wrap_attn_write_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_write_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2761,7 +2788,7 @@ void _wrap_attn_write_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2774,7 +2801,7 @@ long long _wrap_attn_write_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_write_args_k_rope_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_rope_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2786,7 +2813,7 @@ void _wrap_attn_write_args_k_rope_set_sys_5767167b3d7d8a4d(struct attn_write_arg
 }
 
 
-void *_wrap_attn_write_args_k_rope_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_rope_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2799,7 +2826,7 @@ void *_wrap_attn_write_args_k_rope_get_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2811,7 +2838,7 @@ void _wrap_attn_write_args_k_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_wri
 }
 
 
-long long _wrap_attn_write_args_k_rope_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2824,7 +2851,7 @@ long long _wrap_attn_write_args_k_rope_bytes_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-void _wrap_attn_write_args_k_rope_token_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_token_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2836,7 +2863,7 @@ void _wrap_attn_write_args_k_rope_token_stride_set_sys_5767167b3d7d8a4d(struct a
 }
 
 
-long long _wrap_attn_write_args_k_rope_token_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_token_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2849,7 +2876,7 @@ long long _wrap_attn_write_args_k_rope_token_stride_get_sys_5767167b3d7d8a4d(str
 }
 
 
-void _wrap_attn_write_args_k_rope_head_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_head_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2861,7 +2888,7 @@ void _wrap_attn_write_args_k_rope_head_stride_set_sys_5767167b3d7d8a4d(struct at
 }
 
 
-long long _wrap_attn_write_args_k_rope_head_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_head_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2874,7 +2901,7 @@ long long _wrap_attn_write_args_k_rope_head_stride_get_sys_5767167b3d7d8a4d(stru
 }
 
 
-void _wrap_attn_write_args_rope_dim_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rope_dim_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2886,7 +2913,7 @@ void _wrap_attn_write_args_rope_dim_set_sys_5767167b3d7d8a4d(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_rope_dim_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rope_dim_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2899,7 +2926,7 @@ intgo _wrap_attn_write_args_rope_dim_get_sys_5767167b3d7d8a4d(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_rotary_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary arg2 ;
   
@@ -2911,7 +2938,7 @@ void _wrap_attn_write_args_rotary_set_sys_5767167b3d7d8a4d(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_rotary_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary result;
   intgo _swig_go_result;
@@ -2924,7 +2951,7 @@ intgo _wrap_attn_write_args_rotary_get_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_rotary_dim_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_dim_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2936,7 +2963,7 @@ void _wrap_attn_write_args_rotary_dim_set_sys_5767167b3d7d8a4d(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_rotary_dim_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_dim_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2949,7 +2976,7 @@ intgo _wrap_attn_write_args_rotary_dim_get_sys_5767167b3d7d8a4d(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_rotary_offset_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_offset_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2961,7 +2988,7 @@ void _wrap_attn_write_args_rotary_offset_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_rotary_offset_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_offset_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2974,7 +3001,7 @@ intgo _wrap_attn_write_args_rotary_offset_get_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-void _wrap_attn_write_args_cos_sin_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_cos_sin_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2986,7 +3013,7 @@ void _wrap_attn_write_args_cos_sin_set_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-void *_wrap_attn_write_args_cos_sin_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_cos_sin_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2999,7 +3026,7 @@ void *_wrap_attn_write_args_cos_sin_get_sys_5767167b3d7d8a4d(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_cos_sin_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3011,7 +3038,7 @@ void _wrap_attn_write_args_cos_sin_bytes_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_cos_sin_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_cos_sin_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3024,7 +3051,7 @@ long long _wrap_attn_write_args_cos_sin_bytes_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_write_args_positions_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_positions_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3036,7 +3063,7 @@ void _wrap_attn_write_args_positions_set_sys_5767167b3d7d8a4d(struct attn_write_
 }
 
 
-void *_wrap_attn_write_args_positions_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_positions_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3049,7 +3076,7 @@ void *_wrap_attn_write_args_positions_get_sys_5767167b3d7d8a4d(struct attn_write
 }
 
 
-void _wrap_attn_write_args_positions_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3061,7 +3088,7 @@ void _wrap_attn_write_args_positions_bytes_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-long long _wrap_attn_write_args_positions_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3074,7 +3101,7 @@ long long _wrap_attn_write_args_positions_bytes_get_sys_5767167b3d7d8a4d(struct 
 }
 
 
-void _wrap_attn_write_args_cos_sin_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3086,7 +3113,7 @@ void _wrap_attn_write_args_cos_sin_dtype_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3099,7 +3126,7 @@ intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-void _wrap_attn_write_args_positions_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_positions_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3111,7 +3138,7 @@ void _wrap_attn_write_args_positions_dtype_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-intgo _wrap_attn_write_args_positions_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_positions_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3124,7 +3151,7 @@ intgo _wrap_attn_write_args_positions_dtype_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_write_args_q_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3136,7 +3163,7 @@ void _wrap_attn_write_args_q_set_sys_5767167b3d7d8a4d(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_q_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3149,7 +3176,7 @@ void *_wrap_attn_write_args_q_get_sys_5767167b3d7d8a4d(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_q_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3161,7 +3188,7 @@ void _wrap_attn_write_args_q_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_q_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3174,7 +3201,7 @@ long long _wrap_attn_write_args_q_bytes_get_sys_5767167b3d7d8a4d(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_q_token_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3186,7 +3213,7 @@ void _wrap_attn_write_args_q_token_stride_set_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_q_token_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_token_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3199,7 +3226,7 @@ long long _wrap_attn_write_args_q_token_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_write_args_q_head_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3211,7 +3238,7 @@ void _wrap_attn_write_args_q_head_stride_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_q_head_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_head_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3224,7 +3251,7 @@ long long _wrap_attn_write_args_q_head_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_write_args_q_heads_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_heads_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3236,7 +3263,7 @@ void _wrap_attn_write_args_q_heads_set_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-intgo _wrap_attn_write_args_q_heads_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_heads_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3249,7 +3276,7 @@ intgo _wrap_attn_write_args_q_heads_get_sys_5767167b3d7d8a4d(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_reserved_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_reserved_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3261,7 +3288,7 @@ void _wrap_attn_write_args_reserved_set_sys_5767167b3d7d8a4d(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_reserved_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_reserved_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3274,7 +3301,7 @@ intgo _wrap_attn_write_args_reserved_get_sys_5767167b3d7d8a4d(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_status_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_write_args_status_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -3286,7 +3313,7 @@ void _wrap_attn_write_args_status_set_sys_5767167b3d7d8a4d(struct attn_write_arg
 }
 
 
-uint64_t *_wrap_attn_write_args_status_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+uint64_t *_wrap_attn_write_args_status_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -3299,7 +3326,7 @@ uint64_t *_wrap_attn_write_args_status_get_sys_5767167b3d7d8a4d(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_q_norm_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_norm_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3311,7 +3338,7 @@ void _wrap_attn_write_args_q_norm_set_sys_5767167b3d7d8a4d(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_q_norm_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_norm_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3324,7 +3351,7 @@ intgo _wrap_attn_write_args_q_norm_get_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_norm_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_k_norm_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3336,7 +3363,7 @@ void _wrap_attn_write_args_k_norm_set_sys_5767167b3d7d8a4d(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_k_norm_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_k_norm_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3349,7 +3376,7 @@ intgo _wrap_attn_write_args_k_norm_get_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_v_norm_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_v_norm_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3361,7 +3388,7 @@ void _wrap_attn_write_args_v_norm_set_sys_5767167b3d7d8a4d(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_v_norm_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_v_norm_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3374,7 +3401,7 @@ intgo _wrap_attn_write_args_v_norm_get_sys_5767167b3d7d8a4d(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_norm_dtype_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_norm_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3386,7 +3413,7 @@ void _wrap_attn_write_args_norm_dtype_set_sys_5767167b3d7d8a4d(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_norm_dtype_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_norm_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3399,7 +3426,7 @@ intgo _wrap_attn_write_args_norm_dtype_get_sys_5767167b3d7d8a4d(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_q_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_norm_weight_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3411,7 +3438,7 @@ void _wrap_attn_write_args_q_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_q_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_norm_weight_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3424,7 +3451,7 @@ void *_wrap_attn_write_args_q_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3436,7 +3463,7 @@ void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct a
 }
 
 
-long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3449,7 +3476,7 @@ long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_5767167b3d7d8a4d(str
 }
 
 
-void _wrap_attn_write_args_k_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_norm_weight_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3461,7 +3488,7 @@ void _wrap_attn_write_args_k_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_k_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_norm_weight_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3474,7 +3501,7 @@ void *_wrap_attn_write_args_k_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3486,7 +3513,7 @@ void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct a
 }
 
 
-long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3499,7 +3526,7 @@ long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_5767167b3d7d8a4d(str
 }
 
 
-void _wrap_attn_write_args_v_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_norm_weight_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3511,7 +3538,7 @@ void _wrap_attn_write_args_v_norm_weight_set_sys_5767167b3d7d8a4d(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_v_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_norm_weight_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3524,7 +3551,7 @@ void *_wrap_attn_write_args_v_norm_weight_get_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3536,7 +3563,7 @@ void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_5767167b3d7d8a4d(struct a
 }
 
 
-long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3549,7 +3576,7 @@ long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_5767167b3d7d8a4d(str
 }
 
 
-void _wrap_attn_write_args_norm_eps_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_write_args_norm_eps_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, float _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   float arg2 ;
   
@@ -3561,7 +3588,7 @@ void _wrap_attn_write_args_norm_eps_set_sys_5767167b3d7d8a4d(struct attn_write_a
 }
 
 
-float _wrap_attn_write_args_norm_eps_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+float _wrap_attn_write_args_norm_eps_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -3574,7 +3601,7 @@ float _wrap_attn_write_args_norm_eps_get_sys_5767167b3d7d8a4d(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_k_norm_dim_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_k_norm_dim_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3586,7 +3613,7 @@ void _wrap_attn_write_args_k_norm_dim_set_sys_5767167b3d7d8a4d(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_k_norm_dim_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_k_norm_dim_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3599,7 +3626,7 @@ intgo _wrap_attn_write_args_k_norm_dim_get_sys_5767167b3d7d8a4d(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_mrope_sections_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_write_args_mrope_sections_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t *arg2 = (int32_t *)0 ;
   
@@ -3615,7 +3642,7 @@ void _wrap_attn_write_args_mrope_sections_set_sys_5767167b3d7d8a4d(struct attn_w
 }
 
 
-int32_t *_wrap_attn_write_args_mrope_sections_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+int32_t *_wrap_attn_write_args_mrope_sections_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -3628,7 +3655,7 @@ int32_t *_wrap_attn_write_args_mrope_sections_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_write_args_mrope_interleaved_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_mrope_interleaved_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3640,7 +3667,7 @@ void _wrap_attn_write_args_mrope_interleaved_set_sys_5767167b3d7d8a4d(struct att
 }
 
 
-intgo _wrap_attn_write_args_mrope_interleaved_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_mrope_interleaved_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3653,7 +3680,7 @@ intgo _wrap_attn_write_args_mrope_interleaved_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_write_args_positions_axis_stride_set_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_axis_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3665,7 +3692,7 @@ void _wrap_attn_write_args_positions_axis_stride_set_sys_5767167b3d7d8a4d(struct
 }
 
 
-long long _wrap_attn_write_args_positions_axis_stride_get_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_axis_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3678,7 +3705,7 @@ long long _wrap_attn_write_args_positions_axis_stride_get_sys_5767167b3d7d8a4d(s
 }
 
 
-struct attn_write_args *_wrap_new_attn_write_args_sys_5767167b3d7d8a4d() {
+struct attn_write_args *_wrap_new_attn_write_args_sys_15a912cd19c44fe7() {
   struct attn_write_args *result = 0 ;
   struct attn_write_args *_swig_go_result;
   
@@ -3689,7 +3716,7 @@ struct attn_write_args *_wrap_new_attn_write_args_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_write_args_sys_5767167b3d7d8a4d(struct attn_write_args *_swig_go_0) {
+void _wrap_delete_attn_write_args_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   
   arg1 = *(struct attn_write_args **)&_swig_go_0; 
@@ -3699,7 +3726,7 @@ void _wrap_delete_attn_write_args_sys_5767167b3d7d8a4d(struct attn_write_args *_
 }
 
 
-intgo _wrap_attn_cache_write_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_write_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_write_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -3716,7 +3743,7 @@ intgo _wrap_attn_cache_write_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struct
 }
 
 
-void _wrap_attn_gather_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -3728,7 +3755,7 @@ void _wrap_attn_gather_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_gat
 }
 
 
-intgo _wrap_attn_gather_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -3741,7 +3768,7 @@ intgo _wrap_attn_gather_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_dtype_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_dtype_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3753,7 +3780,7 @@ void _wrap_attn_gather_args_dtype_set_sys_5767167b3d7d8a4d(struct attn_gather_ar
 }
 
 
-intgo _wrap_attn_gather_args_dtype_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_dtype_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3766,7 +3793,7 @@ intgo _wrap_attn_gather_args_dtype_get_sys_5767167b3d7d8a4d(struct attn_gather_a
 }
 
 
-void _wrap_attn_gather_args_num_requests_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_requests_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3778,7 +3805,7 @@ void _wrap_attn_gather_args_num_requests_set_sys_5767167b3d7d8a4d(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_num_requests_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_requests_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3791,7 +3818,7 @@ intgo _wrap_attn_gather_args_num_requests_get_sys_5767167b3d7d8a4d(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3803,7 +3830,7 @@ void _wrap_attn_gather_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_gath
 }
 
 
-intgo _wrap_attn_gather_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3816,7 +3843,7 @@ intgo _wrap_attn_gather_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_gat
 }
 
 
-void _wrap_attn_gather_args_page_table_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_gather_args_page_table_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -3828,7 +3855,7 @@ void _wrap_attn_gather_args_page_table_set_sys_5767167b3d7d8a4d(struct attn_gath
 }
 
 
-struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -3841,7 +3868,7 @@ struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_5767167b3d7d8a
 }
 
 
-void _wrap_attn_gather_args_offsets_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_offsets_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3853,7 +3880,7 @@ void _wrap_attn_gather_args_offsets_set_sys_5767167b3d7d8a4d(struct attn_gather_
 }
 
 
-void *_wrap_attn_gather_args_offsets_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_offsets_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3866,7 +3893,7 @@ void *_wrap_attn_gather_args_offsets_get_sys_5767167b3d7d8a4d(struct attn_gather
 }
 
 
-void _wrap_attn_gather_args_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3878,7 +3905,7 @@ void _wrap_attn_gather_args_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3891,7 +3918,7 @@ long long _wrap_attn_gather_args_offsets_bytes_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_gather_args_starts_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_starts_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3903,7 +3930,7 @@ void _wrap_attn_gather_args_starts_set_sys_5767167b3d7d8a4d(struct attn_gather_a
 }
 
 
-void *_wrap_attn_gather_args_starts_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_starts_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3916,7 +3943,7 @@ void *_wrap_attn_gather_args_starts_get_sys_5767167b3d7d8a4d(struct attn_gather_
 }
 
 
-void _wrap_attn_gather_args_starts_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_starts_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3928,7 +3955,7 @@ void _wrap_attn_gather_args_starts_bytes_set_sys_5767167b3d7d8a4d(struct attn_ga
 }
 
 
-long long _wrap_attn_gather_args_starts_bytes_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_starts_bytes_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3941,7 +3968,7 @@ long long _wrap_attn_gather_args_starts_bytes_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_gather_args_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3953,7 +3980,7 @@ void _wrap_attn_gather_args_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_g
 }
 
 
-intgo _wrap_attn_gather_args_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3966,7 +3993,7 @@ intgo _wrap_attn_gather_args_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_gather_args_starts_dtype_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_starts_dtype_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3978,7 +4005,7 @@ void _wrap_attn_gather_args_starts_dtype_set_sys_5767167b3d7d8a4d(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_starts_dtype_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_starts_dtype_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3991,7 +4018,7 @@ intgo _wrap_attn_gather_args_starts_dtype_get_sys_5767167b3d7d8a4d(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_k_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_k_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4003,7 +4030,7 @@ void _wrap_attn_gather_args_k_set_sys_5767167b3d7d8a4d(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_k_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_k_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4016,7 +4043,7 @@ void *_wrap_attn_gather_args_k_get_sys_5767167b3d7d8a4d(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4028,7 +4055,7 @@ void _wrap_attn_gather_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4041,7 +4068,7 @@ long long _wrap_attn_gather_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4053,7 +4080,7 @@ void _wrap_attn_gather_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4066,7 +4093,7 @@ long long _wrap_attn_gather_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct 
 }
 
 
-void _wrap_attn_gather_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4078,7 +4105,7 @@ void _wrap_attn_gather_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4091,7 +4118,7 @@ long long _wrap_attn_gather_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_gather_args_v_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_v_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4103,7 +4130,7 @@ void _wrap_attn_gather_args_v_set_sys_5767167b3d7d8a4d(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_v_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_v_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4116,7 +4143,7 @@ void *_wrap_attn_gather_args_v_get_sys_5767167b3d7d8a4d(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4128,7 +4155,7 @@ void _wrap_attn_gather_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4141,7 +4168,7 @@ long long _wrap_attn_gather_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4153,7 +4180,7 @@ void _wrap_attn_gather_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4166,7 +4193,7 @@ long long _wrap_attn_gather_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct 
 }
 
 
-void _wrap_attn_gather_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4178,7 +4205,7 @@ void _wrap_attn_gather_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4191,7 +4218,7 @@ long long _wrap_attn_gather_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_gather_args_status_set_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_gather_args_status_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -4203,7 +4230,7 @@ void _wrap_attn_gather_args_status_set_sys_5767167b3d7d8a4d(struct attn_gather_a
 }
 
 
-uint64_t *_wrap_attn_gather_args_status_get_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+uint64_t *_wrap_attn_gather_args_status_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -4216,7 +4243,7 @@ uint64_t *_wrap_attn_gather_args_status_get_sys_5767167b3d7d8a4d(struct attn_gat
 }
 
 
-struct attn_gather_args *_wrap_new_attn_gather_args_sys_5767167b3d7d8a4d() {
+struct attn_gather_args *_wrap_new_attn_gather_args_sys_15a912cd19c44fe7() {
   struct attn_gather_args *result = 0 ;
   struct attn_gather_args *_swig_go_result;
   
@@ -4227,7 +4254,7 @@ struct attn_gather_args *_wrap_new_attn_gather_args_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_gather_args_sys_5767167b3d7d8a4d(struct attn_gather_args *_swig_go_0) {
+void _wrap_delete_attn_gather_args_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   
   arg1 = *(struct attn_gather_args **)&_swig_go_0; 
@@ -4237,7 +4264,7 @@ void _wrap_delete_attn_gather_args_sys_5767167b3d7d8a4d(struct attn_gather_args 
 }
 
 
-intgo _wrap_attn_cache_gather_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_gather_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_gather_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4254,7 +4281,7 @@ intgo _wrap_attn_cache_gather_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struc
 }
 
 
-void _wrap_attn_copy_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4266,7 +4293,7 @@ void _wrap_attn_copy_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4279,7 +4306,7 @@ intgo _wrap_attn_copy_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_num_pairs_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_num_pairs_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4291,7 +4318,7 @@ void _wrap_attn_copy_args_num_pairs_set_sys_5767167b3d7d8a4d(struct attn_copy_ar
 }
 
 
-intgo _wrap_attn_copy_args_num_pairs_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_num_pairs_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4304,7 +4331,7 @@ intgo _wrap_attn_copy_args_num_pairs_get_sys_5767167b3d7d8a4d(struct attn_copy_a
 }
 
 
-void _wrap_attn_copy_args_whole_pages_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_whole_pages_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4316,7 +4343,7 @@ void _wrap_attn_copy_args_whole_pages_set_sys_5767167b3d7d8a4d(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_whole_pages_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_whole_pages_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4329,7 +4356,7 @@ intgo _wrap_attn_copy_args_whole_pages_get_sys_5767167b3d7d8a4d(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_index_dtype_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_index_dtype_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4341,7 +4368,7 @@ void _wrap_attn_copy_args_index_dtype_set_sys_5767167b3d7d8a4d(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_index_dtype_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_index_dtype_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4354,7 +4381,7 @@ intgo _wrap_attn_copy_args_index_dtype_get_sys_5767167b3d7d8a4d(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_sources_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_sources_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4366,7 +4393,7 @@ void _wrap_attn_copy_args_sources_set_sys_5767167b3d7d8a4d(struct attn_copy_args
 }
 
 
-void *_wrap_attn_copy_args_sources_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_sources_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4379,7 +4406,7 @@ void *_wrap_attn_copy_args_sources_get_sys_5767167b3d7d8a4d(struct attn_copy_arg
 }
 
 
-void _wrap_attn_copy_args_sources_bytes_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_sources_bytes_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4391,7 +4418,7 @@ void _wrap_attn_copy_args_sources_bytes_set_sys_5767167b3d7d8a4d(struct attn_cop
 }
 
 
-long long _wrap_attn_copy_args_sources_bytes_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_sources_bytes_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4404,7 +4431,7 @@ long long _wrap_attn_copy_args_sources_bytes_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-void _wrap_attn_copy_args_destinations_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_destinations_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4416,7 +4443,7 @@ void _wrap_attn_copy_args_destinations_set_sys_5767167b3d7d8a4d(struct attn_copy
 }
 
 
-void *_wrap_attn_copy_args_destinations_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_destinations_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4429,7 +4456,7 @@ void *_wrap_attn_copy_args_destinations_get_sys_5767167b3d7d8a4d(struct attn_cop
 }
 
 
-void _wrap_attn_copy_args_destinations_bytes_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_destinations_bytes_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4441,7 +4468,7 @@ void _wrap_attn_copy_args_destinations_bytes_set_sys_5767167b3d7d8a4d(struct att
 }
 
 
-long long _wrap_attn_copy_args_destinations_bytes_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_destinations_bytes_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4454,7 +4481,7 @@ long long _wrap_attn_copy_args_destinations_bytes_get_sys_5767167b3d7d8a4d(struc
 }
 
 
-void _wrap_attn_copy_args_status_set_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_copy_args_status_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -4466,7 +4493,7 @@ void _wrap_attn_copy_args_status_set_sys_5767167b3d7d8a4d(struct attn_copy_args 
 }
 
 
-uint64_t *_wrap_attn_copy_args_status_get_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+uint64_t *_wrap_attn_copy_args_status_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -4479,7 +4506,7 @@ uint64_t *_wrap_attn_copy_args_status_get_sys_5767167b3d7d8a4d(struct attn_copy_
 }
 
 
-struct attn_copy_args *_wrap_new_attn_copy_args_sys_5767167b3d7d8a4d() {
+struct attn_copy_args *_wrap_new_attn_copy_args_sys_15a912cd19c44fe7() {
   struct attn_copy_args *result = 0 ;
   struct attn_copy_args *_swig_go_result;
   
@@ -4490,7 +4517,7 @@ struct attn_copy_args *_wrap_new_attn_copy_args_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_copy_args_sys_5767167b3d7d8a4d(struct attn_copy_args *_swig_go_0) {
+void _wrap_delete_attn_copy_args_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   
   arg1 = *(struct attn_copy_args **)&_swig_go_0; 
@@ -4500,7 +4527,7 @@ void _wrap_delete_attn_copy_args_sys_5767167b3d7d8a4d(struct attn_copy_args *_sw
 }
 
 
-intgo _wrap_attn_cache_copy_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_copy_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_copy_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4517,7 +4544,7 @@ intgo _wrap_attn_cache_copy_sys_5767167b3d7d8a4d(attn_cache *_swig_go_0, struct 
 }
 
 
-void _wrap_attn_plan_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4529,7 +4556,7 @@ void _wrap_attn_plan_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_plan_
 }
 
 
-intgo _wrap_attn_plan_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4542,7 +4569,7 @@ intgo _wrap_attn_plan_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_plan
 }
 
 
-void _wrap_attn_plan_desc_q_heads_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_heads_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4554,7 +4581,7 @@ void _wrap_attn_plan_desc_q_heads_set_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_heads_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_heads_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4567,7 +4594,7 @@ intgo _wrap_attn_plan_desc_q_heads_get_sys_5767167b3d7d8a4d(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_heads_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_heads_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4579,7 +4606,7 @@ void _wrap_attn_plan_desc_kv_heads_set_sys_5767167b3d7d8a4d(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_heads_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_heads_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4592,7 +4619,7 @@ intgo _wrap_attn_plan_desc_kv_heads_get_sys_5767167b3d7d8a4d(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_dim_qk_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_qk_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4604,7 +4631,7 @@ void _wrap_attn_plan_desc_dim_qk_set_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_dim_qk_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_qk_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4617,7 +4644,7 @@ intgo _wrap_attn_plan_desc_dim_qk_get_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_dim_v_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4629,7 +4656,7 @@ void _wrap_attn_plan_desc_dim_v_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_dim_v_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4642,7 +4669,7 @@ intgo _wrap_attn_plan_desc_dim_v_get_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_q_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4654,7 +4681,7 @@ void _wrap_attn_plan_desc_q_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4667,7 +4694,7 @@ intgo _wrap_attn_plan_desc_q_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4679,7 +4706,7 @@ void _wrap_attn_plan_desc_kv_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4692,7 +4719,7 @@ intgo _wrap_attn_plan_desc_kv_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_out_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_out_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4704,7 +4731,7 @@ void _wrap_attn_plan_desc_out_dtype_set_sys_5767167b3d7d8a4d(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_out_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_out_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4717,7 +4744,7 @@ intgo _wrap_attn_plan_desc_out_dtype_get_sys_5767167b3d7d8a4d(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_page_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_page_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4729,7 +4756,7 @@ void _wrap_attn_plan_desc_page_size_set_sys_5767167b3d7d8a4d(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_page_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_page_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4742,7 +4769,7 @@ intgo _wrap_attn_plan_desc_page_size_get_sys_5767167b3d7d8a4d(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_max_requests_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_requests_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4754,7 +4781,7 @@ void _wrap_attn_plan_desc_max_requests_set_sys_5767167b3d7d8a4d(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_requests_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_requests_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4767,7 +4794,7 @@ intgo _wrap_attn_plan_desc_max_requests_get_sys_5767167b3d7d8a4d(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_max_tokens_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tokens_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4779,7 +4806,7 @@ void _wrap_attn_plan_desc_max_tokens_set_sys_5767167b3d7d8a4d(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_tokens_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tokens_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4792,7 +4819,7 @@ intgo _wrap_attn_plan_desc_max_tokens_get_sys_5767167b3d7d8a4d(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_query_len_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_query_len_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4804,7 +4831,7 @@ void _wrap_attn_plan_desc_max_query_len_set_sys_5767167b3d7d8a4d(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_max_query_len_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_query_len_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4817,7 +4844,7 @@ intgo _wrap_attn_plan_desc_max_query_len_get_sys_5767167b3d7d8a4d(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_max_kv_len_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_kv_len_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4829,7 +4856,7 @@ void _wrap_attn_plan_desc_max_kv_len_set_sys_5767167b3d7d8a4d(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_kv_len_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_kv_len_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4842,7 +4869,7 @@ intgo _wrap_attn_plan_desc_max_kv_len_get_sys_5767167b3d7d8a4d(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_scale_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_scale_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4854,7 +4881,7 @@ void _wrap_attn_plan_desc_scale_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *
 }
 
 
-float _wrap_attn_plan_desc_scale_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_scale_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -4867,7 +4894,7 @@ float _wrap_attn_plan_desc_scale_get_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_softcap_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_softcap_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4879,7 +4906,7 @@ void _wrap_attn_plan_desc_softcap_set_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-float _wrap_attn_plan_desc_softcap_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_softcap_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -4892,7 +4919,7 @@ float _wrap_attn_plan_desc_softcap_get_sys_5767167b3d7d8a4d(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_alibi_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_alibi_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4904,7 +4931,7 @@ void _wrap_attn_plan_desc_alibi_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_alibi_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_alibi_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4917,7 +4944,7 @@ intgo _wrap_attn_plan_desc_alibi_get_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_causal_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_causal_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4929,7 +4956,7 @@ void _wrap_attn_plan_desc_causal_set_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_causal_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_causal_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4942,7 +4969,7 @@ intgo _wrap_attn_plan_desc_causal_get_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4954,7 +4981,7 @@ void _wrap_attn_plan_desc_window_set_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_window_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4967,7 +4994,7 @@ intgo _wrap_attn_plan_desc_window_get_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_right_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_right_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4979,7 +5006,7 @@ void _wrap_attn_plan_desc_window_right_set_sys_5767167b3d7d8a4d(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_window_right_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_right_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4992,7 +5019,7 @@ intgo _wrap_attn_plan_desc_window_right_get_sys_5767167b3d7d8a4d(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_chunk_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_chunk_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5004,7 +5031,7 @@ void _wrap_attn_plan_desc_chunk_size_set_sys_5767167b3d7d8a4d(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_chunk_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_chunk_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5017,7 +5044,7 @@ intgo _wrap_attn_plan_desc_chunk_size_get_sys_5767167b3d7d8a4d(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_tree_len_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tree_len_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5029,7 +5056,7 @@ void _wrap_attn_plan_desc_max_tree_len_set_sys_5767167b3d7d8a4d(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_tree_len_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tree_len_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5042,7 +5069,7 @@ intgo _wrap_attn_plan_desc_max_tree_len_get_sys_5767167b3d7d8a4d(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_spans_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_spans_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5054,7 +5081,7 @@ void _wrap_attn_plan_desc_spans_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_spans_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_spans_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5067,7 +5094,7 @@ intgo _wrap_attn_plan_desc_spans_get_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_top_k_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_top_k_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5079,7 +5106,7 @@ void _wrap_attn_plan_desc_top_k_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_top_k_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_top_k_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5092,7 +5119,7 @@ intgo _wrap_attn_plan_desc_top_k_get_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_block_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_block_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5104,7 +5131,7 @@ void _wrap_attn_plan_desc_block_size_set_sys_5767167b3d7d8a4d(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_block_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_block_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5117,7 +5144,7 @@ intgo _wrap_attn_plan_desc_block_size_get_sys_5767167b3d7d8a4d(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_shared_prefixes_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_shared_prefixes_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5129,7 +5156,7 @@ void _wrap_attn_plan_desc_shared_prefixes_set_sys_5767167b3d7d8a4d(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5142,7 +5169,7 @@ intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_batch_invariant_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_batch_invariant_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5154,7 +5181,7 @@ void _wrap_attn_plan_desc_batch_invariant_set_sys_5767167b3d7d8a4d(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_batch_invariant_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_batch_invariant_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5167,7 +5194,7 @@ intgo _wrap_attn_plan_desc_batch_invariant_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_cp_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5179,7 +5206,7 @@ void _wrap_attn_plan_desc_cp_size_set_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_size_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5192,7 +5219,7 @@ intgo _wrap_attn_plan_desc_cp_size_get_sys_5767167b3d7d8a4d(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_rank_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_rank_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5204,7 +5231,7 @@ void _wrap_attn_plan_desc_cp_rank_set_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_rank_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_rank_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5217,7 +5244,7 @@ intgo _wrap_attn_plan_desc_cp_rank_get_sys_5767167b3d7d8a4d(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_interleave_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_interleave_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5229,7 +5256,7 @@ void _wrap_attn_plan_desc_cp_interleave_set_sys_5767167b3d7d8a4d(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_cp_interleave_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_interleave_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5242,7 +5269,7 @@ intgo _wrap_attn_plan_desc_cp_interleave_get_sys_5767167b3d7d8a4d(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_reserved_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_reserved_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5254,7 +5281,7 @@ void _wrap_attn_plan_desc_reserved_set_sys_5767167b3d7d8a4d(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_reserved_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_reserved_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5267,7 +5294,7 @@ intgo _wrap_attn_plan_desc_reserved_get_sys_5767167b3d7d8a4d(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_decode_kernel_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_decode_kernel_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -5280,7 +5307,7 @@ void _wrap_attn_plan_desc_decode_kernel_set_sys_5767167b3d7d8a4d(struct attn_pla
 }
 
 
-char *_wrap_attn_plan_desc_decode_kernel_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_decode_kernel_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -5293,7 +5320,7 @@ char *_wrap_attn_plan_desc_decode_kernel_get_sys_5767167b3d7d8a4d(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_prefill_kernel_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_prefill_kernel_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -5306,7 +5333,7 @@ void _wrap_attn_plan_desc_prefill_kernel_set_sys_5767167b3d7d8a4d(struct attn_pl
 }
 
 
-char *_wrap_attn_plan_desc_prefill_kernel_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_prefill_kernel_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -5319,7 +5346,7 @@ char *_wrap_attn_plan_desc_prefill_kernel_get_sys_5767167b3d7d8a4d(struct attn_p
 }
 
 
-void _wrap_attn_plan_desc_decode_workers_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_decode_workers_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5331,7 +5358,7 @@ void _wrap_attn_plan_desc_decode_workers_set_sys_5767167b3d7d8a4d(struct attn_pl
 }
 
 
-intgo _wrap_attn_plan_desc_decode_workers_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_decode_workers_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5344,7 +5371,7 @@ intgo _wrap_attn_plan_desc_decode_workers_get_sys_5767167b3d7d8a4d(struct attn_p
 }
 
 
-void _wrap_attn_plan_desc_split_keys_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_split_keys_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5356,7 +5383,7 @@ void _wrap_attn_plan_desc_split_keys_set_sys_5767167b3d7d8a4d(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_split_keys_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_split_keys_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5369,7 +5396,7 @@ intgo _wrap_attn_plan_desc_split_keys_get_sys_5767167b3d7d8a4d(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_v_in_k_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_v_in_k_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5381,7 +5408,7 @@ void _wrap_attn_plan_desc_v_in_k_set_sys_5767167b3d7d8a4d(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_v_in_k_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_v_in_k_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5394,7 +5421,7 @@ intgo _wrap_attn_plan_desc_v_in_k_get_sys_5767167b3d7d8a4d(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_reserved_2_set_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_reserved_2_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5406,7 +5433,7 @@ void _wrap_attn_plan_desc_reserved_2_set_sys_5767167b3d7d8a4d(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_reserved_2_get_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_reserved_2_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5419,7 +5446,7 @@ intgo _wrap_attn_plan_desc_reserved_2_get_sys_5767167b3d7d8a4d(struct attn_plan_
 }
 
 
-struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_5767167b3d7d8a4d() {
+struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_15a912cd19c44fe7() {
   struct attn_plan_desc *result = 0 ;
   struct attn_plan_desc *_swig_go_result;
   
@@ -5430,7 +5457,7 @@ struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_plan_desc_sys_5767167b3d7d8a4d(struct attn_plan_desc *_swig_go_0) {
+void _wrap_delete_attn_plan_desc_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
@@ -5440,7 +5467,7 @@ void _wrap_delete_attn_plan_desc_sys_5767167b3d7d8a4d(struct attn_plan_desc *_sw
 }
 
 
-intgo _wrap_attn_plan_create_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
+intgo _wrap_attn_plan_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_plan **arg3 = 0 ;
@@ -5457,7 +5484,7 @@ intgo _wrap_attn_plan_create_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, stru
 }
 
 
-intgo _wrap_attn_plan_destroy_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0) {
+intgo _wrap_attn_plan_destroy_sys_15a912cd19c44fe7(attn_plan *_swig_go_0) {
   attn_plan *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5470,7 +5497,7 @@ intgo _wrap_attn_plan_destroy_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_plan_describe_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
+intgo _wrap_attn_plan_describe_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_status result;
@@ -5485,7 +5512,7 @@ intgo _wrap_attn_plan_describe_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, struc
 }
 
 
-intgo _wrap_attn_plan_workspace_size_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, long long *_swig_go_1) {
+intgo _wrap_attn_plan_workspace_size_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, long long *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   attn_status result;
@@ -5500,7 +5527,7 @@ intgo _wrap_attn_plan_workspace_size_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0,
 }
 
 
-intgo _wrap_ATTN_PHASE_DECODE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_PHASE_DECODE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -5512,7 +5539,7 @@ intgo _wrap_ATTN_PHASE_DECODE_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_PHASE_PREFILL_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_PHASE_PREFILL_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -5524,7 +5551,7 @@ intgo _wrap_ATTN_PHASE_PREFILL_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_USABLE_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_VERDICT_USABLE_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -5536,7 +5563,7 @@ intgo _wrap_ATTN_VERDICT_USABLE_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_CHOSEN_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_VERDICT_CHOSEN_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -5548,7 +5575,7 @@ intgo _wrap_ATTN_VERDICT_CHOSEN_sys_5767167b3d7d8a4d() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_REJECTED_sys_5767167b3d7d8a4d() {
+intgo _wrap_ATTN_VERDICT_REJECTED_sys_15a912cd19c44fe7() {
   int result;
   intgo _swig_go_result;
   
@@ -5560,7 +5587,7 @@ intgo _wrap_ATTN_VERDICT_REJECTED_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_attn_kernel_info_struct_size_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_struct_size_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5572,7 +5599,7 @@ void _wrap_attn_kernel_info_struct_size_set_sys_5767167b3d7d8a4d(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_struct_size_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_struct_size_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5585,7 +5612,7 @@ intgo _wrap_attn_kernel_info_struct_size_get_sys_5767167b3d7d8a4d(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_phase_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_phase_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase arg2 ;
   
@@ -5597,7 +5624,7 @@ void _wrap_attn_kernel_info_phase_set_sys_5767167b3d7d8a4d(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_phase_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_phase_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase result;
   intgo _swig_go_result;
@@ -5610,7 +5637,7 @@ intgo _wrap_attn_kernel_info_phase_get_sys_5767167b3d7d8a4d(struct attn_kernel_i
 }
 
 
-void _wrap_attn_kernel_info_device_type_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_device_type_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -5622,7 +5649,7 @@ void _wrap_attn_kernel_info_device_type_set_sys_5767167b3d7d8a4d(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_device_type_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_device_type_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -5635,7 +5662,7 @@ intgo _wrap_attn_kernel_info_device_type_get_sys_5767167b3d7d8a4d(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_priority_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_priority_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5647,7 +5674,7 @@ void _wrap_attn_kernel_info_priority_set_sys_5767167b3d7d8a4d(struct attn_kernel
 }
 
 
-intgo _wrap_attn_kernel_info_priority_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_priority_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5660,7 +5687,7 @@ intgo _wrap_attn_kernel_info_priority_get_sys_5767167b3d7d8a4d(struct attn_kerne
 }
 
 
-void _wrap_attn_kernel_info_verdict_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_verdict_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict arg2 ;
   
@@ -5672,7 +5699,7 @@ void _wrap_attn_kernel_info_verdict_set_sys_5767167b3d7d8a4d(struct attn_kernel_
 }
 
 
-intgo _wrap_attn_kernel_info_verdict_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_verdict_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict result;
   intgo _swig_go_result;
@@ -5685,7 +5712,7 @@ intgo _wrap_attn_kernel_info_verdict_get_sys_5767167b3d7d8a4d(struct attn_kernel
 }
 
 
-void _wrap_attn_kernel_info_built_set_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_built_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5697,7 +5724,7 @@ void _wrap_attn_kernel_info_built_set_sys_5767167b3d7d8a4d(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_built_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_built_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5710,7 +5737,7 @@ intgo _wrap_attn_kernel_info_built_get_sys_5767167b3d7d8a4d(struct attn_kernel_i
 }
 
 
-_gostring_ _wrap_attn_kernel_info_name_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_name_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5723,7 +5750,7 @@ _gostring_ _wrap_attn_kernel_info_name_get_sys_5767167b3d7d8a4d(struct attn_kern
 }
 
 
-_gostring_ _wrap_attn_kernel_info_reasons_get_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_reasons_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5736,7 +5763,7 @@ _gostring_ _wrap_attn_kernel_info_reasons_get_sys_5767167b3d7d8a4d(struct attn_k
 }
 
 
-struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_5767167b3d7d8a4d() {
+struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_15a912cd19c44fe7() {
   struct attn_kernel_info *result = 0 ;
   struct attn_kernel_info *_swig_go_result;
   
@@ -5747,7 +5774,7 @@ struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_kernel_info_sys_5767167b3d7d8a4d(struct attn_kernel_info *_swig_go_0) {
+void _wrap_delete_attn_kernel_info_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   
   arg1 = *(struct attn_kernel_info **)&_swig_go_0; 
@@ -5757,7 +5784,7 @@ void _wrap_delete_attn_kernel_info_sys_5767167b3d7d8a4d(struct attn_kernel_info 
 }
 
 
-intgo _wrap_attn_kernel_count_sys_5767167b3d7d8a4d(int *_swig_go_0) {
+intgo _wrap_attn_kernel_count_sys_15a912cd19c44fe7(int *_swig_go_0) {
   int32_t *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5770,7 +5797,7 @@ intgo _wrap_attn_kernel_count_sys_5767167b3d7d8a4d(int *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_kernel_explain_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+intgo _wrap_attn_kernel_explain_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   int32_t arg3 ;
@@ -5789,7 +5816,7 @@ intgo _wrap_attn_kernel_explain_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, s
 }
 
 
-void _wrap_attn_batch_struct_size_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_struct_size_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5801,7 +5828,7 @@ void _wrap_attn_batch_struct_size_set_sys_5767167b3d7d8a4d(struct attn_batch *_s
 }
 
 
-intgo _wrap_attn_batch_struct_size_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_struct_size_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5814,7 +5841,7 @@ intgo _wrap_attn_batch_struct_size_get_sys_5767167b3d7d8a4d(struct attn_batch *_
 }
 
 
-void _wrap_attn_batch_num_requests_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_requests_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5826,7 +5853,7 @@ void _wrap_attn_batch_num_requests_set_sys_5767167b3d7d8a4d(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_requests_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_requests_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5839,7 +5866,7 @@ intgo _wrap_attn_batch_num_requests_get_sys_5767167b3d7d8a4d(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_q_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_q_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5851,7 +5878,7 @@ void _wrap_attn_batch_q_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swi
 }
 
 
-void *_wrap_attn_batch_q_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_q_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5864,7 +5891,7 @@ void *_wrap_attn_batch_q_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_sw
 }
 
 
-void _wrap_attn_batch_q_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_q_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5876,7 +5903,7 @@ void _wrap_attn_batch_q_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_q_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_q_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5889,7 +5916,7 @@ long long _wrap_attn_batch_q_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_batch_kv_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5901,7 +5928,7 @@ void _wrap_attn_batch_kv_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_
 }
 
 
-void *_wrap_attn_batch_kv_lens_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_lens_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5914,7 +5941,7 @@ void *_wrap_attn_batch_kv_lens_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig
 }
 
 
-void _wrap_attn_batch_kv_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5926,7 +5953,7 @@ void _wrap_attn_batch_kv_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *
 }
 
 
-long long _wrap_attn_batch_kv_lens_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_lens_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5939,7 +5966,7 @@ long long _wrap_attn_batch_kv_lens_bytes_get_sys_5767167b3d7d8a4d(struct attn_ba
 }
 
 
-void _wrap_attn_batch_kv_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5951,7 +5978,7 @@ void _wrap_attn_batch_kv_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_sw
 }
 
 
-void *_wrap_attn_batch_kv_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5964,7 +5991,7 @@ void *_wrap_attn_batch_kv_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_s
 }
 
 
-void _wrap_attn_batch_kv_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5976,7 +6003,7 @@ void _wrap_attn_batch_kv_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batc
 }
 
 
-long long _wrap_attn_batch_kv_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5989,7 +6016,7 @@ long long _wrap_attn_batch_kv_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_batch_q_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_q_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6001,7 +6028,7 @@ void _wrap_attn_batch_q_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_batch
 }
 
 
-intgo _wrap_attn_batch_q_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_q_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6014,7 +6041,7 @@ intgo _wrap_attn_batch_q_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_batc
 }
 
 
-void _wrap_attn_batch_kv_lens_dtype_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_lens_dtype_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6026,7 +6053,7 @@ void _wrap_attn_batch_kv_lens_dtype_set_sys_5767167b3d7d8a4d(struct attn_batch *
 }
 
 
-intgo _wrap_attn_batch_kv_lens_dtype_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_lens_dtype_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6039,7 +6066,7 @@ intgo _wrap_attn_batch_kv_lens_dtype_get_sys_5767167b3d7d8a4d(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_kv_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6051,7 +6078,7 @@ void _wrap_attn_batch_kv_offsets_dtype_set_sys_5767167b3d7d8a4d(struct attn_batc
 }
 
 
-intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6064,7 +6091,7 @@ intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_5767167b3d7d8a4d(struct attn_bat
 }
 
 
-void _wrap_attn_batch_num_prefixes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_prefixes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6076,7 +6103,7 @@ void _wrap_attn_batch_num_prefixes_set_sys_5767167b3d7d8a4d(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_prefixes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_prefixes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6089,7 +6116,7 @@ intgo _wrap_attn_batch_num_prefixes_get_sys_5767167b3d7d8a4d(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_prefix_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6101,7 +6128,7 @@ void _wrap_attn_batch_prefix_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_prefix_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6114,7 +6141,7 @@ int32_t *_wrap_attn_batch_prefix_offsets_get_sys_5767167b3d7d8a4d(struct attn_ba
 }
 
 
-void _wrap_attn_batch_prefix_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6126,7 +6153,7 @@ void _wrap_attn_batch_prefix_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6139,7 +6166,7 @@ long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_5767167b3d7d8a4d(struct 
 }
 
 
-void _wrap_attn_batch_prefix_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6151,7 +6178,7 @@ void _wrap_attn_batch_prefix_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_s
 }
 
 
-int32_t *_wrap_attn_batch_prefix_lens_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_lens_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6164,7 +6191,7 @@ int32_t *_wrap_attn_batch_prefix_lens_get_sys_5767167b3d7d8a4d(struct attn_batch
 }
 
 
-void _wrap_attn_batch_prefix_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6176,7 +6203,7 @@ void _wrap_attn_batch_prefix_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_bat
 }
 
 
-long long _wrap_attn_batch_prefix_lens_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_lens_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6189,7 +6216,7 @@ long long _wrap_attn_batch_prefix_lens_bytes_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-void _wrap_attn_batch_tree_mask_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_mask_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *arg2 = 0 ;
   
@@ -6201,7 +6228,7 @@ void _wrap_attn_batch_tree_mask_set_sys_5767167b3d7d8a4d(struct attn_batch *_swi
 }
 
 
-uint32_t *_wrap_attn_batch_tree_mask_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+uint32_t *_wrap_attn_batch_tree_mask_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *result = 0 ;
   uint32_t *_swig_go_result;
@@ -6214,7 +6241,7 @@ uint32_t *_wrap_attn_batch_tree_mask_get_sys_5767167b3d7d8a4d(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_tree_mask_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_mask_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6226,7 +6253,7 @@ void _wrap_attn_batch_tree_mask_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_mask_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_mask_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6239,7 +6266,7 @@ long long _wrap_attn_batch_tree_mask_bytes_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6251,7 +6278,7 @@ void _wrap_attn_batch_tree_lens_set_sys_5767167b3d7d8a4d(struct attn_batch *_swi
 }
 
 
-int32_t *_wrap_attn_batch_tree_lens_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_lens_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6264,7 +6291,7 @@ int32_t *_wrap_attn_batch_tree_lens_get_sys_5767167b3d7d8a4d(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_tree_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6276,7 +6303,7 @@ void _wrap_attn_batch_tree_lens_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_lens_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_lens_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6289,7 +6316,7 @@ long long _wrap_attn_batch_tree_lens_bytes_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_positions_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_positions_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6301,7 +6328,7 @@ void _wrap_attn_batch_tree_positions_set_sys_5767167b3d7d8a4d(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_tree_positions_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_positions_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6314,7 +6341,7 @@ int32_t *_wrap_attn_batch_tree_positions_get_sys_5767167b3d7d8a4d(struct attn_ba
 }
 
 
-void _wrap_attn_batch_tree_positions_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_positions_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6326,7 +6353,7 @@ void _wrap_attn_batch_tree_positions_bytes_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-long long _wrap_attn_batch_tree_positions_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_positions_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6339,7 +6366,7 @@ long long _wrap_attn_batch_tree_positions_bytes_get_sys_5767167b3d7d8a4d(struct 
 }
 
 
-void _wrap_attn_batch_span_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_span_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6351,7 +6378,7 @@ void _wrap_attn_batch_span_offsets_set_sys_5767167b3d7d8a4d(struct attn_batch *_
 }
 
 
-int32_t *_wrap_attn_batch_span_offsets_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_span_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6364,7 +6391,7 @@ int32_t *_wrap_attn_batch_span_offsets_get_sys_5767167b3d7d8a4d(struct attn_batc
 }
 
 
-void _wrap_attn_batch_span_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_span_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6376,7 +6403,7 @@ void _wrap_attn_batch_span_offsets_bytes_set_sys_5767167b3d7d8a4d(struct attn_ba
 }
 
 
-long long _wrap_attn_batch_span_offsets_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_span_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6389,7 +6416,7 @@ long long _wrap_attn_batch_span_offsets_bytes_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_batch_spans_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_spans_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6401,7 +6428,7 @@ void _wrap_attn_batch_spans_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go
 }
 
 
-int32_t *_wrap_attn_batch_spans_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_spans_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6414,7 +6441,7 @@ int32_t *_wrap_attn_batch_spans_get_sys_5767167b3d7d8a4d(struct attn_batch *_swi
 }
 
 
-void _wrap_attn_batch_spans_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_spans_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6426,7 +6453,7 @@ void _wrap_attn_batch_spans_bytes_set_sys_5767167b3d7d8a4d(struct attn_batch *_s
 }
 
 
-long long _wrap_attn_batch_spans_bytes_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_spans_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6439,7 +6466,7 @@ long long _wrap_attn_batch_spans_bytes_get_sys_5767167b3d7d8a4d(struct attn_batc
 }
 
 
-void _wrap_attn_batch_status_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_batch_status_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -6451,7 +6478,7 @@ void _wrap_attn_batch_status_set_sys_5767167b3d7d8a4d(struct attn_batch *_swig_g
 }
 
 
-uint64_t *_wrap_attn_batch_status_get_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+uint64_t *_wrap_attn_batch_status_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -6464,7 +6491,7 @@ uint64_t *_wrap_attn_batch_status_get_sys_5767167b3d7d8a4d(struct attn_batch *_s
 }
 
 
-struct attn_batch *_wrap_new_attn_batch_sys_5767167b3d7d8a4d() {
+struct attn_batch *_wrap_new_attn_batch_sys_15a912cd19c44fe7() {
   struct attn_batch *result = 0 ;
   struct attn_batch *_swig_go_result;
   
@@ -6475,7 +6502,7 @@ struct attn_batch *_wrap_new_attn_batch_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_batch_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0) {
+void _wrap_delete_attn_batch_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   
   arg1 = *(struct attn_batch **)&_swig_go_0; 
@@ -6485,7 +6512,7 @@ void _wrap_delete_attn_batch_sys_5767167b3d7d8a4d(struct attn_batch *_swig_go_0)
 }
 
 
-intgo _wrap_attn_schedule_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
+intgo _wrap_attn_schedule_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
   attn_plan *arg1 = 0 ;
   attn_batch *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -6506,7 +6533,7 @@ intgo _wrap_attn_schedule_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, struct att
 }
 
 
-void _wrap_attn_run_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -6518,7 +6545,7 @@ void _wrap_attn_run_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -6531,7 +6558,7 @@ intgo _wrap_attn_run_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6543,7 +6570,7 @@ void _wrap_attn_run_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_run_arg
 }
 
 
-intgo _wrap_attn_run_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6556,7 +6583,7 @@ intgo _wrap_attn_run_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_workspace_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_workspace_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6568,7 +6595,7 @@ void _wrap_attn_run_args_workspace_set_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-void *_wrap_attn_run_args_workspace_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_workspace_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6581,7 +6608,7 @@ void *_wrap_attn_run_args_workspace_get_sys_5767167b3d7d8a4d(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_workspace_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_workspace_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6593,7 +6620,7 @@ void _wrap_attn_run_args_workspace_bytes_set_sys_5767167b3d7d8a4d(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_workspace_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_workspace_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6606,7 +6633,7 @@ long long _wrap_attn_run_args_workspace_bytes_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_run_args_page_table_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_run_args_page_table_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -6618,7 +6645,7 @@ void _wrap_attn_run_args_page_table_set_sys_5767167b3d7d8a4d(struct attn_run_arg
 }
 
 
-struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -6631,7 +6658,7 @@ struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_5767167b3d7d8a4d(
 }
 
 
-void _wrap_attn_run_args_q_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6643,7 +6670,7 @@ void _wrap_attn_run_args_q_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_q_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6656,7 +6683,7 @@ void *_wrap_attn_run_args_q_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_q_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6668,7 +6695,7 @@ void _wrap_attn_run_args_q_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_q_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6681,7 +6708,7 @@ long long _wrap_attn_run_args_q_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_q_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6693,7 +6720,7 @@ void _wrap_attn_run_args_q_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_q_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6706,7 +6733,7 @@ long long _wrap_attn_run_args_q_token_stride_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-void _wrap_attn_run_args_q_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6718,7 +6745,7 @@ void _wrap_attn_run_args_q_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6731,7 +6758,7 @@ long long _wrap_attn_run_args_q_head_stride_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_run_args_out_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_out_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6743,7 +6770,7 @@ void _wrap_attn_run_args_out_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swi
 }
 
 
-void *_wrap_attn_run_args_out_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_out_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6756,7 +6783,7 @@ void *_wrap_attn_run_args_out_get_sys_5767167b3d7d8a4d(struct attn_run_args *_sw
 }
 
 
-void _wrap_attn_run_args_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6768,7 +6795,7 @@ void _wrap_attn_run_args_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6781,7 +6808,7 @@ long long _wrap_attn_run_args_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_run
 }
 
 
-void _wrap_attn_run_args_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6793,7 +6820,7 @@ void _wrap_attn_run_args_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_out_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6806,7 +6833,7 @@ long long _wrap_attn_run_args_out_token_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_run_args_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6818,7 +6845,7 @@ void _wrap_attn_run_args_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6831,7 +6858,7 @@ long long _wrap_attn_run_args_out_head_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_run_args_lse_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_lse_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6843,7 +6870,7 @@ void _wrap_attn_run_args_lse_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swi
 }
 
 
-float *_wrap_attn_run_args_lse_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_lse_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6856,7 +6883,7 @@ float *_wrap_attn_run_args_lse_get_sys_5767167b3d7d8a4d(struct attn_run_args *_s
 }
 
 
-void _wrap_attn_run_args_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6868,7 +6895,7 @@ void _wrap_attn_run_args_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6881,7 +6908,7 @@ long long _wrap_attn_run_args_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_run
 }
 
 
-void _wrap_attn_run_args_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6893,7 +6920,7 @@ void _wrap_attn_run_args_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_lse_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6906,7 +6933,7 @@ long long _wrap_attn_run_args_lse_token_stride_get_sys_5767167b3d7d8a4d(struct a
 }
 
 
-void _wrap_attn_run_args_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6918,7 +6945,7 @@ void _wrap_attn_run_args_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_lse_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6931,7 +6958,7 @@ long long _wrap_attn_run_args_lse_head_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_run_args_k_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6943,7 +6970,7 @@ void _wrap_attn_run_args_k_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_k_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6956,7 +6983,7 @@ void *_wrap_attn_run_args_k_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6968,7 +6995,7 @@ void _wrap_attn_run_args_k_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6981,7 +7008,7 @@ long long _wrap_attn_run_args_k_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6993,7 +7020,7 @@ void _wrap_attn_run_args_k_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7006,7 +7033,7 @@ long long _wrap_attn_run_args_k_token_stride_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-void _wrap_attn_run_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7018,7 +7045,7 @@ void _wrap_attn_run_args_k_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7031,7 +7058,7 @@ long long _wrap_attn_run_args_k_head_stride_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_run_args_v_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_v_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7043,7 +7070,7 @@ void _wrap_attn_run_args_v_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_v_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_v_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7056,7 +7083,7 @@ void *_wrap_attn_run_args_v_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7068,7 +7095,7 @@ void _wrap_attn_run_args_v_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7081,7 +7108,7 @@ long long _wrap_attn_run_args_v_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7093,7 +7120,7 @@ void _wrap_attn_run_args_v_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7106,7 +7133,7 @@ long long _wrap_attn_run_args_v_token_stride_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-void _wrap_attn_run_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7118,7 +7145,7 @@ void _wrap_attn_run_args_v_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7131,7 +7158,7 @@ long long _wrap_attn_run_args_v_head_stride_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_run_args_k_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_k_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7143,7 +7170,7 @@ void _wrap_attn_run_args_k_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_k_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_k_scale_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7156,7 +7183,7 @@ float *_wrap_attn_run_args_k_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_k_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7168,7 +7195,7 @@ void _wrap_attn_run_args_k_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7181,7 +7208,7 @@ long long _wrap_attn_run_args_k_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_run_args_v_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_v_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7193,7 +7220,7 @@ void _wrap_attn_run_args_v_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_v_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_v_scale_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7206,7 +7233,7 @@ float *_wrap_attn_run_args_v_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_v_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7218,7 +7245,7 @@ void _wrap_attn_run_args_v_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7231,7 +7258,7 @@ long long _wrap_attn_run_args_v_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_run_args_kv_tokens_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_kv_tokens_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7243,7 +7270,7 @@ void _wrap_attn_run_args_kv_tokens_set_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-intgo _wrap_attn_run_args_kv_tokens_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_kv_tokens_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7256,7 +7283,7 @@ intgo _wrap_attn_run_args_kv_tokens_get_sys_5767167b3d7d8a4d(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_rope_dim_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_rope_dim_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7268,7 +7295,7 @@ void _wrap_attn_run_args_rope_dim_set_sys_5767167b3d7d8a4d(struct attn_run_args 
 }
 
 
-intgo _wrap_attn_run_args_rope_dim_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_rope_dim_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7281,7 +7308,7 @@ intgo _wrap_attn_run_args_rope_dim_get_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_rope_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_rope_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7293,7 +7320,7 @@ void _wrap_attn_run_args_q_rope_set_sys_5767167b3d7d8a4d(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_q_rope_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_rope_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7306,7 +7333,7 @@ void *_wrap_attn_run_args_q_rope_get_sys_5767167b3d7d8a4d(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_q_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7318,7 +7345,7 @@ void _wrap_attn_run_args_q_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_q_rope_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7331,7 +7358,7 @@ long long _wrap_attn_run_args_q_rope_bytes_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_run_args_q_rope_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7343,7 +7370,7 @@ void _wrap_attn_run_args_q_rope_token_stride_set_sys_5767167b3d7d8a4d(struct att
 }
 
 
-long long _wrap_attn_run_args_q_rope_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7356,7 +7383,7 @@ long long _wrap_attn_run_args_q_rope_token_stride_get_sys_5767167b3d7d8a4d(struc
 }
 
 
-void _wrap_attn_run_args_q_rope_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7368,7 +7395,7 @@ void _wrap_attn_run_args_q_rope_head_stride_set_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-long long _wrap_attn_run_args_q_rope_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7381,7 +7408,7 @@ long long _wrap_attn_run_args_q_rope_head_stride_get_sys_5767167b3d7d8a4d(struct
 }
 
 
-void _wrap_attn_run_args_k_rope_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_rope_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7393,7 +7420,7 @@ void _wrap_attn_run_args_k_rope_set_sys_5767167b3d7d8a4d(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_k_rope_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_rope_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7406,7 +7433,7 @@ void *_wrap_attn_run_args_k_rope_get_sys_5767167b3d7d8a4d(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_k_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7418,7 +7445,7 @@ void _wrap_attn_run_args_k_rope_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_k_rope_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7431,7 +7458,7 @@ long long _wrap_attn_run_args_k_rope_bytes_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_run_args_k_rope_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7443,7 +7470,7 @@ void _wrap_attn_run_args_k_rope_token_stride_set_sys_5767167b3d7d8a4d(struct att
 }
 
 
-long long _wrap_attn_run_args_k_rope_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7456,7 +7483,7 @@ long long _wrap_attn_run_args_k_rope_token_stride_get_sys_5767167b3d7d8a4d(struc
 }
 
 
-void _wrap_attn_run_args_k_rope_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7468,7 +7495,7 @@ void _wrap_attn_run_args_k_rope_head_stride_set_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-long long _wrap_attn_run_args_k_rope_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7481,7 +7508,7 @@ long long _wrap_attn_run_args_k_rope_head_stride_get_sys_5767167b3d7d8a4d(struct
 }
 
 
-void _wrap_attn_run_args_q_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_q_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7493,7 +7520,7 @@ void _wrap_attn_run_args_q_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_q_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_q_scale_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7506,7 +7533,7 @@ float *_wrap_attn_run_args_q_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7518,7 +7545,7 @@ void _wrap_attn_run_args_q_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7531,7 +7558,7 @@ long long _wrap_attn_run_args_q_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_run_args_out_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_out_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7543,7 +7570,7 @@ void _wrap_attn_run_args_out_scale_set_sys_5767167b3d7d8a4d(struct attn_run_args
 }
 
 
-float *_wrap_attn_run_args_out_scale_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_out_scale_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7556,7 +7583,7 @@ float *_wrap_attn_run_args_out_scale_get_sys_5767167b3d7d8a4d(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_out_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7568,7 +7595,7 @@ void _wrap_attn_run_args_out_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7581,7 +7608,7 @@ long long _wrap_attn_run_args_out_scale_bytes_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_run_args_sinks_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_sinks_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7593,7 +7620,7 @@ void _wrap_attn_run_args_sinks_set_sys_5767167b3d7d8a4d(struct attn_run_args *_s
 }
 
 
-void *_wrap_attn_run_args_sinks_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_sinks_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7606,7 +7633,7 @@ void *_wrap_attn_run_args_sinks_get_sys_5767167b3d7d8a4d(struct attn_run_args *_
 }
 
 
-void _wrap_attn_run_args_sinks_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_sinks_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7618,7 +7645,7 @@ void _wrap_attn_run_args_sinks_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_ar
 }
 
 
-long long _wrap_attn_run_args_sinks_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_sinks_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7631,7 +7658,7 @@ long long _wrap_attn_run_args_sinks_bytes_get_sys_5767167b3d7d8a4d(struct attn_r
 }
 
 
-void _wrap_attn_run_args_sinks_dtype_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_sinks_dtype_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -7643,7 +7670,7 @@ void _wrap_attn_run_args_sinks_dtype_set_sys_5767167b3d7d8a4d(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_sinks_dtype_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_sinks_dtype_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -7656,7 +7683,7 @@ intgo _wrap_attn_run_args_sinks_dtype_get_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_keep_padding_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_keep_padding_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7668,7 +7695,7 @@ void _wrap_attn_run_args_keep_padding_set_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-intgo _wrap_attn_run_args_keep_padding_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_keep_padding_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7681,7 +7708,7 @@ intgo _wrap_attn_run_args_keep_padding_get_sys_5767167b3d7d8a4d(struct attn_run_
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7693,7 +7720,7 @@ void _wrap_attn_run_args_alibi_slopes_set_sys_5767167b3d7d8a4d(struct attn_run_a
 }
 
 
-float *_wrap_attn_run_args_alibi_slopes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_alibi_slopes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7706,7 +7733,7 @@ float *_wrap_attn_run_args_alibi_slopes_get_sys_5767167b3d7d8a4d(struct attn_run
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7718,7 +7745,7 @@ void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7731,7 +7758,7 @@ long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_5767167b3d7d8a4d(struct
 }
 
 
-void _wrap_attn_run_args_block_indices_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_run_args_block_indices_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -7743,7 +7770,7 @@ void _wrap_attn_run_args_block_indices_set_sys_5767167b3d7d8a4d(struct attn_run_
 }
 
 
-int32_t *_wrap_attn_run_args_block_indices_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+int32_t *_wrap_attn_run_args_block_indices_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -7756,7 +7783,7 @@ int32_t *_wrap_attn_run_args_block_indices_get_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-void _wrap_attn_run_args_block_indices_bytes_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7768,7 +7795,7 @@ void _wrap_attn_run_args_block_indices_bytes_set_sys_5767167b3d7d8a4d(struct att
 }
 
 
-long long _wrap_attn_run_args_block_indices_bytes_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7781,7 +7808,7 @@ long long _wrap_attn_run_args_block_indices_bytes_get_sys_5767167b3d7d8a4d(struc
 }
 
 
-void _wrap_attn_run_args_block_indices_token_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7793,7 +7820,7 @@ void _wrap_attn_run_args_block_indices_token_stride_set_sys_5767167b3d7d8a4d(str
 }
 
 
-long long _wrap_attn_run_args_block_indices_token_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7806,7 +7833,7 @@ long long _wrap_attn_run_args_block_indices_token_stride_get_sys_5767167b3d7d8a4
 }
 
 
-void _wrap_attn_run_args_block_indices_head_stride_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7818,7 +7845,7 @@ void _wrap_attn_run_args_block_indices_head_stride_set_sys_5767167b3d7d8a4d(stru
 }
 
 
-long long _wrap_attn_run_args_block_indices_head_stride_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7831,7 +7858,7 @@ long long _wrap_attn_run_args_block_indices_head_stride_get_sys_5767167b3d7d8a4d
 }
 
 
-void _wrap_attn_run_args_status_set_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_run_args_status_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -7843,7 +7870,7 @@ void _wrap_attn_run_args_status_set_sys_5767167b3d7d8a4d(struct attn_run_args *_
 }
 
 
-uint64_t *_wrap_attn_run_args_status_get_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+uint64_t *_wrap_attn_run_args_status_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -7856,7 +7883,7 @@ uint64_t *_wrap_attn_run_args_status_get_sys_5767167b3d7d8a4d(struct attn_run_ar
 }
 
 
-struct attn_run_args *_wrap_new_attn_run_args_sys_5767167b3d7d8a4d() {
+struct attn_run_args *_wrap_new_attn_run_args_sys_15a912cd19c44fe7() {
   struct attn_run_args *result = 0 ;
   struct attn_run_args *_swig_go_result;
   
@@ -7867,7 +7894,7 @@ struct attn_run_args *_wrap_new_attn_run_args_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_run_args_sys_5767167b3d7d8a4d(struct attn_run_args *_swig_go_0) {
+void _wrap_delete_attn_run_args_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   
   arg1 = *(struct attn_run_args **)&_swig_go_0; 
@@ -7877,7 +7904,7 @@ void _wrap_delete_attn_run_args_sys_5767167b3d7d8a4d(struct attn_run_args *_swig
 }
 
 
-intgo _wrap_attn_run_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
+intgo _wrap_attn_run_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_run_args *arg3 = 0 ;
@@ -7896,7 +7923,7 @@ intgo _wrap_attn_run_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, attn_cache *_sw
 }
 
 
-void _wrap_attn_capture_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_capture_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -7908,7 +7935,7 @@ void _wrap_attn_capture_desc_struct_size_set_sys_5767167b3d7d8a4d(struct attn_ca
 }
 
 
-intgo _wrap_attn_capture_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0) {
+intgo _wrap_attn_capture_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -7921,7 +7948,7 @@ intgo _wrap_attn_capture_desc_struct_size_get_sys_5767167b3d7d8a4d(struct attn_c
 }
 
 
-void _wrap_attn_capture_desc_tensors_set_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_capture_desc_tensors_set_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7933,7 +7960,7 @@ void _wrap_attn_capture_desc_tensors_set_sys_5767167b3d7d8a4d(struct attn_captur
 }
 
 
-intgo _wrap_attn_capture_desc_tensors_get_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0) {
+intgo _wrap_attn_capture_desc_tensors_get_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7946,7 +7973,7 @@ intgo _wrap_attn_capture_desc_tensors_get_sys_5767167b3d7d8a4d(struct attn_captu
 }
 
 
-void _wrap_attn_capture_desc_path_set_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_capture_desc_path_set_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -7959,7 +7986,7 @@ void _wrap_attn_capture_desc_path_set_sys_5767167b3d7d8a4d(struct attn_capture_d
 }
 
 
-char *_wrap_attn_capture_desc_path_get_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0) {
+char *_wrap_attn_capture_desc_path_get_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -7972,7 +7999,7 @@ char *_wrap_attn_capture_desc_path_get_sys_5767167b3d7d8a4d(struct attn_capture_
 }
 
 
-struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_5767167b3d7d8a4d() {
+struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_15a912cd19c44fe7() {
   struct attn_capture_desc *result = 0 ;
   struct attn_capture_desc *_swig_go_result;
   
@@ -7983,7 +8010,7 @@ struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_capture_desc_sys_5767167b3d7d8a4d(struct attn_capture_desc *_swig_go_0) {
+void _wrap_delete_attn_capture_desc_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
@@ -7993,7 +8020,7 @@ void _wrap_delete_attn_capture_desc_sys_5767167b3d7d8a4d(struct attn_capture_des
 }
 
 
-intgo _wrap_attn_capture_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
+intgo _wrap_attn_capture_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_batch *arg3 = 0 ;
@@ -8016,7 +8043,7 @@ intgo _wrap_attn_capture_sys_5767167b3d7d8a4d(attn_plan *_swig_go_0, attn_cache 
 }
 
 
-void _wrap_attn_partial_struct_size_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_struct_size_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8028,7 +8055,7 @@ void _wrap_attn_partial_struct_size_set_sys_5767167b3d7d8a4d(struct attn_partial
 }
 
 
-intgo _wrap_attn_partial_struct_size_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_struct_size_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8041,7 +8068,7 @@ intgo _wrap_attn_partial_struct_size_get_sys_5767167b3d7d8a4d(struct attn_partia
 }
 
 
-void _wrap_attn_partial_dtype_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_dtype_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8053,7 +8080,7 @@ void _wrap_attn_partial_dtype_set_sys_5767167b3d7d8a4d(struct attn_partial *_swi
 }
 
 
-intgo _wrap_attn_partial_dtype_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_dtype_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8066,7 +8093,7 @@ intgo _wrap_attn_partial_dtype_get_sys_5767167b3d7d8a4d(struct attn_partial *_sw
 }
 
 
-void _wrap_attn_partial_out_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_partial_out_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, void *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8078,7 +8105,7 @@ void _wrap_attn_partial_out_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_
 }
 
 
-void *_wrap_attn_partial_out_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+void *_wrap_attn_partial_out_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8091,7 +8118,7 @@ void *_wrap_attn_partial_out_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig
 }
 
 
-void _wrap_attn_partial_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_bytes_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8103,7 +8130,7 @@ void _wrap_attn_partial_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_bytes_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8116,7 +8143,7 @@ long long _wrap_attn_partial_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_part
 }
 
 
-void _wrap_attn_partial_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8128,7 +8155,7 @@ void _wrap_attn_partial_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_out_token_stride_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_token_stride_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8141,7 +8168,7 @@ long long _wrap_attn_partial_out_token_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_partial_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8153,7 +8180,7 @@ void _wrap_attn_partial_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_par
 }
 
 
-long long _wrap_attn_partial_out_head_stride_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_head_stride_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8166,7 +8193,7 @@ long long _wrap_attn_partial_out_head_stride_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-void _wrap_attn_partial_lse_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_partial_lse_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, float *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8178,7 +8205,7 @@ void _wrap_attn_partial_lse_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_
 }
 
 
-float *_wrap_attn_partial_lse_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+float *_wrap_attn_partial_lse_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8191,7 +8218,7 @@ float *_wrap_attn_partial_lse_get_sys_5767167b3d7d8a4d(struct attn_partial *_swi
 }
 
 
-void _wrap_attn_partial_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8203,7 +8230,7 @@ void _wrap_attn_partial_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8216,7 +8243,7 @@ long long _wrap_attn_partial_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_part
 }
 
 
-void _wrap_attn_partial_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8228,7 +8255,7 @@ void _wrap_attn_partial_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_lse_token_stride_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_token_stride_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8241,7 +8268,7 @@ long long _wrap_attn_partial_lse_token_stride_get_sys_5767167b3d7d8a4d(struct at
 }
 
 
-void _wrap_attn_partial_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8253,7 +8280,7 @@ void _wrap_attn_partial_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_par
 }
 
 
-long long _wrap_attn_partial_lse_head_stride_get_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_head_stride_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8266,7 +8293,7 @@ long long _wrap_attn_partial_lse_head_stride_get_sys_5767167b3d7d8a4d(struct att
 }
 
 
-struct attn_partial *_wrap_new_attn_partial_sys_5767167b3d7d8a4d() {
+struct attn_partial *_wrap_new_attn_partial_sys_15a912cd19c44fe7() {
   struct attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
   
@@ -8277,7 +8304,7 @@ struct attn_partial *_wrap_new_attn_partial_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_partial_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+void _wrap_delete_attn_partial_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   
   arg1 = *(struct attn_partial **)&_swig_go_0; 
@@ -8287,7 +8314,7 @@ void _wrap_delete_attn_partial_sys_5767167b3d7d8a4d(struct attn_partial *_swig_g
 }
 
 
-void _wrap_attn_merge_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8299,7 +8326,7 @@ void _wrap_attn_merge_args_struct_size_set_sys_5767167b3d7d8a4d(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8312,7 +8339,7 @@ intgo _wrap_attn_merge_args_struct_size_get_sys_5767167b3d7d8a4d(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_num_partials_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_partials_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8324,7 +8351,7 @@ void _wrap_attn_merge_args_num_partials_set_sys_5767167b3d7d8a4d(struct attn_mer
 }
 
 
-intgo _wrap_attn_merge_args_num_partials_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_partials_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8337,7 +8364,7 @@ intgo _wrap_attn_merge_args_num_partials_get_sys_5767167b3d7d8a4d(struct attn_me
 }
 
 
-void _wrap_attn_merge_args_partials_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
+void _wrap_attn_merge_args_partials_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *arg2 = 0 ;
   
@@ -8349,7 +8376,7 @@ void _wrap_attn_merge_args_partials_set_sys_5767167b3d7d8a4d(struct attn_merge_a
 }
 
 
-struct attn_partial *_wrap_attn_merge_args_partials_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+struct attn_partial *_wrap_attn_merge_args_partials_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -8362,7 +8389,7 @@ struct attn_partial *_wrap_attn_merge_args_partials_get_sys_5767167b3d7d8a4d(str
 }
 
 
-void _wrap_attn_merge_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8374,7 +8401,7 @@ void _wrap_attn_merge_args_num_tokens_set_sys_5767167b3d7d8a4d(struct attn_merge
 }
 
 
-intgo _wrap_attn_merge_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8387,7 +8414,7 @@ intgo _wrap_attn_merge_args_num_tokens_get_sys_5767167b3d7d8a4d(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_heads_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_heads_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8399,7 +8426,7 @@ void _wrap_attn_merge_args_heads_set_sys_5767167b3d7d8a4d(struct attn_merge_args
 }
 
 
-intgo _wrap_attn_merge_args_heads_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_heads_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8412,7 +8439,7 @@ intgo _wrap_attn_merge_args_heads_get_sys_5767167b3d7d8a4d(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_dim_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_dim_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8424,7 +8451,7 @@ void _wrap_attn_merge_args_dim_set_sys_5767167b3d7d8a4d(struct attn_merge_args *
 }
 
 
-intgo _wrap_attn_merge_args_dim_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_dim_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8437,7 +8464,7 @@ intgo _wrap_attn_merge_args_dim_get_sys_5767167b3d7d8a4d(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_dtype_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_out_dtype_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8449,7 +8476,7 @@ void _wrap_attn_merge_args_out_dtype_set_sys_5767167b3d7d8a4d(struct attn_merge_
 }
 
 
-intgo _wrap_attn_merge_args_out_dtype_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_out_dtype_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8462,7 +8489,7 @@ intgo _wrap_attn_merge_args_out_dtype_get_sys_5767167b3d7d8a4d(struct attn_merge
 }
 
 
-void _wrap_attn_merge_args_out_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_out_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8474,7 +8501,7 @@ void _wrap_attn_merge_args_out_set_sys_5767167b3d7d8a4d(struct attn_merge_args *
 }
 
 
-void *_wrap_attn_merge_args_out_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_out_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8487,7 +8514,7 @@ void *_wrap_attn_merge_args_out_get_sys_5767167b3d7d8a4d(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8499,7 +8526,7 @@ void _wrap_attn_merge_args_out_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8512,7 +8539,7 @@ long long _wrap_attn_merge_args_out_bytes_get_sys_5767167b3d7d8a4d(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8524,7 +8551,7 @@ void _wrap_attn_merge_args_out_token_stride_set_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-long long _wrap_attn_merge_args_out_token_stride_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_token_stride_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8537,7 +8564,7 @@ long long _wrap_attn_merge_args_out_token_stride_get_sys_5767167b3d7d8a4d(struct
 }
 
 
-void _wrap_attn_merge_args_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8549,7 +8576,7 @@ void _wrap_attn_merge_args_out_head_stride_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_head_stride_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_head_stride_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8562,7 +8589,7 @@ long long _wrap_attn_merge_args_out_head_stride_get_sys_5767167b3d7d8a4d(struct 
 }
 
 
-void _wrap_attn_merge_args_lse_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_lse_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8574,7 +8601,7 @@ void _wrap_attn_merge_args_lse_set_sys_5767167b3d7d8a4d(struct attn_merge_args *
 }
 
 
-float *_wrap_attn_merge_args_lse_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_lse_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8587,7 +8614,7 @@ float *_wrap_attn_merge_args_lse_get_sys_5767167b3d7d8a4d(struct attn_merge_args
 }
 
 
-void _wrap_attn_merge_args_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8599,7 +8626,7 @@ void _wrap_attn_merge_args_lse_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8612,7 +8639,7 @@ long long _wrap_attn_merge_args_lse_bytes_get_sys_5767167b3d7d8a4d(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8624,7 +8651,7 @@ void _wrap_attn_merge_args_lse_token_stride_set_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-long long _wrap_attn_merge_args_lse_token_stride_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_token_stride_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8637,7 +8664,7 @@ long long _wrap_attn_merge_args_lse_token_stride_get_sys_5767167b3d7d8a4d(struct
 }
 
 
-void _wrap_attn_merge_args_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8649,7 +8676,7 @@ void _wrap_attn_merge_args_lse_head_stride_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_lse_head_stride_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_head_stride_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8662,7 +8689,7 @@ long long _wrap_attn_merge_args_lse_head_stride_get_sys_5767167b3d7d8a4d(struct 
 }
 
 
-void _wrap_attn_merge_args_out_scale_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_out_scale_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8674,7 +8701,7 @@ void _wrap_attn_merge_args_out_scale_set_sys_5767167b3d7d8a4d(struct attn_merge_
 }
 
 
-float *_wrap_attn_merge_args_out_scale_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_out_scale_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8687,7 +8714,7 @@ float *_wrap_attn_merge_args_out_scale_get_sys_5767167b3d7d8a4d(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_out_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8699,7 +8726,7 @@ void _wrap_attn_merge_args_out_scale_bytes_set_sys_5767167b3d7d8a4d(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_scale_bytes_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8712,7 +8739,7 @@ long long _wrap_attn_merge_args_out_scale_bytes_get_sys_5767167b3d7d8a4d(struct 
 }
 
 
-void _wrap_attn_merge_args_sinks_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_sinks_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8724,7 +8751,7 @@ void _wrap_attn_merge_args_sinks_set_sys_5767167b3d7d8a4d(struct attn_merge_args
 }
 
 
-void *_wrap_attn_merge_args_sinks_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_sinks_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8737,7 +8764,7 @@ void *_wrap_attn_merge_args_sinks_get_sys_5767167b3d7d8a4d(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_sinks_bytes_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_sinks_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8749,7 +8776,7 @@ void _wrap_attn_merge_args_sinks_bytes_set_sys_5767167b3d7d8a4d(struct attn_merg
 }
 
 
-long long _wrap_attn_merge_args_sinks_bytes_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_sinks_bytes_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8762,7 +8789,7 @@ long long _wrap_attn_merge_args_sinks_bytes_get_sys_5767167b3d7d8a4d(struct attn
 }
 
 
-void _wrap_attn_merge_args_sinks_dtype_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_sinks_dtype_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8774,7 +8801,7 @@ void _wrap_attn_merge_args_sinks_dtype_set_sys_5767167b3d7d8a4d(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_sinks_dtype_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_sinks_dtype_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8787,7 +8814,7 @@ intgo _wrap_attn_merge_args_sinks_dtype_get_sys_5767167b3d7d8a4d(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_reserved_set_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_reserved_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8799,7 +8826,7 @@ void _wrap_attn_merge_args_reserved_set_sys_5767167b3d7d8a4d(struct attn_merge_a
 }
 
 
-intgo _wrap_attn_merge_args_reserved_get_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_reserved_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8812,7 +8839,7 @@ intgo _wrap_attn_merge_args_reserved_get_sys_5767167b3d7d8a4d(struct attn_merge_
 }
 
 
-struct attn_merge_args *_wrap_new_attn_merge_args_sys_5767167b3d7d8a4d() {
+struct attn_merge_args *_wrap_new_attn_merge_args_sys_15a912cd19c44fe7() {
   struct attn_merge_args *result = 0 ;
   struct attn_merge_args *_swig_go_result;
   
@@ -8823,7 +8850,7 @@ struct attn_merge_args *_wrap_new_attn_merge_args_sys_5767167b3d7d8a4d() {
 }
 
 
-void _wrap_delete_attn_merge_args_sys_5767167b3d7d8a4d(struct attn_merge_args *_swig_go_0) {
+void _wrap_delete_attn_merge_args_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   
   arg1 = *(struct attn_merge_args **)&_swig_go_0; 
@@ -8833,7 +8860,7 @@ void _wrap_delete_attn_merge_args_sys_5767167b3d7d8a4d(struct attn_merge_args *_
 }
 
 
-intgo _wrap_attn_merge_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_merge_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_merge_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -8850,7 +8877,2435 @@ intgo _wrap_attn_merge_sys_5767167b3d7d8a4d(attn_backend *_swig_go_0, struct att
 }
 
 
-_gostring_ _wrap_string_at_sys_5767167b3d7d8a4d(void *_swig_go_0) {
+void _wrap_attn_state_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  uint32_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (uint32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->struct_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  uint32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (uint32_t) ((arg1)->struct_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_num_slots_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->num_slots = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_num_slots_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->num_slots);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_first_slot_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->first_slot = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_first_slot_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->first_slot);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_v_heads_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->v_heads = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_v_heads_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->v_heads);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_dim_k_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->dim_k = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_dim_k_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->dim_k);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->dim_v = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->dim_v);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_conv_dtype_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_conv_dtype_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->conv_dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_conv_rows_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_rows = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_conv_rows_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->conv_rows);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_conv_channels_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_channels = arg2;
+  
+}
+
+
+intgo _wrap_attn_state_desc_conv_channels_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->conv_channels);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_recurrent_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->recurrent = arg2;
+  
+}
+
+
+void *_wrap_attn_state_desc_recurrent_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->recurrent);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_recurrent_bytes_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->recurrent_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_state_desc_recurrent_bytes_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->recurrent_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_recurrent_slot_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->recurrent_slot_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_state_desc_recurrent_slot_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->recurrent_slot_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_recurrent_head_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->recurrent_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_state_desc_recurrent_head_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->recurrent_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_conv_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->conv = arg2;
+  
+}
+
+
+void *_wrap_attn_state_desc_conv_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->conv);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_conv_bytes_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_state_desc_conv_bytes_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->conv_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_conv_slot_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_slot_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_state_desc_conv_slot_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->conv_slot_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_conv_row_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_row_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_state_desc_conv_row_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->conv_row_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_state_desc_conv_channel_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_channel_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_state_desc_conv_channel_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->conv_channel_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+struct attn_state_desc *_wrap_new_attn_state_desc_sys_15a912cd19c44fe7() {
+  struct attn_state_desc *result = 0 ;
+  struct attn_state_desc *_swig_go_result;
+  
+  
+  result = (struct attn_state_desc *)new_attn_state_desc();
+  *(struct attn_state_desc **)&_swig_go_result = (struct attn_state_desc *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_delete_attn_state_desc_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+  struct attn_state_desc *arg1 = 0 ;
+  
+  arg1 = *(struct attn_state_desc **)&_swig_go_0; 
+  
+  free((char *) arg1);
+  
+}
+
+
+intgo _wrap_attn_state_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_state_desc *_swig_go_1, attn_state **_swig_go_2) {
+  attn_backend *arg1 = 0 ;
+  attn_state_desc *arg2 = 0 ;
+  attn_state **arg3 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_backend *)_swig_go_0;
+  arg2 = *(attn_state_desc **)&_swig_go_1; 
+  arg3 = (attn_state **)_swig_go_2;
+  
+  result = (attn_status)attn_state_create((struct attn_backend const *)arg1,(struct attn_state_desc const *)arg2,arg3);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_state_destroy_sys_15a912cd19c44fe7(attn_state *_swig_go_0) {
+  attn_state *arg1 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_state *)_swig_go_0;
+  
+  result = (attn_status)attn_state_destroy(arg1);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  uint32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (uint32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->struct_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  uint32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (uint32_t) ((arg1)->struct_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_v_heads_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->v_heads = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_v_heads_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->v_heads);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_k_heads_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->k_heads = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_k_heads_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->k_heads);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_dim_k_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->dim_k = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_dim_k_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->dim_k);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->dim_v = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->dim_v);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_state_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->state_dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_state_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->state_dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_max_requests_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->max_requests = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_max_requests_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->max_requests);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_max_tokens_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->max_tokens = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_max_tokens_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->max_tokens);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_max_query_len_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->max_query_len = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_max_query_len_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->max_query_len);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_max_draft_len_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->max_draft_len = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_max_draft_len_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->max_draft_len);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_conv_width_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_width = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_conv_width_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->conv_width);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_channel_gates_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->channel_gates = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_channel_gates_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->channel_gates);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_gate_bound_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  float arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (float)_swig_go_1; 
+  
+  if (arg1) (arg1)->gate_bound = arg2;
+  
+}
+
+
+float _wrap_attn_recur_desc_gate_bound_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  float result;
+  float _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (float) ((arg1)->gate_bound);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_scale_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  float arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (float)_swig_go_1; 
+  
+  if (arg1) (arg1)->scale = arg2;
+  
+}
+
+
+float _wrap_attn_recur_desc_scale_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  float result;
+  float _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (float) ((arg1)->scale);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_norm_eps_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  float arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (float)_swig_go_1; 
+  
+  if (arg1) (arg1)->norm_eps = arg2;
+  
+}
+
+
+float _wrap_attn_recur_desc_norm_eps_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  float result;
+  float _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (float) ((arg1)->norm_eps);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_batch_invariant_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->batch_invariant = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_batch_invariant_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->batch_invariant);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_reserved_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->reserved = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_desc_reserved_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->reserved);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_decode_kernel_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  char *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (char *)_swig_go_1;
+  
+  arg1->decode_kernel = arg2;
+  
+  
+}
+
+
+char *_wrap_attn_recur_desc_decode_kernel_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  char *result = 0 ;
+  char *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (char *) ((arg1)->decode_kernel);
+  *(char **)&_swig_go_result = (char *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_desc_prefill_kernel_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
+  struct attn_recur_desc *arg1 = 0 ;
+  char *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  arg2 = (char *)_swig_go_1;
+  
+  arg1->prefill_kernel = arg2;
+  
+  
+}
+
+
+char *_wrap_attn_recur_desc_prefill_kernel_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  char *result = 0 ;
+  char *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  result = (char *) ((arg1)->prefill_kernel);
+  *(char **)&_swig_go_result = (char *)result;
+  return _swig_go_result;
+}
+
+
+struct attn_recur_desc *_wrap_new_attn_recur_desc_sys_15a912cd19c44fe7() {
+  struct attn_recur_desc *result = 0 ;
+  struct attn_recur_desc *_swig_go_result;
+  
+  
+  result = (struct attn_recur_desc *)new_attn_recur_desc();
+  *(struct attn_recur_desc **)&_swig_go_result = (struct attn_recur_desc *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_delete_attn_recur_desc_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+  struct attn_recur_desc *arg1 = 0 ;
+  
+  arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
+  
+  free((char *) arg1);
+  
+}
+
+
+intgo _wrap_attn_recur_plan_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, attn_plan **_swig_go_2) {
+  attn_backend *arg1 = 0 ;
+  attn_recur_desc *arg2 = 0 ;
+  attn_plan **arg3 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_backend *)_swig_go_0;
+  arg2 = *(attn_recur_desc **)&_swig_go_1; 
+  arg3 = (attn_plan **)_swig_go_2;
+  
+  result = (attn_status)attn_recur_plan_create((struct attn_backend const *)arg1,(struct attn_recur_desc const *)arg2,arg3);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_recur_plan_describe_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, struct attn_recur_desc *_swig_go_1) {
+  attn_plan *arg1 = 0 ;
+  attn_recur_desc *arg2 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_plan *)_swig_go_0;
+  arg2 = *(attn_recur_desc **)&_swig_go_1; 
+  
+  result = (attn_status)attn_recur_plan_describe((struct attn_plan const *)arg1,arg2);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_recur_kernel_count_sys_15a912cd19c44fe7(int *_swig_go_0) {
+  int32_t *arg1 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (int32_t *)_swig_go_0;
+  
+  result = (attn_status)attn_recur_kernel_count(arg1);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_recur_kernel_explain_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+  attn_backend *arg1 = 0 ;
+  attn_recur_desc *arg2 = 0 ;
+  int32_t arg3 ;
+  attn_kernel_info *arg4 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_backend *)_swig_go_0;
+  arg2 = *(attn_recur_desc **)&_swig_go_1; 
+  arg3 = (int32_t)_swig_go_2; 
+  arg4 = *(attn_kernel_info **)&_swig_go_3; 
+  
+  result = (attn_status)attn_recur_kernel_explain((struct attn_backend const *)arg1,(struct attn_recur_desc const *)arg2,arg3,arg4);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->struct_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint32_t) ((arg1)->struct_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_num_requests_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->num_requests = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_args_num_requests_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->num_requests);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->num_tokens = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->num_tokens);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_keep_padding_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->keep_padding = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_args_keep_padding_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->keep_padding);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_workspace_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->workspace = arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_workspace_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->workspace);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_workspace_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->workspace_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_workspace_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->workspace_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_q_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->q = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_q_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->q);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->q_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->q_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->q_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_q_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->q_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->q_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_q_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->q_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_k_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->k = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_k_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->k);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->k_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->k_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->k_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->k_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->k_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->k_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_v_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->v = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_v_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->v);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->v_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->v_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->v_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->v_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->v_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->v_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_a_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->a = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_a_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->a);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_a_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->a_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_a_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->a_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_a_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->a_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_a_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->a_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_a_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->a_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_a_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->a_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_b_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->b = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_b_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->b);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_b_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->b_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_b_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->b_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_b_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->b_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_b_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->b_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_b_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->b_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_b_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->b_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_out_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->out = arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_out_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->out);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->out_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->out_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->out_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_out_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->out_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->out_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_out_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->out_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_a_log_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->a_log = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_a_log_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->a_log);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_a_log_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->a_log_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_a_log_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->a_log_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_dt_bias_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->dt_bias = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_dt_bias_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->dt_bias);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_dt_bias_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->dt_bias_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_dt_bias_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->dt_bias_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_conv_weight_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_weight = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_conv_weight_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->conv_weight);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_conv_weight_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_weight_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_conv_weight_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->conv_weight_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_a_log_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->a_log_dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_args_a_log_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->a_log_dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_dt_bias_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->dt_bias_dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_args_dt_bias_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->dt_bias_dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_conv_weight_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->conv_weight_dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_args_conv_weight_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->conv_weight_dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_slots_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->slots_dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_recur_args_slots_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->slots_dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_slots_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->slots = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_recur_args_slots_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->slots);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_slots_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->slots_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_slots_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->slots_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_slots_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->slots_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_slots_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->slots_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_accepted_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int32_t *)_swig_go_1;
+  
+  if (arg1) (arg1)->accepted = (int32_t const *)arg2;
+  
+}
+
+
+int32_t *_wrap_attn_recur_args_accepted_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t *result = 0 ;
+  int32_t *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int32_t *) ((arg1)->accepted);
+  *(int32_t **)&_swig_go_result = (int32_t *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_accepted_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->accepted_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_accepted_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->accepted_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_draft_state_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, attn_state *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_state *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (attn_state *)_swig_go_1;
+  
+  if (arg1) (arg1)->draft_state = (attn_state const *)arg2;
+  
+}
+
+
+attn_state *_wrap_attn_recur_args_draft_state_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  attn_state *result = 0 ;
+  attn_state *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (attn_state *) ((arg1)->draft_state);
+  *(attn_state **)&_swig_go_result = (attn_state *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_parents_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (int32_t *)_swig_go_1;
+  
+  if (arg1) (arg1)->parents = (int32_t const *)arg2;
+  
+}
+
+
+int32_t *_wrap_attn_recur_args_parents_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  int32_t *result = 0 ;
+  int32_t *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (int32_t *) ((arg1)->parents);
+  *(int32_t **)&_swig_go_result = (int32_t *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_parents_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->parents_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_parents_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->parents_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_is_draft_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, uint8_t *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint8_t *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint8_t *)_swig_go_1;
+  
+  if (arg1) (arg1)->is_draft = (uint8_t const *)arg2;
+  
+}
+
+
+uint8_t *_wrap_attn_recur_args_is_draft_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint8_t *result = 0 ;
+  uint8_t *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint8_t *) ((arg1)->is_draft);
+  *(uint8_t **)&_swig_go_result = (uint8_t *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_is_draft_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->is_draft_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_recur_args_is_draft_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->is_draft_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_recur_args_status_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, uint64_t *_swig_go_1) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t *arg2 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  arg2 = (uint64_t *)_swig_go_1;
+  
+  if (arg1) (arg1)->status = arg2;
+  
+}
+
+
+uint64_t *_wrap_attn_recur_args_status_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  uint64_t *result = 0 ;
+  uint64_t *_swig_go_result;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  result = (uint64_t *) ((arg1)->status);
+  *(uint64_t **)&_swig_go_result = (uint64_t *)result;
+  return _swig_go_result;
+}
+
+
+struct attn_recur_args *_wrap_new_attn_recur_args_sys_15a912cd19c44fe7() {
+  struct attn_recur_args *result = 0 ;
+  struct attn_recur_args *_swig_go_result;
+  
+  
+  result = (struct attn_recur_args *)new_attn_recur_args();
+  *(struct attn_recur_args **)&_swig_go_result = (struct attn_recur_args *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_delete_attn_recur_args_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+  struct attn_recur_args *arg1 = 0 ;
+  
+  arg1 = *(struct attn_recur_args **)&_swig_go_0; 
+  
+  free((char *) arg1);
+  
+}
+
+
+intgo _wrap_attn_recur_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_state *_swig_go_1, struct attn_recur_args *_swig_go_2, void *_swig_go_3) {
+  attn_plan *arg1 = 0 ;
+  attn_state *arg2 = 0 ;
+  attn_recur_args *arg3 = 0 ;
+  void *arg4 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_plan *)_swig_go_0;
+  arg2 = (attn_state *)_swig_go_1;
+  arg3 = *(attn_recur_args **)&_swig_go_2; 
+  arg4 = *(void **)&_swig_go_3; 
+  
+  result = (attn_status)attn_recur((struct attn_plan const *)arg1,(struct attn_state const *)arg2,(struct attn_recur_args const *)arg3,arg4);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+_gostring_ _wrap_string_at_sys_15a912cd19c44fe7(void *_swig_go_0) {
   void *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -8863,7 +11318,7 @@ _gostring_ _wrap_string_at_sys_5767167b3d7d8a4d(void *_swig_go_0) {
 }
 
 
-struct attn_partial *_wrap_new_partials_sys_5767167b3d7d8a4d(long long _swig_go_0) {
+struct attn_partial *_wrap_new_partials_sys_15a912cd19c44fe7(long long _swig_go_0) {
   size_t arg1 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -8876,7 +11331,7 @@ struct attn_partial *_wrap_new_partials_sys_5767167b3d7d8a4d(long long _swig_go_
 }
 
 
-void _wrap_delete_partials_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0) {
+void _wrap_delete_partials_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
   attn_partial *arg1 = 0 ;
   
   arg1 = *(attn_partial **)&_swig_go_0; 
@@ -8886,7 +11341,7 @@ void _wrap_delete_partials_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0)
 }
 
 
-struct attn_partial *_wrap_partials_getitem_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+struct attn_partial *_wrap_partials_getitem_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial result;
@@ -8905,7 +11360,7 @@ struct attn_partial *_wrap_partials_getitem_sys_5767167b3d7d8a4d(struct attn_par
 }
 
 
-void _wrap_partials_setitem_sys_5767167b3d7d8a4d(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
+void _wrap_partials_setitem_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial arg3 ;

@@ -35,6 +35,7 @@ pub const ATTN_FAULT_MASK: i32 = 7;
 pub const ATTN_FAULT_BLOCK: i32 = 8;
 pub const ATTN_FAULT_PREFIX: i32 = 9;
 pub const ATTN_FAULT_WORKSPACE: i32 = 10;
+pub const ATTN_FAULT_DRAFT: i32 = 11;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct attn_fault {
@@ -1313,6 +1314,372 @@ unsafe extern "C" {
     pub fn attn_merge(
         backend: *const attn_backend,
         args: *const attn_merge_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> attn_status;
+}
+#[repr(C)]
+#[derive(Debug)]
+pub struct attn_state {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct attn_state_desc {
+    pub struct_size: u32,
+    pub dtype: attn_dtype,
+    pub num_slots: i32,
+    pub first_slot: i32,
+    pub v_heads: i32,
+    pub dim_k: i32,
+    pub dim_v: i32,
+    pub conv_dtype: attn_dtype,
+    pub conv_rows: i32,
+    pub conv_channels: i32,
+    pub recurrent: *mut ::core::ffi::c_void,
+    pub recurrent_bytes: u64,
+    pub recurrent_slot_stride: i64,
+    pub recurrent_head_stride: i64,
+    pub conv: *mut ::core::ffi::c_void,
+    pub conv_bytes: u64,
+    pub conv_slot_stride: i64,
+    pub conv_row_stride: i64,
+    pub conv_channel_stride: i64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of attn_state_desc"][::core::mem::size_of::<attn_state_desc>() - 112usize];
+    ["Alignment of attn_state_desc"][::core::mem::align_of::<attn_state_desc>() - 8usize];
+    ["Offset of field: attn_state_desc::struct_size"]
+        [::core::mem::offset_of!(attn_state_desc, struct_size) - 0usize];
+    ["Offset of field: attn_state_desc::dtype"]
+        [::core::mem::offset_of!(attn_state_desc, dtype) - 4usize];
+    ["Offset of field: attn_state_desc::num_slots"]
+        [::core::mem::offset_of!(attn_state_desc, num_slots) - 8usize];
+    ["Offset of field: attn_state_desc::first_slot"]
+        [::core::mem::offset_of!(attn_state_desc, first_slot) - 12usize];
+    ["Offset of field: attn_state_desc::v_heads"]
+        [::core::mem::offset_of!(attn_state_desc, v_heads) - 16usize];
+    ["Offset of field: attn_state_desc::dim_k"]
+        [::core::mem::offset_of!(attn_state_desc, dim_k) - 20usize];
+    ["Offset of field: attn_state_desc::dim_v"]
+        [::core::mem::offset_of!(attn_state_desc, dim_v) - 24usize];
+    ["Offset of field: attn_state_desc::conv_dtype"]
+        [::core::mem::offset_of!(attn_state_desc, conv_dtype) - 28usize];
+    ["Offset of field: attn_state_desc::conv_rows"]
+        [::core::mem::offset_of!(attn_state_desc, conv_rows) - 32usize];
+    ["Offset of field: attn_state_desc::conv_channels"]
+        [::core::mem::offset_of!(attn_state_desc, conv_channels) - 36usize];
+    ["Offset of field: attn_state_desc::recurrent"]
+        [::core::mem::offset_of!(attn_state_desc, recurrent) - 40usize];
+    ["Offset of field: attn_state_desc::recurrent_bytes"]
+        [::core::mem::offset_of!(attn_state_desc, recurrent_bytes) - 48usize];
+    ["Offset of field: attn_state_desc::recurrent_slot_stride"]
+        [::core::mem::offset_of!(attn_state_desc, recurrent_slot_stride) - 56usize];
+    ["Offset of field: attn_state_desc::recurrent_head_stride"]
+        [::core::mem::offset_of!(attn_state_desc, recurrent_head_stride) - 64usize];
+    ["Offset of field: attn_state_desc::conv"]
+        [::core::mem::offset_of!(attn_state_desc, conv) - 72usize];
+    ["Offset of field: attn_state_desc::conv_bytes"]
+        [::core::mem::offset_of!(attn_state_desc, conv_bytes) - 80usize];
+    ["Offset of field: attn_state_desc::conv_slot_stride"]
+        [::core::mem::offset_of!(attn_state_desc, conv_slot_stride) - 88usize];
+    ["Offset of field: attn_state_desc::conv_row_stride"]
+        [::core::mem::offset_of!(attn_state_desc, conv_row_stride) - 96usize];
+    ["Offset of field: attn_state_desc::conv_channel_stride"]
+        [::core::mem::offset_of!(attn_state_desc, conv_channel_stride) - 104usize];
+};
+impl Default for attn_state_desc {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn attn_state_create(
+        backend: *const attn_backend,
+        desc: *const attn_state_desc,
+        state: *mut *mut attn_state,
+    ) -> attn_status;
+}
+unsafe extern "C" {
+    pub fn attn_state_destroy(state: *mut attn_state) -> attn_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct attn_recur_desc {
+    pub struct_size: u32,
+    pub v_heads: i32,
+    pub k_heads: i32,
+    pub dim_k: i32,
+    pub dim_v: i32,
+    pub dtype: attn_dtype,
+    pub state_dtype: attn_dtype,
+    pub max_requests: i32,
+    pub max_tokens: i32,
+    pub max_query_len: i32,
+    pub max_draft_len: i32,
+    pub conv_width: i32,
+    pub channel_gates: i32,
+    pub gate_bound: f32,
+    pub scale: f32,
+    pub norm_eps: f32,
+    pub batch_invariant: i32,
+    pub reserved: i32,
+    pub decode_kernel: *const ::core::ffi::c_char,
+    pub prefill_kernel: *const ::core::ffi::c_char,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of attn_recur_desc"][::core::mem::size_of::<attn_recur_desc>() - 88usize];
+    ["Alignment of attn_recur_desc"][::core::mem::align_of::<attn_recur_desc>() - 8usize];
+    ["Offset of field: attn_recur_desc::struct_size"]
+        [::core::mem::offset_of!(attn_recur_desc, struct_size) - 0usize];
+    ["Offset of field: attn_recur_desc::v_heads"]
+        [::core::mem::offset_of!(attn_recur_desc, v_heads) - 4usize];
+    ["Offset of field: attn_recur_desc::k_heads"]
+        [::core::mem::offset_of!(attn_recur_desc, k_heads) - 8usize];
+    ["Offset of field: attn_recur_desc::dim_k"]
+        [::core::mem::offset_of!(attn_recur_desc, dim_k) - 12usize];
+    ["Offset of field: attn_recur_desc::dim_v"]
+        [::core::mem::offset_of!(attn_recur_desc, dim_v) - 16usize];
+    ["Offset of field: attn_recur_desc::dtype"]
+        [::core::mem::offset_of!(attn_recur_desc, dtype) - 20usize];
+    ["Offset of field: attn_recur_desc::state_dtype"]
+        [::core::mem::offset_of!(attn_recur_desc, state_dtype) - 24usize];
+    ["Offset of field: attn_recur_desc::max_requests"]
+        [::core::mem::offset_of!(attn_recur_desc, max_requests) - 28usize];
+    ["Offset of field: attn_recur_desc::max_tokens"]
+        [::core::mem::offset_of!(attn_recur_desc, max_tokens) - 32usize];
+    ["Offset of field: attn_recur_desc::max_query_len"]
+        [::core::mem::offset_of!(attn_recur_desc, max_query_len) - 36usize];
+    ["Offset of field: attn_recur_desc::max_draft_len"]
+        [::core::mem::offset_of!(attn_recur_desc, max_draft_len) - 40usize];
+    ["Offset of field: attn_recur_desc::conv_width"]
+        [::core::mem::offset_of!(attn_recur_desc, conv_width) - 44usize];
+    ["Offset of field: attn_recur_desc::channel_gates"]
+        [::core::mem::offset_of!(attn_recur_desc, channel_gates) - 48usize];
+    ["Offset of field: attn_recur_desc::gate_bound"]
+        [::core::mem::offset_of!(attn_recur_desc, gate_bound) - 52usize];
+    ["Offset of field: attn_recur_desc::scale"]
+        [::core::mem::offset_of!(attn_recur_desc, scale) - 56usize];
+    ["Offset of field: attn_recur_desc::norm_eps"]
+        [::core::mem::offset_of!(attn_recur_desc, norm_eps) - 60usize];
+    ["Offset of field: attn_recur_desc::batch_invariant"]
+        [::core::mem::offset_of!(attn_recur_desc, batch_invariant) - 64usize];
+    ["Offset of field: attn_recur_desc::reserved"]
+        [::core::mem::offset_of!(attn_recur_desc, reserved) - 68usize];
+    ["Offset of field: attn_recur_desc::decode_kernel"]
+        [::core::mem::offset_of!(attn_recur_desc, decode_kernel) - 72usize];
+    ["Offset of field: attn_recur_desc::prefill_kernel"]
+        [::core::mem::offset_of!(attn_recur_desc, prefill_kernel) - 80usize];
+};
+impl Default for attn_recur_desc {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn attn_recur_plan_create(
+        backend: *const attn_backend,
+        desc: *const attn_recur_desc,
+        plan: *mut *mut attn_plan,
+    ) -> attn_status;
+}
+unsafe extern "C" {
+    pub fn attn_recur_plan_describe(
+        plan: *const attn_plan,
+        desc: *mut attn_recur_desc,
+    ) -> attn_status;
+}
+unsafe extern "C" {
+    pub fn attn_recur_kernel_count(count: *mut i32) -> attn_status;
+}
+unsafe extern "C" {
+    pub fn attn_recur_kernel_explain(
+        backend: *const attn_backend,
+        desc: *const attn_recur_desc,
+        index: i32,
+        info: *mut attn_kernel_info,
+    ) -> attn_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct attn_recur_args {
+    pub struct_size: u32,
+    pub num_requests: i32,
+    pub num_tokens: i32,
+    pub keep_padding: i32,
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: u64,
+    pub q: *const ::core::ffi::c_void,
+    pub q_bytes: u64,
+    pub q_token_stride: i64,
+    pub q_head_stride: i64,
+    pub k: *const ::core::ffi::c_void,
+    pub k_bytes: u64,
+    pub k_token_stride: i64,
+    pub k_head_stride: i64,
+    pub v: *const ::core::ffi::c_void,
+    pub v_bytes: u64,
+    pub v_token_stride: i64,
+    pub v_head_stride: i64,
+    pub a: *const ::core::ffi::c_void,
+    pub a_bytes: u64,
+    pub a_token_stride: i64,
+    pub a_head_stride: i64,
+    pub b: *const ::core::ffi::c_void,
+    pub b_bytes: u64,
+    pub b_token_stride: i64,
+    pub b_head_stride: i64,
+    pub out: *mut ::core::ffi::c_void,
+    pub out_bytes: u64,
+    pub out_token_stride: i64,
+    pub out_head_stride: i64,
+    pub a_log: *const ::core::ffi::c_void,
+    pub a_log_bytes: u64,
+    pub dt_bias: *const ::core::ffi::c_void,
+    pub dt_bias_bytes: u64,
+    pub conv_weight: *const ::core::ffi::c_void,
+    pub conv_weight_bytes: u64,
+    pub a_log_dtype: attn_dtype,
+    pub dt_bias_dtype: attn_dtype,
+    pub conv_weight_dtype: attn_dtype,
+    pub slots_dtype: attn_dtype,
+    pub slots: *const ::core::ffi::c_void,
+    pub slots_bytes: u64,
+    pub slots_stride: i64,
+    pub accepted: *const i32,
+    pub accepted_bytes: u64,
+    pub draft_state: *const attn_state,
+    pub parents: *const i32,
+    pub parents_bytes: u64,
+    pub is_draft: *const u8,
+    pub is_draft_bytes: u64,
+    pub status: *mut u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of attn_recur_args"][::core::mem::size_of::<attn_recur_args>() - 376usize];
+    ["Alignment of attn_recur_args"][::core::mem::align_of::<attn_recur_args>() - 8usize];
+    ["Offset of field: attn_recur_args::struct_size"]
+        [::core::mem::offset_of!(attn_recur_args, struct_size) - 0usize];
+    ["Offset of field: attn_recur_args::num_requests"]
+        [::core::mem::offset_of!(attn_recur_args, num_requests) - 4usize];
+    ["Offset of field: attn_recur_args::num_tokens"]
+        [::core::mem::offset_of!(attn_recur_args, num_tokens) - 8usize];
+    ["Offset of field: attn_recur_args::keep_padding"]
+        [::core::mem::offset_of!(attn_recur_args, keep_padding) - 12usize];
+    ["Offset of field: attn_recur_args::workspace"]
+        [::core::mem::offset_of!(attn_recur_args, workspace) - 16usize];
+    ["Offset of field: attn_recur_args::workspace_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, workspace_bytes) - 24usize];
+    ["Offset of field: attn_recur_args::q"][::core::mem::offset_of!(attn_recur_args, q) - 32usize];
+    ["Offset of field: attn_recur_args::q_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, q_bytes) - 40usize];
+    ["Offset of field: attn_recur_args::q_token_stride"]
+        [::core::mem::offset_of!(attn_recur_args, q_token_stride) - 48usize];
+    ["Offset of field: attn_recur_args::q_head_stride"]
+        [::core::mem::offset_of!(attn_recur_args, q_head_stride) - 56usize];
+    ["Offset of field: attn_recur_args::k"][::core::mem::offset_of!(attn_recur_args, k) - 64usize];
+    ["Offset of field: attn_recur_args::k_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, k_bytes) - 72usize];
+    ["Offset of field: attn_recur_args::k_token_stride"]
+        [::core::mem::offset_of!(attn_recur_args, k_token_stride) - 80usize];
+    ["Offset of field: attn_recur_args::k_head_stride"]
+        [::core::mem::offset_of!(attn_recur_args, k_head_stride) - 88usize];
+    ["Offset of field: attn_recur_args::v"][::core::mem::offset_of!(attn_recur_args, v) - 96usize];
+    ["Offset of field: attn_recur_args::v_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, v_bytes) - 104usize];
+    ["Offset of field: attn_recur_args::v_token_stride"]
+        [::core::mem::offset_of!(attn_recur_args, v_token_stride) - 112usize];
+    ["Offset of field: attn_recur_args::v_head_stride"]
+        [::core::mem::offset_of!(attn_recur_args, v_head_stride) - 120usize];
+    ["Offset of field: attn_recur_args::a"][::core::mem::offset_of!(attn_recur_args, a) - 128usize];
+    ["Offset of field: attn_recur_args::a_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, a_bytes) - 136usize];
+    ["Offset of field: attn_recur_args::a_token_stride"]
+        [::core::mem::offset_of!(attn_recur_args, a_token_stride) - 144usize];
+    ["Offset of field: attn_recur_args::a_head_stride"]
+        [::core::mem::offset_of!(attn_recur_args, a_head_stride) - 152usize];
+    ["Offset of field: attn_recur_args::b"][::core::mem::offset_of!(attn_recur_args, b) - 160usize];
+    ["Offset of field: attn_recur_args::b_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, b_bytes) - 168usize];
+    ["Offset of field: attn_recur_args::b_token_stride"]
+        [::core::mem::offset_of!(attn_recur_args, b_token_stride) - 176usize];
+    ["Offset of field: attn_recur_args::b_head_stride"]
+        [::core::mem::offset_of!(attn_recur_args, b_head_stride) - 184usize];
+    ["Offset of field: attn_recur_args::out"]
+        [::core::mem::offset_of!(attn_recur_args, out) - 192usize];
+    ["Offset of field: attn_recur_args::out_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, out_bytes) - 200usize];
+    ["Offset of field: attn_recur_args::out_token_stride"]
+        [::core::mem::offset_of!(attn_recur_args, out_token_stride) - 208usize];
+    ["Offset of field: attn_recur_args::out_head_stride"]
+        [::core::mem::offset_of!(attn_recur_args, out_head_stride) - 216usize];
+    ["Offset of field: attn_recur_args::a_log"]
+        [::core::mem::offset_of!(attn_recur_args, a_log) - 224usize];
+    ["Offset of field: attn_recur_args::a_log_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, a_log_bytes) - 232usize];
+    ["Offset of field: attn_recur_args::dt_bias"]
+        [::core::mem::offset_of!(attn_recur_args, dt_bias) - 240usize];
+    ["Offset of field: attn_recur_args::dt_bias_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, dt_bias_bytes) - 248usize];
+    ["Offset of field: attn_recur_args::conv_weight"]
+        [::core::mem::offset_of!(attn_recur_args, conv_weight) - 256usize];
+    ["Offset of field: attn_recur_args::conv_weight_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, conv_weight_bytes) - 264usize];
+    ["Offset of field: attn_recur_args::a_log_dtype"]
+        [::core::mem::offset_of!(attn_recur_args, a_log_dtype) - 272usize];
+    ["Offset of field: attn_recur_args::dt_bias_dtype"]
+        [::core::mem::offset_of!(attn_recur_args, dt_bias_dtype) - 276usize];
+    ["Offset of field: attn_recur_args::conv_weight_dtype"]
+        [::core::mem::offset_of!(attn_recur_args, conv_weight_dtype) - 280usize];
+    ["Offset of field: attn_recur_args::slots_dtype"]
+        [::core::mem::offset_of!(attn_recur_args, slots_dtype) - 284usize];
+    ["Offset of field: attn_recur_args::slots"]
+        [::core::mem::offset_of!(attn_recur_args, slots) - 288usize];
+    ["Offset of field: attn_recur_args::slots_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, slots_bytes) - 296usize];
+    ["Offset of field: attn_recur_args::slots_stride"]
+        [::core::mem::offset_of!(attn_recur_args, slots_stride) - 304usize];
+    ["Offset of field: attn_recur_args::accepted"]
+        [::core::mem::offset_of!(attn_recur_args, accepted) - 312usize];
+    ["Offset of field: attn_recur_args::accepted_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, accepted_bytes) - 320usize];
+    ["Offset of field: attn_recur_args::draft_state"]
+        [::core::mem::offset_of!(attn_recur_args, draft_state) - 328usize];
+    ["Offset of field: attn_recur_args::parents"]
+        [::core::mem::offset_of!(attn_recur_args, parents) - 336usize];
+    ["Offset of field: attn_recur_args::parents_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, parents_bytes) - 344usize];
+    ["Offset of field: attn_recur_args::is_draft"]
+        [::core::mem::offset_of!(attn_recur_args, is_draft) - 352usize];
+    ["Offset of field: attn_recur_args::is_draft_bytes"]
+        [::core::mem::offset_of!(attn_recur_args, is_draft_bytes) - 360usize];
+    ["Offset of field: attn_recur_args::status"]
+        [::core::mem::offset_of!(attn_recur_args, status) - 368usize];
+};
+impl Default for attn_recur_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn attn_recur(
+        plan: *const attn_plan,
+        state: *const attn_state,
+        args: *const attn_recur_args,
         stream: *mut ::core::ffi::c_void,
     ) -> attn_status;
 }

@@ -36,7 +36,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    fn raw(ptr: *const c_void, bytes: usize, dtype: Option<DType>) -> Self {
+    pub(crate) fn raw(ptr: *const c_void, bytes: usize, dtype: Option<DType>) -> Self {
         Self {
             ptr: ptr.cast_mut(),
             bytes: bytes as u64,
@@ -46,7 +46,7 @@ impl Region {
         }
     }
 
-    fn host<T>(ptr: *const T, len: usize, dtype: Option<DType>) -> Self {
+    pub(crate) fn host<T>(ptr: *const T, len: usize, dtype: Option<DType>) -> Self {
         Self { on_host: true, ..Self::raw(ptr.cast(), len * size_of::<T>(), dtype) }
     }
 }

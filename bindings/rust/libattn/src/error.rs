@@ -103,7 +103,7 @@ c_enum! {
         KvLen = sys::ATTN_FAULT_KV_LEN,
         /// A page id is out of range, or the table has no entry for a key.
         Page = sys::ATTN_FAULT_PAGE,
-        /// A slot is past the end of the cache.
+        /// A slot is past the end of the cache or the state.
         Slot = sys::ATTN_FAULT_SLOT,
         /// A position is outside the rotary table.
         Position = sys::ATTN_FAULT_POSITION,
@@ -115,6 +115,8 @@ c_enum! {
         Prefix = sys::ATTN_FAULT_PREFIX,
         /// The workspace was last scheduled by another plan, or never.
         Workspace = sys::ATTN_FAULT_WORKSPACE,
+        /// A draft's length, accepted count or parent is out of range.
+        Draft = sys::ATTN_FAULT_DRAFT,
     }
 }
 

@@ -1,6 +1,6 @@
 //! Conversions of scalars, strings and enums to and from C.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
@@ -69,6 +69,14 @@ impl Name {
 pub(crate) fn text(chars: &[c_char]) -> String {
     let bytes = chars.iter().map(|&c| c as u8).take_while(|&c| c != 0);
     String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
+}
+
+/// # Safety
+///
+/// `text` must be null, or a string that is never freed.
+pub(crate) unsafe fn static_name(text: *const c_char) -> Option<&'static str> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?.to_str().ok()
 }
 
 pub(crate) fn nullable<T>(value: Option<&T>) -> *const T {

@@ -55,16 +55,24 @@ impl Backend {
         let mut count = 0;
         // SAFETY: `count` is writable.
         check(unsafe { sys::attn_kernel_count(&mut count) })?;
-        (0..count).map(|index| self.explain_one(desc, index)).collect()
+        let explain = |index| {
+            // SAFETY: the handle is live, and both structs outlive the call.
+            KernelInfo::read(|info| unsafe {
+                sys::attn_kernel_explain(self.raw(), nullable(desc), index, info)
+            })
+        };
+        (0..count).map(explain).collect()
     }
+}
 
-    fn explain_one(&self, desc: Option<&sys::attn_plan_desc>, index: i32) -> Result<KernelInfo> {
+impl KernelInfo {
+    /// What `explain` fills a sized struct with.
+    pub(crate) fn read(explain: impl FnOnce(&mut sys::attn_kernel_info) -> i32) -> Result<Self> {
         let mut info = sys::attn_kernel_info {
             struct_size: struct_size::<sys::attn_kernel_info>(),
             ..Default::default()
         };
-        // SAFETY: the handle is live, and both structs outlive the call.
-        check(unsafe { sys::attn_kernel_explain(self.raw(), nullable(desc), index, &mut info) })?;
+        check(explain(&mut info))?;
         let sys::attn_kernel_info {
             struct_size: _,
             phase,
@@ -75,7 +83,7 @@ impl Backend {
             name,
             reasons,
         } = info;
-        Ok(KernelInfo {
+        Ok(Self {
             phase: phase.try_into()?,
             device_type: device_type.try_into()?,
             priority,

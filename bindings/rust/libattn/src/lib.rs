@@ -57,7 +57,10 @@ mod kernels;
 mod merge;
 mod page_table;
 mod plan;
+mod recur_plan;
+mod recur_step;
 mod run_args;
+mod state;
 mod step;
 
 pub use backend::{Backend, BackendDesc, DeviceInfo, DeviceType, Stream};
@@ -70,7 +73,10 @@ pub use kernels::{KernelInfo, Phase, Verdict};
 pub use merge::{MAX_PARTIALS, MergeArgs, Partial};
 pub use page_table::PageTable;
 pub use plan::{Plan, PlanDesc};
+pub use recur_plan::{RecurDesc, RecurPlan};
+pub use recur_step::{RecurArgs, RecurStep, Switches};
 pub use run_args::RunArgs;
+pub use state::{State, StateDesc};
 pub use step::{Batch, CaptureDesc, Step};
 
 use libattn_sys as sys;

@@ -1,12 +1,12 @@
 //! One kind of layer, at given capacities.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 use std::marker::PhantomData;
 use std::ptr;
 
 use crate::dtype::or_default;
 use crate::error::check;
-use crate::ffi::{Name, int, struct_size};
+use crate::ffi::{Name, int, static_name, struct_size};
 use crate::{Backend, DType, Result, sys};
 
 /// The geometry, types, capacities and masks of a [`Plan`].
@@ -188,10 +188,8 @@ impl Plan<'_> {
     /// Its descriptor with every default resolved: types, scale, kernels and split settings.
     pub fn describe(&self) -> Result<PlanDesc<'static>> {
         let raw = self.raw_desc()?;
-        let name = |text: *const c_char| {
-            // SAFETY: the library's kernel names are static strings.
-            (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })?.to_str().ok()
-        };
+        // SAFETY: the library's kernel names are static strings.
+        let name = |text: *const c_char| unsafe { static_name(text) };
         Ok(PlanDesc {
             q_heads: raw.q_heads as usize,
             kv_heads: raw.kv_heads as usize,
