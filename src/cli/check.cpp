@@ -9,6 +9,8 @@
 #include "src/cli/text.h"
 #include "src/verify/kernels.h"
 #include "src/verify/ladder.h"
+#include "src/verify/recur/ladder.h"
+#include "src/verify/recur/layer.h"
 #include "src/verify/supervise.h"
 #include "src/verify/verify.h"
 
@@ -20,6 +22,8 @@ constexpr int kMostHangs = 3;
 constexpr int kMostRestarts = 10;
 // For this many failures, more tokens are compared and values are shown.
 constexpr int kDetailedFailures = 12;
+// The most tokens of a request in a random case of the gated delta rule.
+constexpr int32_t kRecurTokens = 100;
 
 class Pattern {
  public:
@@ -54,11 +58,21 @@ class Checker {
     }
     std::vector<std::string> names;
     bool found = false;
-    for (const attn_kernel_info& kernel : test::kernels_of(target_)) {
+    const auto is_wanted = [&](const attn_kernel_info& kernel) {
       names.emplace_back(kernel.name);
-      if (!settings_.kernel.empty() && settings_.kernel != kernel.name) continue;
-      found = true;
-      check_kernel(kernel);
+      const bool wanted = settings_.kernel.empty() || settings_.kernel == kernel.name;
+      found = found || wanted;
+      return wanted;
+    };
+    for (const attn_kernel_info& kernel : test::kernels_of(target_)) {
+      if (!is_wanted(kernel)) continue;
+      check_kernel(kernel, test::ladder(target_, kernel.phase),
+                   [&](int64_t seed) { return test::random_case_for(target_, kernel, seed); });
+    }
+    for (const attn_kernel_info& kernel : test::recur_kernels_of(target_)) {
+      if (!is_wanted(kernel)) continue;
+      check_kernel(kernel, test::recur_ladder(),
+                   [](int64_t seed) { return test::random_recur_case(seed, kRecurTokens); });
     }
     if (found) return;
     throw InputError("this device has no kernel \"" + settings_.kernel + "\"; " +
@@ -66,8 +80,9 @@ class Checker {
   }
 
  private:
-  void check_kernel(const attn_kernel_info& kernel) {
-    std::vector<test::Case> ladder = test::ladder(target_, kernel.phase);
+  template <class Case, class Draw>
+  void check_kernel(const attn_kernel_info& kernel, const std::vector<Case>& ladder,
+                    const Draw& random_case) {
     const int64_t steps = std::ssize(ladder);
     bool first = true;
     for (int64_t i = 0; i < steps + settings_.cases; ++i) {
@@ -83,45 +98,51 @@ class Checker {
         progress_.abandon();
         continue;
       }
-      test::Case c = i < steps ? ladder[i] : test::random_case_for(target_, kernel, seed);
+      Case c = i < steps ? ladder[i] : random_case(seed);
       c.name = name;
-      check_case(kernel, c, /*directed=*/i < steps);
+      progress_.begin(c.name, test::describe(c));
+      try {
+        check_case(kernel, c, /*directed=*/i < steps);
+      } catch (const std::exception& error) {
+        print("FAIL  {}: {}\n{}", c.name, error.what(), test::describe(c));
+        progress_.fail();
+      }
+      if (target_.lost()) progress_.restart();
     }
   }
 
   // A directed case may be another kernel's. Any other refusal is support that was lost.
   void check_case(const attn_kernel_info& kernel, test::Case& c, bool directed) {
-    progress_.begin(c.name, test::describe(c));
-    try {
-      const bool may_skip = directed && test::is_served(target_, c);
-      const std::string refusal = test::assign_kernel(target_, kernel, c);
-      if (!refusal.empty() && may_skip) {
-        if (!settings_.quiet) print("skip  {:46} {}\n", c.name, refusal);
-        progress_.skip();
-        return;
-      }
-      if (!refusal.empty()) throw std::runtime_error("it is refused: " + refusal);
-      test::Layer layer(target_, c);
-      layer.step();
-      report(layer);
-    } catch (const std::exception& error) {
-      print("FAIL  {}: {}\n{}", c.name, error.what(), test::describe(c));
-      progress_.fail();
+    const bool may_skip = directed && test::is_served(target_, c);
+    const std::string refusal = test::assign_kernel(target_, kernel, c);
+    if (!refusal.empty() && may_skip) {
+      if (!settings_.quiet) print("skip  {:46} {}\n", c.name, refusal);
+      progress_.skip();
+      return;
     }
-    if (target_.lost()) progress_.restart();
+    if (!refusal.empty()) throw std::runtime_error("it is refused: " + refusal);
+    test::Layer layer(target_, c);
+    layer.step();
+    const bool detailed = progress_.group_failures < kDetailedFailures;
+    report(layer.spec, test::verify(layer, {.detailed = detailed}));
   }
 
-  void report(test::Layer& layer) {
-    const char* name = layer.spec.name.c_str();
-    const bool detailed = progress_.group_failures < kDetailedFailures;
-    const test::Verdict verdict = test::verify(layer, {.detailed = detailed});
+  void check_case(const attn_kernel_info& kernel, test::RecurCase& c, bool /*directed*/) {
+    test::assign_kernel(kernel, c);
+    test::RecurLayer layer(target_, c);
+    layer.step();
+    report(layer.spec, test::verify(layer));
+  }
+
+  void report(const auto& c, const auto& verdict) {
+    const char* name = c.name.c_str();
     if (verdict.problems.empty()) {
       if (!settings_.quiet) print("ok    {:46} {:.1e}\n", name, verdict.error);
       progress_.pass();
       return;
     }
     print("FAIL  {}: error {:.1e}, tolerance {:.0e}\n{}{}", name, verdict.error, verdict.tolerance,
-          test::describe(layer.spec), verdict.problems);
+          test::describe(c), verdict.problems);
     progress_.fail();
   }
 

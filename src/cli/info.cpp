@@ -18,10 +18,14 @@ void print_device(const attn_backend* backend) {
           device.shared_memory_bytes / 1024);
   }
   print_profile_note(device);
-  for (const attn_kernel_info& kernel : explain_kernels(backend, nullptr)) {
-    if (kernel.device_type != device.device_type) continue;
-    print("  {:24} {:8} priority {:<4} {}\n", kernel.name, phase_name(kernel.phase),
-          kernel.priority, kernel.verdict == ATTN_VERDICT_REJECTED ? kernel.reasons : "runs here");
+  for (const auto& kernels :
+       {explain_kernels(backend, nullptr), explain_recur_kernels(backend, nullptr)}) {
+    for (const attn_kernel_info& kernel : kernels) {
+      if (kernel.device_type != device.device_type) continue;
+      print("  {:24} {:8} priority {:<4} {}\n", kernel.name, phase_name(kernel.phase),
+            kernel.priority,
+            kernel.verdict == ATTN_VERDICT_REJECTED ? kernel.reasons : "runs here");
+    }
   }
 }
 

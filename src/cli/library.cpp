@@ -63,6 +63,17 @@ std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
   return kernels;
 }
 
+std::vector<attn_kernel_info> explain_recur_kernels(const attn_backend* backend,
+                                                    const attn_recur_desc* desc) {
+  int32_t count = 0;
+  require_ok(attn_recur_kernel_count(&count));
+  std::vector<attn_kernel_info> kernels(count, sized<attn_kernel_info>());
+  for (int32_t i = 0; i < count; i++) {
+    require_ok(attn_recur_kernel_explain(backend, desc, i, &kernels[i]));
+  }
+  return kernels;
+}
+
 void parse_device(const std::string& text, attn_backend_desc* desc) {
   const size_t colon = text.find(':');
   const std::string type = lower(text.substr(0, colon));

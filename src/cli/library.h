@@ -38,6 +38,8 @@ attn_plan_desc describe_plan(const attn_plan* plan);
 // What the library makes of each kernel for `desc`, which may be null.
 std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
                                               const attn_plan_desc* desc);
+std::vector<attn_kernel_info> explain_recur_kernels(const attn_backend* backend,
+                                                    const attn_recur_desc* desc);
 
 // Reads a name such as cuda:1.
 void parse_device(const std::string& text, attn_backend_desc* desc);

@@ -19,6 +19,11 @@ class Check(CommandTest):
         output = self.attn(*CHECK, "--only", only, status=1, FAULT="refuse")
         self.assertIn("0 passed, 3 failed, 0 skipped", output)
 
+    def test_the_gated_delta_rule_is_checked(self):
+        only = "^cpu_recur/(draft-tree|random-1)$"
+        output = self.attn("check", "--device", "cpu", "--only", only)
+        self.assertIn("2 passed, 0 failed, 0 skipped", output)
+
 
 if __name__ == "__main__":
     main()

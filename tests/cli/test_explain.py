@@ -109,6 +109,17 @@ class Explain(CommandTest):
             [wide + " --softcap 50", wide + " --window 4096 --softcap 50"],
         )
 
+    def test_linear_layers_get_their_kernels(self):
+        qwen = {**LLAMA, "model_type": "qwen3_5_text", "linear_num_value_heads": 48}
+        output = self.explain(qwen)
+        self.assertIn("Gated DeltaNet layers: 16 key heads of 128, 48 value heads of 128", output)
+        self.assertRegex(output, r"cpu_recur +chosen")
+        kda = {"layer_types": ["linear_attention"]}
+        kda["linear_attn_config"] = {"num_heads": 8, "head_dim": 64, "short_conv_kernel_size": 4}
+        self.assertIn("KDA layers: 8 key heads of 64", self.explain(kda))
+        for key, size in [("linear_conv_kernel_dim", 3), ("linear_key_head_dim", 1024)]:
+            self.assertIn("Not served", self.explain({**qwen, key: size}, status=1))
+
     def test_an_unknown_model_is_never_called_served(self):
         known = {**LLAMA, "model_type": "llama"}
         self.assertNotIn("Not known", self.explain(known))

@@ -1,10 +1,12 @@
 // attn explain: the kernels that a plan would get, and why.
+#include <algorithm>
 #include <array>
 
 #include "src/cli/bench/workload.h"
 #include "src/cli/commands.h"
 #include "src/cli/error.h"
 #include "src/cli/explain/choice.h"
+#include "src/cli/explain/linear_layers.h"
 #include "src/cli/explain/model_config.h"
 #include "src/cli/explain/plan_flags.h"
 #include "src/cli/text.h"
@@ -12,14 +14,11 @@
 namespace attn::cli {
 namespace {
 
-// Each function here returns whether every plan can be served.
-bool explain_plan(const attn_backend* backend, const LayerKind& kind) {
+void print_kernels(const attn_backend* backend, const std::vector<attn_kernel_info>& kernels) {
   constexpr std::array kVerdicts = {"usable", "chosen", "rejected"};
-  const Choice choice(backend, kind.plan);
   const attn_device_info device = device_info(backend);
-  print("\n{}: {}\n", kind.name, as_flags(kind.plan));
   for (const attn_phase phase : {ATTN_PHASE_DECODE, ATTN_PHASE_PREFILL}) {
-    for (const attn_kernel_info& kernel : choice.kernels) {
+    for (const attn_kernel_info& kernel : kernels) {
       if (kernel.phase != phase) continue;
       const bool missing = kernel.verdict != ATTN_VERDICT_REJECTED && kernel.built == 0;
       print("  {:8} {:20} {:9} {}{}\n", phase_name(phase), kernel.name,
@@ -27,8 +26,33 @@ bool explain_plan(const attn_backend* backend, const LayerKind& kind) {
             missing ? std::format(" (not built for {} here)", device.architecture) : "");
     }
   }
+}
+
+// Each function from here on returns whether every plan can be served.
+bool explain_plan(const attn_backend* backend, const LayerKind& kind) {
+  const Choice choice(backend, kind.plan);
+  print("\n{}: {}\n", kind.name, as_flags(kind.plan));
+  print_kernels(backend, choice.kernels);
   if (!choice.refusal.empty()) print("Not served: {}\n", choice.refusal);
   return choice.refusal.empty();
+}
+
+bool explain_linear_layers(const attn_backend* backend, const attn_recur_desc& plan) {
+  print("\n{}\n", describe_linear_layers(plan));
+  std::string refusal = "no kernel takes these layers";
+  try {
+    const std::vector<attn_kernel_info> kernels = explain_recur_kernels(backend, &plan);
+    print_kernels(backend, kernels);
+    const auto decodes = [](const attn_kernel_info& kernel) {
+      return kernel.phase == ATTN_PHASE_DECODE && kernel.verdict == ATTN_VERDICT_CHOSEN;
+    };
+    if (std::ranges::any_of(kernels, decodes)) return true;
+  } catch (const LibraryError& error) {
+    if (error.status != ATTN_ERROR_UNSUPPORTED) throw;
+    refusal = error.what();
+  }
+  print("Not served: {}\n", refusal);
+  return false;
 }
 
 bool explain_layers(const attn_backend* backend, const std::string& config,
@@ -49,6 +73,7 @@ bool explain_layers(const attn_backend* backend, const std::string& config,
     }
     served = explain_plan(backend, kind) && served;
   }
+  if (model.linear) served = explain_linear_layers(backend, *model.linear) && served;
   return served;
 }
 

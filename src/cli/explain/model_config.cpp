@@ -4,6 +4,7 @@
 #include <array>
 
 #include "src/cli/error.h"
+#include "src/cli/explain/linear_layers.h"
 #include "src/cli/explain/model_keys.h"
 #include "src/cli/explain/plan_flags.h"
 #include "src/cli/text.h"
@@ -14,10 +15,11 @@ namespace {
 constexpr const char* kFull = "full_attention";
 constexpr const char* kSliding = "sliding_attention";
 constexpr const char* kChunked = "chunked_attention";
+constexpr const char* kLinear = "linear_attention";
 constexpr const char* kBlockSparse = "minimax_m3_sparse";
 constexpr std::array kPlannedTypes = {kFull,        kSliding,    kChunked,
                                       kBlockSparse, "attention", "deepseek_sparse_attention"};
-constexpr std::array kTypesWithoutSoftmax = {"linear_attention", "mamba", "conv"};
+constexpr std::array kTypesWithoutSoftmax = {kLinear, "mamba", "conv"};
 
 // A size too large for a plan stays too large.
 int32_t clamped(int64_t size) { return static_cast<int32_t>(std::min<int64_t>(size, INT32_MAX)); }
@@ -108,6 +110,10 @@ std::vector<LayerKind> mla_kinds(const ModelKeys& keys, const attn_plan_desc& pl
 }
 
 void add_layer(const ModelKeys& keys, const std::string& type, ModelConfig& model) {
+  if (const auto linear = type == kLinear ? read_linear_layers(keys) : std::nullopt) {
+    model.linear = linear;
+    return;
+  }
   if (std::ranges::count(kTypesWithoutSoftmax, type) > 0) {
     model.notes.insert(std::format("Leaving out the layers of type \"{}\".", type));
     return;
@@ -164,7 +170,7 @@ ModelConfig read_model(const ModelKeys& keys) {
   }
   ModelConfig model;
   for (size_t i = 0; i < types.size(); i++) add_layer(layers[i], types[i], model);
-  if (model.kinds.empty() && model.complete) {
+  if (model.kinds.empty() && !model.linear && model.complete) {
     throw InputError("layer_types lists no softmax attention");
   }
   std::ranges::stable_sort(model.kinds, {}, [](const LayerKind& kind) { return kind.plan.window; });

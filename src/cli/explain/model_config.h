@@ -1,6 +1,7 @@
 // The kinds of attention layer that a Hugging Face config.json describes.
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -17,8 +18,9 @@ struct LayerKind {
 
 struct ModelConfig {
   std::vector<LayerKind> kinds;
-  std::set<std::string> notes;  // What `kinds` leaves out, as sentences.
-  bool complete = true;         // `kinds` is known to hold all of the model's softmax attention.
+  std::optional<attn_recur_desc> linear;  // Its Gated DeltaNet or KDA layers.
+  std::set<std::string> notes;            // What these leave out, as sentences.
+  bool complete = true;  // `kinds` is known to hold all of the model's softmax attention.
 };
 
 ModelConfig read_model_config(const std::string& path);
