@@ -10,6 +10,8 @@ extern attn_plan_desc plan_desc;
 extern attn_batch batch;
 extern attn_run_args run, run_args[];
 extern attn_write_args write_args[];
+extern attn_state* states[];
+extern attn_recur_args recur_args[];
 extern void *workspace, *stream, *out;
 extern uint64_t bytes, record;
 extern int32_t layers, requests, tokens, heads, dim, pages, page_size, rank, ranks;

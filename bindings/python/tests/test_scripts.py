@@ -39,6 +39,14 @@ def test_docs_snippets():
         assert scope["out"].shape == (6, 32, 128) and scope.pop("out").isfinite().all()
 
 
+def test_the_recur_page():
+    pytest.importorskip("torch")
+    scope = {}
+    exec(snippets("recur.md"), scope)
+    assert scope["out"].shape == (6, 4, 128) and scope["out"].isfinite().all()
+    assert scope["recurrent"].flatten(1).any(1).nonzero().flatten().tolist() == [3, 7]
+
+
 def test_the_transformers_page(smollm2, memory_for_batching):
     scope = {}
     exec(snippets("transformers.md"), scope)
