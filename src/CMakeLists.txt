@@ -37,7 +37,7 @@ if(TARGET attn_formats)
                  core/tuning.cpp)
   target_link_libraries(attn_core PRIVATE attn_formats)
 else()
-  target_sources(attn_core PRIVATE formats/absent.cpp)
+  target_sources(attn_core PRIVATE capture/absent.cpp)
 endif()
 
 attn_cuda_sources(attn_backend_cuda
