@@ -81,7 +81,9 @@ def draw_weights(model: Any, config: Any) -> None:
         if weight.dtype in (torch.bfloat16, torch.float16, torch.float32):
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             mean, deviation = _distribution(name, weight.shape, config)
-            weight.data.normal_(mean, deviation, generator=seeded)
+            # In bf16, so that an engine in a wider type has the same model.
+            drawn = torch.empty_like(weight.data, dtype=torch.bfloat16)
+            weight.data.copy_(drawn.normal_(mean, deviation, generator=seeded))
 
 
 def _distribution(name: str, shape: tuple[int, ...], config: Any) -> tuple[float, float]:

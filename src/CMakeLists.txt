@@ -31,7 +31,9 @@ attn_host_sources(attn_core
   ops/recur/descriptor.cpp
   ops/recur/plan.cpp
   ops/recur/state.cpp
-  ops/recur/step.cpp)
+  ops/recur/step.cpp
+  ops/select/descriptor.cpp
+  ops/select/plan.cpp)
 if(TARGET attn_formats)
   target_sources(attn_core PRIVATE capture/capture.cpp capture/metadata.cpp capture/reader.cpp
                  core/tuning.cpp)

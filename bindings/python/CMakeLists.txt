@@ -27,8 +27,8 @@ add_custom_command(
 set_source_files_properties(wrapper.cpp PROPERTIES COMPILE_OPTIONS -w)
 
 Python_add_library(attn_python MODULE USE_SABI 3.10 WITH_SOABI wrapper.cpp native/arguments.cpp
-                   native/backend.cpp native/cache.cpp native/recur.cpp native/source.cpp
-                   native/step.cpp native/tensor.cpp native/workspace.cpp native/write.cpp)
+                   native/backend.cpp native/cache.cpp native/recur.cpp native/select.cpp
+                   native/source.cpp native/step.cpp native/tensor.cpp native/workspace.cpp native/write.cpp)
 target_include_directories(attn_python SYSTEM PRIVATE ${ATTN_DLPACK_INCLUDE_DIR})
 target_link_libraries(attn_python PRIVATE attn)
 target_link_options(attn_python PRIVATE LINKER:--exclude-libs,ALL)

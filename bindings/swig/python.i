@@ -46,6 +46,7 @@
 SIZED(attn_backend_desc)
 SIZED(attn_plan_desc)
 SIZED(attn_recur_desc)
+SIZED(attn_select_desc)
 SIZED(attn_fault)
 
 // Setting a string field copies the string, so the descriptor frees it.
@@ -68,10 +69,16 @@ SIZED(attn_fault)
 %enddef
 NAMES_KERNELS(attn_plan_desc)
 NAMES_KERNELS(attn_recur_desc)
+%extend attn_select_desc {
+  ~attn_select_desc() {
+    delete[] $self->kernel;
+    delete $self;
+  }
+}
 
 // Whatever holds or takes a pointer is reached through handles.h, which checks it.
-%rename("$ignore", regextarget=1, %$isfunction) "^attn_(backend|cache|state|plan|recur_plan)_[a-z_]+$";
-%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|capture|merge|recur|(recur_)?kernel_explain)$";
+%rename("$ignore", regextarget=1, %$isfunction) "^attn_(backend|cache|state|plan|recur_plan|select_plan)_[a-z_]+$";
+%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|capture|merge|recur|select|(recur_|select_)?kernel_explain)$";
 %rename("$ignore", regextarget=1, %$isclass) "^attn_([a-z]+_args|cache_desc|state_desc|capture_desc|page_table|batch|partial)$";
 
 %include "attn.i"

@@ -159,6 +159,16 @@ ATTN_API attn_status attn_backend_info(const attn_backend* backend, attn_device_
 
 typedef struct attn_cache attn_cache;
 
+/* Packed rows are e4m3 with scales of their own, and those of MLA have 64 more values in bf16.
+ * Each format is named by its bytes for a token. docs/api.md has their layouts. */
+typedef int32_t attn_row_format;
+enum {
+  ATTN_ROW_PLAIN = 0,
+  ATTN_ROW_PACKED_656 = 656, /* DeepSeek V3.2, GLM-5: dim_qk is 576, or 512 without a RoPE part. */
+  ATTN_ROW_PACKED_584 = 584, /* DeepSeek V4: dim_qk is 512. */
+  ATTN_ROW_PACKED_132 = 132  /* Keys of 128 values for attn_select, all in e4m3. */
+};
+
 /* K is [num_pages, page_size, kv_heads, dim_qk] and V is [num_pages, page_size, kv_heads, dim_v],
  * in any strides. Slot s is token s % page_size of page s / page_size. */
 typedef struct attn_cache_desc {
@@ -169,7 +179,9 @@ typedef struct attn_cache_desc {
   int32_t kv_heads;
   int32_t dim_qk;
   int32_t dim_v; /* 0: dim_qk. */
-  int32_t reserved;
+  /* With packed rows, k is pages of page_size * row_format bytes, dtype is e4m3 and kv_heads is 1.
+   * There is no v, and there are no scales. MLA's dim_v is 512. */
+  attn_row_format row_format;
 
   void* k;
   uint64_t k_bytes;
@@ -389,7 +401,7 @@ typedef struct attn_plan_desc {
   int32_t spans;        /* Switch: batches may carry spans. */
 
   int32_t top_k;      /* Above 0, each query sees only the blocks in its block_indices. */
-  int32_t block_size; /* Keys in a block: a multiple of page_size. 0: page_size. */
+  int32_t block_size; /* Keys in a block: 1 for a list of positions. 0: page_size. */
 
   int32_t shared_prefixes; /* Switch: batches may carry prefix groups. */
   int32_t batch_invariant; /* Switch: a request's bits do not depend on its batch. */
@@ -413,7 +425,7 @@ typedef struct attn_plan_desc {
   /* Switch: in every run V is the first dim_v values of K, as in MLA, so kernels read each row
    * once. On a GPU a dim_qk over 256 with a smaller dim_v implies it. */
   int32_t v_in_k;
-  int32_t reserved_2;
+  attn_row_format row_format; /* The cache's. Packed rows imply v_in_k and a kv_dtype of e4m3. */
 } attn_plan_desc;
 
 /* Chooses and loads kernels. Call it outside graph capture. */
@@ -589,6 +601,94 @@ typedef struct attn_run_args {
 /* Computes one layer's attention for the scheduled batch. `cache` is NULL for a ragged plan. */
 ATTN_API attn_status attn_run(const attn_plan* plan, const attn_cache* cache,
                               const attn_run_args* args, void* stream);
+
+/* ---- Choosing keys for sparse attention ------------------------------------------------------ */
+
+/* How the query at position p scores its candidates. */
+typedef int32_t attn_score_kind;
+enum {
+  /* The lightning indexer. Entry e < floor((p + 1) / ratio) of the cache scores the sum over the
+   * heads h of weights[h] * max(q[h] . k[e], 0). A token gets one list. */
+  ATTN_SCORE_RELU_SUM = 0,
+  /* MiniMax M3. For head h, block b <= floor(p / block_size) scores the largest q[h] . k[j] over
+   * its keys j <= p. A token gets a list for each head. */
+  ATTN_SCORE_BLOCK_MAX = 1
+};
+
+/* docs/sparse.md is the manual. */
+typedef struct attn_select_desc {
+  uint32_t struct_size;
+  attn_score_kind score_kind;
+  int32_t q_heads; /* They share one head of keys. */
+  int32_t dim;
+  attn_dtype q_dtype;         /* Default: bf16, or e4m3 over packed rows. */
+  attn_dtype kv_dtype;        /* Default: q_dtype, or e4m3 for packed rows. */
+  attn_row_format row_format; /* The cache's: plain, or 132. */
+  int32_t page_size;
+
+  int32_t max_requests;
+  int32_t max_tokens;
+  int32_t max_query_len; /* 0: max_tokens. */
+  int32_t max_kv_len;    /* In positions, as are a batch's kv_lens. */
+
+  int32_t top_k;
+
+  /* ATTN_SCORE_RELU_SUM only. */
+  int32_t ratio; /* The positions that an entry stands for. 0: 1. */
+  /* Switch: a list names all positions of its entries, and then those up to p that have no entry
+   * yet. It has (top_k + 1) * ratio - 1 places, and not top_k. */
+  int32_t expand_groups;
+
+  /* ATTN_SCORE_BLOCK_MAX only. */
+  int32_t block_size;   /* 0: page_size. */
+  int32_t first_blocks; /* These are always kept, and count among top_k. */
+  int32_t last_blocks;  /* So are these, of which the query's own is the last. */
+
+  const char* kernel; /* NULL: $ATTN_SELECT_KERNEL, or else the best that fits. */
+} attn_select_desc;
+
+/* As attn_plan_create. The plan serves attn_plan_workspace_size, attn_schedule and attn_select. Of
+ * a batch it takes q_offsets and kv_lens. */
+ATTN_API attn_status attn_select_plan_create(const attn_backend* backend,
+                                             const attn_select_desc* desc, attn_plan** plan);
+
+/* As attn_plan_describe, attn_kernel_count and attn_kernel_explain, for these plans. */
+ATTN_API attn_status attn_select_plan_describe(const attn_plan* plan, attn_select_desc* desc);
+ATTN_API attn_status attn_select_kernel_count(int32_t* count);
+ATTN_API attn_status attn_select_kernel_explain(const attn_backend* backend,
+                                                const attn_select_desc* desc, int32_t index,
+                                                attn_kernel_info* info);
+
+typedef struct attn_select_args {
+  uint32_t struct_size;
+  int32_t num_tokens; /* At most max_tokens. Rows that belong to no request get empty lists. */
+  void* workspace;
+  uint64_t workspace_bytes;
+  const attn_page_table* page_table;
+
+  const void* q; /* [num_tokens, q_heads, dim] */
+  uint64_t q_bytes;
+  int64_t q_token_stride;
+  int64_t q_head_stride;
+
+  const float* weights; /* [num_tokens, q_heads], for ATTN_SCORE_RELU_SUM. */
+  uint64_t weights_bytes;
+  int64_t weights_token_stride;
+  int64_t weights_head_stride;
+
+  /* [num_tokens, lists, places], as attn_run takes its block_indices: the best candidates in rising
+   * order, and then -1. Ties go to the lower index, and NaN beats every number. */
+  int32_t* indices;
+  uint64_t indices_bytes;
+  int64_t indices_token_stride;
+  int64_t indices_head_stride;
+
+  uint64_t* status; /* Optional status record. */
+} attn_select_args;
+
+/* Scores the keys in `cache` for each query of the scheduled batch, and lists the best. */
+ATTN_API attn_status attn_select(const attn_plan* plan, const attn_cache* cache,
+                                 const attn_select_args* args, void* stream);
 
 /* ---- Recording a run for `attn replay` ------------------------------------------------------- */
 

@@ -30,6 +30,13 @@ void move_rows(const NormedWriteJob<Format>& job, ThreadPool& pool) {
   });
 }
 
+void move_rows(const PackedWriteJob& job, ThreadPool& pool) {
+  pool.for_each_step(job.rows(), PackedFormat::kDimV, [&](int64_t token) {
+    for (int32_t part = 0; part < job.parts(); ++part)
+      job.move_part(static_cast<int32_t>(token), part, LoneLane{});
+  });
+}
+
 }  // namespace
 
 void write_on_host(const WriteParams& params, ThreadPool& pool) {

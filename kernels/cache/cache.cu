@@ -59,6 +59,13 @@ __global__ void __launch_bounds__(kRowThreads) move_heads_kernel(const ATTN_GRID
   const auto heads = static_cast<unsigned>(job.heads());
   for (unsigned index = blockIdx.x; index < rows; index += gridDim.x) {
     auto row = job.read_row(static_cast<int32_t>(index));
+    // A norm comes between the values and their angles, so those two would otherwise be waited for
+    // in turn, as would each head.
+    ATTN_ROLLED
+    for (unsigned h = blockIdx.y * blockDim.y + threadIdx.y; h < heads; h += gridDim.y * blockDim.y)
+      prefetch_line(job.values_near(row, job.head_at(static_cast<int32_t>(h)), lane));
+    const void* const angles = job.angles_near(row, lane);
+    prefetch_line(angles, angles != nullptr);
     for (unsigned first = blockIdx.y * blockDim.y; first < heads; first += gridDim.y * blockDim.y) {
       const bool has_head = first + threadIdx.y < heads;
       const Head head = job.head_at(static_cast<int32_t>(first + threadIdx.y));
@@ -67,6 +74,33 @@ __global__ void __launch_bounds__(kRowThreads) move_heads_kernel(const ATTN_GRID
       for (int other = lane.count / 2; other > 0; other /= 2) sum += from_lane_xor(sum, other);
       if (has_head) job.end_head(row, head, lane, piece, sum);
     }
+  }
+}
+
+// The lanes that share a part of a packed row.
+struct PartTeam {
+  static constexpr int kLanes = 16;
+  int lane;
+
+  ATTN_DEVICE static float sum(float x) {
+    for (int other = kLanes / 2; other > 0; other /= 2) x += from_lane_xor(x, other);
+    return x;
+  }
+
+  ATTN_DEVICE static float max(float x) {
+    for (int other = kLanes / 2; other > 0; other /= 2) x = fmaxf(x, from_lane_xor(x, other));
+    return x;
+  }
+};
+
+// Blocks take rows. A team lies along the block's x.
+__global__ void __launch_bounds__(PartTeam::kLanes* PackedWriteJob::kMaxParts)
+    pack_rows_kernel(const ATTN_GRID_CONSTANT PackedWriteJob job) {
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  for (unsigned row = blockIdx.x; row < static_cast<unsigned>(job.rows()); row += gridDim.x) {
+    job.move_part(static_cast<int32_t>(row), static_cast<int32_t>(threadIdx.y),
+                  PartTeam{static_cast<int>(threadIdx.x)});
   }
 }
 
@@ -89,6 +123,11 @@ void launch_rows(const NormedWriteJob<Format>& job, void* stream) {
   const dim3 block(lanes, kRowThreads / lanes);
   const dim3 grid = grid_for(job.rows(), job.heads(), block.y);
   gpu::launch_dependent(kKernelOf<NormedWriteJob<Format>>, grid, block, 0, stream, job);
+}
+
+void launch_rows(const PackedWriteJob& job, void* stream) {
+  const dim3 block(PartTeam::kLanes, round_up(job.parts(), kLanes / PartTeam::kLanes));
+  gpu::launch_dependent(pack_rows_kernel, blocks_for(job.rows(), 1), block, 0, stream, job);
 }
 
 template <class Params>
@@ -156,6 +195,7 @@ void launch_copy(const CopyParams& params, void* stream) {
 void load_cache_kernels() {
   for_each_write_format([](auto format) { gpu::load(kKernelOf<WriteJobFor<decltype(format)>>); });
   for_each_format([](auto format) { gpu::load(kKernelOf<GatherJob<decltype(format)>>); });
+  gpu::load(pack_rows_kernel);
   gpu::load(copy_kernel);
 }
 

@@ -18,6 +18,7 @@ struct CacheView {
   int32_t dim_qk = 0;
   int32_t dim_v = 0;
   bool v_in_k = false;  // V is the first dim_v values of K.
+  attn_row_format row_format = ATTN_ROW_PLAIN;
 };
 
 // RoPE on values `offset` to offset + dim of each head.

@@ -4,7 +4,7 @@
 
 #include "kernels/cache/slots.h"
 #include "kernels/common/fault.h"
-#include "kernels/common/problem.h"
+#include "kernels/common/packed_row.h"
 
 namespace attn {
 
@@ -18,10 +18,10 @@ class CopyJob {
 
   // A column is at most `column_bytes` of one head of K or V.
   CopyJob(const CopyParams& p, int32_t column_bytes)
-      : p_(p),
+      : p_(as_bytes(p)),
         column_bytes_(column_bytes),
-        k_bytes_(p.cache.dim_qk * dtype_bytes(p.cache.dtype)),
-        v_bytes_(p.cache.v_in_k ? 0 : p.cache.dim_v * dtype_bytes(p.cache.dtype)),
+        k_bytes_(p_.cache.dim_qk * dtype_bytes(p.cache.dtype)),
+        v_bytes_(p_.cache.v_in_k ? 0 : p_.cache.dim_v * dtype_bytes(p.cache.dtype)),
         k_(p.cache.kv_heads, ceil_div(k_bytes_, column_bytes)),
         v_(p.cache.kv_heads, ceil_div(v_bytes_, column_bytes)) {}
 
@@ -54,6 +54,19 @@ class CopyJob {
   }
 
  private:
+  // Shows a packed cache as a plain one, with any scales at the end of a page as its V.
+  static CopyParams as_bytes(CopyParams p) {
+    CacheView& cache = p.cache;
+    if (cache.row_format == ATTN_ROW_PLAIN) return p;
+    const PackedFormat format = packed_format(cache.row_format);
+    cache.dim_qk = format.token_stride();
+    cache.dim_v = format.scale_bytes();
+    cache.v_in_k = !format.scales_apart;
+    cache.kv.v.data += format.scales_offset(cache.kv.page_tokens, 0);
+    cache.kv.v.token_stride = format.scale_bytes();
+    return p;
+  }
+
   ATTN_HD int64_t token_columns() const { return int64_t{k_.count} + v_.count; }
 
   ATTN_HD Slot slot_of(int64_t index, int32_t token) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cache/slots.h"
+#include "kernels/common/packed_row.h"
 #include "kernels/common/paging.h"
 #include "kernels/common/run_format.h"
 
@@ -89,7 +90,12 @@ class GatherJob {
     if (is_fp8(p_.dtype)) return copy_codes<kWidth>(source, i, destination, i);
     const float scale = scales[head];
     float values[kWidth];
-    load_values(source, Format::known(p_.cache.dtype), i, values);
+    const attn_dtype stored = Format::known(p_.cache.dtype);
+    if (is_fp8(stored) && p_.cache.row_format != ATTN_ROW_PLAIN) {
+      PackedRow(packed_format(p_.cache.row_format), p_.cache.kv, row.slot).load(i, values);
+    } else {
+      load_values(source, stored, i, values);
+    }
     for (float& value : values) value *= scale;
     store_values(destination, p_.dtype, i, values);
   }

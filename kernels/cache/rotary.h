@@ -25,6 +25,13 @@ class TokenAngles {
     return inside(time_) && (!has_axes(rotary) || (inside(height_) && inside(width_)));
   }
 
+  // Of value i of its row of the table. Null if there is none.
+  ATTN_HD const void* address(const Rotary& rotary, int32_t i) const {
+    if (i >= rotary.dim || time_ < 0 || time_ >= rotary.table_rows) return nullptr;
+    return static_cast<const char*>(rotary.cos_sin) +
+           (time_ * rotary.dim + i) * dtype_bytes(rotary.cos_sin_dtype);
+  }
+
   // Finds the angles of kWidth pairs, from `pair` on. A thread that takes several heads usually has
   // the same pairs in each.
   ATTN_HD void aim_at(const Rotary& rotary, int32_t pair) {

@@ -1,6 +1,7 @@
 // How a cache write is shared out. A row is a token, with its heads of K, then of V, then of Q.
 #pragma once
 
+#include "kernels/cache/write_packed.h"
 #include "kernels/cache/write_piece.h"
 
 #include <type_traits>
@@ -81,6 +82,16 @@ class NormedWriteJob : public PieceWriter<Format> {
     return inside ? static_cast<const char*>(norm.weight) + byte : nullptr;
   }
 
+  // The same for its values, and for its token's angles.
+  ATTN_HD const void* values_near(const Row& row, Head head, HeadLane lane) const {
+    const CacheView& cache = this->params().cache;
+    const int32_t dim = head.tensor == Head::kV ? cache.dim_v : cache.dim_qk;
+    return this->source(row, head, lesser(lane.index * 2 * kWidth, dim - 1));
+  }
+  ATTN_HD const void* angles_near(const Row& row, HeadLane lane) const {
+    return row.angles.address(this->params().rotary, lane.index * 2 * kWidth);
+  }
+
   // Reads the lane's pieces, of which the first comes last, and returns its share of the head's sum
   // of squares.
   ATTN_HD float start_head(const Row& row, Head head, HeadLane lane, Piece& first) const {
@@ -144,9 +155,17 @@ class NormedWriteJob : public PieceWriter<Format> {
 template <class Format>
 using WriteJobFor = std::conditional_t<Format::kNorms, NormedWriteJob<Format>, WriteJob<Format>>;
 
-// Calls visit(job) with the job of the first format that serves `p`.
+// Calls visit(job) with the job of the first format that serves `p`. Packed rows have a job of
+// their own, which leaves Q to a second.
 template <class Visitor>
-void visit_job(const WriteParams& p, const Visitor& visit) {
+void visit_job(WriteParams p, const Visitor& visit) {
+  if (p.cache.row_format != ATTN_ROW_PLAIN && p.k) {
+    visit(PackedWriteJob(p));
+    if (!p.q) return;
+    p.k = p.k_rope = {};
+    p.slots = {};
+    p.k_norm = {};
+  }
   bool served = false;
   for_each_write_format([&]<class Format>(Format) {
     if (served || !Format::serves(p)) return;

@@ -83,6 +83,16 @@ class PieceWriter {
     }
   }
 
+  // The address of value i of the head.
+  ATTN_HD const char* source(const Row& row, Head head, int32_t i) const {
+    const int64_t bytes = dtype_bytes(input_dtype());
+    if (head.tensor == Head::kV) return p_.v.at(row.token, head.index) + i * bytes;
+    if (head.tensor == Head::kQ) return p_.q.at(row.token, head.index) + i * bytes;
+    const int32_t split = p_.cache.dim_qk - p_.rope_dim;
+    if (p_.k_rope && i >= split) return p_.k_rope.at(row.token, head.index) + (i - split) * bytes;
+    return p_.k.at(row.token, head.index) + i * bytes;
+  }
+
  private:
   ATTN_HD attn_dtype input_dtype() const { return Format::input(p_.dtype); }
   ATTN_HD int32_t pairs() const { return Format::kRotary ? pairs_ : 0; }
@@ -113,16 +123,6 @@ class PieceWriter {
       const auto start_of = [&](int32_t i) { return i < offset ? i : i + 2 * pairs; };
       return {{start_of(low), high < runs * kWidth ? start_of(high) : -1}, -1, {}};
     }
-  }
-
-  // The address of value i of the head.
-  ATTN_HD const char* source(const Row& row, Head head, int32_t i) const {
-    const int64_t bytes = dtype_bytes(input_dtype());
-    if (head.tensor == Head::kV) return p_.v.at(row.token, head.index) + i * bytes;
-    if (head.tensor == Head::kQ) return p_.q.at(row.token, head.index) + i * bytes;
-    const int32_t split = p_.cache.dim_qk - p_.rope_dim;
-    if (p_.k_rope && i >= split) return p_.k_rope.at(row.token, head.index) + (i - split) * bytes;
-    return p_.k.at(row.token, head.index) + i * bytes;
   }
 
   ATTN_HD char* destination(const Row& row, Head head, Slot slot) const {

@@ -33,4 +33,10 @@ inline void supports_gpu_head_sizes(const Problem& problem, Reasons& reasons) {
   supports_size("dim_v", problem.dim_v, is_fp8(problem.kv_dtype));
 }
 
+// Packed rows may hold values beyond the range of fp16.
+inline void supports_gpu_row_format(const Problem& problem, Reasons& reasons) {
+  if (problem.packed() && problem.q_dtype != ATTN_DTYPE_BF16)
+    reasons.emplace_back("row_format is set, and with it q_dtype must be bf16");
+}
+
 }  // namespace attn

@@ -20,10 +20,12 @@
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define ATTN_ON_DEVICE 1
 #define ATTN_ROLLED _Pragma("unroll 1")
+#define ATTN_UNROLLED _Pragma("unroll")
 #define ATTN_UNROLL_8 _Pragma("unroll 8")
 #else
 #define ATTN_ON_DEVICE 0
 #define ATTN_ROLLED
+#define ATTN_UNROLLED
 #define ATTN_UNROLL_8
 #endif
 

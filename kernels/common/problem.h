@@ -88,7 +88,9 @@ struct Problem {
   bool shared_prefixes = false;
   bool batch_invariant = false;
   Shard shard;
+  attn_row_format row_format = ATTN_ROW_PLAIN;
 
+  ATTN_HD constexpr bool packed() const { return row_format != ATTN_ROW_PLAIN; }
   ATTN_HD constexpr bool sparse() const { return top_k > 0; }
 
   // Whether the keys that a query sees lie at fixed distances from its position.

@@ -1,5 +1,5 @@
 attn_host_sources(attn_cpu attend.cpp cores.cpp finish.cpp instruction_set.cpp kernels.cpp
-                  recur/recur.cpp thread_pool.cpp)
+                  recur/recur.cpp select.cpp thread_pool.cpp)
 
 # Compiles the tile arithmetic for one instruction set.
 function(attn_tile_math name table)

@@ -48,6 +48,10 @@ class ItemAttention {
   void run() {
     KeyWalk walk(p_, item_, heads_, reaches_[0].possible);
     while (walk.advance()) {
+      if (p_.problem.packed()) {
+        attend_packed_tile(walk);
+        continue;
+      }
       for (int32_t head = heads_.begin; head < heads_.end; ++head) attend_tile(walk, head);
     }
     for_each_panel([&](int32_t head, int32_t n) { finish_panel(head, n); });
@@ -140,6 +144,17 @@ class ItemAttention {
       v.ahead = {ahead.v.data(), problem.dim_v * dtype_bytes(problem.kv_dtype)};
     }
     attend_panel(walk.keys(), head, last, k, v);
+  }
+
+  // Its one head's V is part of K.
+  void attend_packed_tile(const KeyWalk& walk) {
+    const PackedFormat format = packed_format(p_.problem.row_format);
+    int32_t count = 0;
+    for (const Slot slot : walk.slots()) keys_.unpack(count++, PackedRow(format, p_.kv, slot));
+    const TileRows k = keys_.tile(count);
+    TileRows v = k;
+    v.dim = p_.problem.dim_v;
+    for (int32_t n = 0; n < panels_per_head_; ++n) attend_panel(walk.keys(), 0, n, k, v);
   }
 
   void attend_panel(std::span<const int32_t> keys, int32_t head, int32_t n, TileRows k,

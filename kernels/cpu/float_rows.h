@@ -1,7 +1,7 @@
 // A tile's or a panel's worth of rows as floats, on their way between stored types and panels.
 #pragma once
 
-#include "kernels/common/convert.h"
+#include "kernels/common/packed_row.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd/tile_math.h"
 
@@ -30,6 +30,15 @@ class FloatRows {
     math_.widen(from, data_ + first, stride_);
     if (dim_ == padded(dim_)) return;
     for (int32_t n = 0; n < from.count; ++n) std::fill(row(n) + dim_, row(n) + padded(dim_), 0.0F);
+  }
+
+  void unpack(int32_t n, const PackedRow& from) {
+    constexpr int kRun = 16;
+    for (int32_t i = 0; i < dim_; i += kRun) {
+      float values[kRun];
+      from.load(i, values);
+      std::ranges::copy(values, row(n) + i);
+    }
   }
 
   void write(int32_t n, void* to, attn_dtype dtype) const {

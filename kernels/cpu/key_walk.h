@@ -43,6 +43,8 @@ class KeyWalk {
   // Rising, unless the plan is sparse.
   std::span<const int32_t> keys() const { return std::span(tile().keys).first(tile().count); }
 
+  std::span<const Slot> slots() const { return std::span(tile().slots).first(tile().count); }
+
   void list(int32_t head, HeadRows& rows) const { list(tile(), head, rows); }
 
   // The rows that come after those of `head`. False if there are none.
@@ -57,6 +59,7 @@ class KeyWalk {
   struct Tile {
     int32_t count = 0;
     std::array<int32_t, kTileKeys> keys;
+    std::array<Slot, kTileKeys> slots;
     HeadRows rows;  // Of head 0.
   };
 
@@ -76,6 +79,7 @@ class KeyWalk {
       const Slot slot = key < 0 ? Slot{} : find_slot(p_, item_.request, row_, key);
       if (!slot.valid()) continue;
       tile.keys[count] = key;
+      tile.slots[count] = slot;
       tile.rows.k[count] = p_.kv.k.at(slot, 0);
       tile.rows.v[count] = p_.kv.v.at(slot, 0);
       tile.rows.k_rope[count++] = p_.kv.k_rope ? p_.kv.k_rope.at(slot, 0) : nullptr;

@@ -39,6 +39,7 @@ template <attn_phase kPhase>
 void supports(const Device& device, const Problem& problem, Reasons& reasons) {
   supports_types(device, problem, reasons);
   supports_gpu_head_sizes(problem, reasons);
+  supports_gpu_row_format(problem, reasons);
   if (kPhase == ATTN_PHASE_PREFILL && problem.sparse()) {
     reasons.push_back(text("top_k is ", problem.top_k, ", and sparse plans use only decode"));
   }

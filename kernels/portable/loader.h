@@ -2,6 +2,7 @@
 // the item's, keys outside it or on a bad page, and the padding of a head.
 #pragma once
 
+#include "kernels/common/packed_row.h"
 #include "kernels/common/paging.h"
 #include "kernels/portable/copier.h"
 
@@ -151,6 +152,7 @@ class KeyLoader {
                           address_of(p.kv.v.data) - address_of(p.kv.k.data));
       return;
     }
+    if (is_packed()) return unpack(stage.k(), slot);
     RowSource k;
     RowSource v;
     if (slot.valid()) {
@@ -166,7 +168,7 @@ class KeyLoader {
   }
 
   ATTN_DEVICE void widen(Stage<C> stage) const {
-    if constexpr (C::kPlain) return;
+    if (C::kPlain || is_packed()) return;
     KCopier(stage.k(), task_.wave).widen(task_.p.problem.kv_dtype);
     if constexpr (!C::kVInK) VCopier(stage.v(), task_.wave).widen(task_.p.problem.kv_dtype);
   }
@@ -175,6 +177,32 @@ class KeyLoader {
   static constexpr int kCount = C::kKeys / C::kWaves;
   using KCopier = RowCopier<typename C::Wave, kCount, C::kDimQk>;
   using VCopier = RowCopier<typename C::Wave, kCount, C::kDimV>;
+
+  ATTN_DEVICE bool is_packed() const {
+    return C::kVInK && C::kDimV == PackedFormat::kDimV && C::Wave::kType == ATTN_DTYPE_BF16 &&
+           task_.p.problem.packed();
+  }
+
+  // Packed rows go through registers. Lane i has the slot of the wave's row i.
+  ATTN_DEVICE void unpack(typename C::KTile tile, Slot own) const {
+    using Wave = typename C::Wave;
+    constexpr int kChunks = C::kDimQk / 8;
+    const RunParams& p = task_.p;
+#pragma unroll 1
+    for (int first = 0; first < kCount * kChunks; first += Wave::kLanes) {
+      const int index = first + static_cast<int>(Wave::lane());
+      const int row = lesser(index / kChunks, kCount - 1);
+      const int chunk = index % kChunks;
+      const Slot slot{static_cast<int32_t>(Wave::shuffle(own.page, row)),
+                      static_cast<int32_t>(Wave::shuffle(own.token, row))};
+      if (index >= kCount * kChunks) continue;
+      float values[8] = {};
+      if (slot.valid() && 8 * chunk < p.problem.dim_qk)
+        PackedRow(packed_format(p.problem.row_format), p.kv, slot).load(8 * chunk, values);
+      store_values(Wave::shared() + tile.at(task_.wave * kCount + row, chunk), ATTN_DTYPE_BF16, 0,
+                   values);
+    }
+  }
 
   const Task<C>& task_;
   const KeyMap<C>& map_;

@@ -34,8 +34,9 @@ Instance instance();
 }  // namespace prefill
 
 namespace mla {
-template <attn_dtype kKvType, int kDimQk, bool kAnyPages>
+enum class Variant;
+template <attn_dtype kKvType, int kDimQk, Variant kVariant>
 Instance instance();
-}
+}  // namespace mla
 
 }  // namespace attn::sm90

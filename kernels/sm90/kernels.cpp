@@ -17,15 +17,6 @@ using sm90::Instance;
 constexpr int32_t kPriority = 100;
 constexpr int32_t kSharedMemoryBytes = 227 * 1024;
 
-void supports_hopper(const Device& device, Reasons& reasons) {
-  if (device.arch != 90) {
-    reasons.push_back(text("the architecture is ", device.architecture, ", not sm_90"));
-  } else if (device.shared_memory_bytes < kSharedMemoryBytes) {
-    reasons.push_back(text("shared_memory_bytes is ", device.shared_memory_bytes, ", and it needs ",
-                           kSharedMemoryBytes));
-  }
-}
-
 bool is_16_bit(attn_dtype dtype) { return dtype == ATTN_DTYPE_BF16 || dtype == ATTN_DTYPE_F16; }
 
 void supports_types(const Problem& problem, Reasons& reasons) {
@@ -47,6 +38,7 @@ void supports_types(const Problem& problem, Reasons& reasons) {
 void supports_decode(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
   supports_types(problem, reasons);
   supports_gpu_head_sizes(problem, reasons);
+  if (problem.packed()) reasons.emplace_back("row_format is set, and it reads plain rows");
   if (const int32_t dim = greater(problem.dim_qk, problem.dim_v); dim > sm90::kTwinDim) {
     reasons.push_back(text("the head size is ", dim, ", more than ", sm90::kTwinDim));
   }
@@ -66,8 +58,12 @@ void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& rea
   } else if (!problem.v_in_k) {
     reasons.emplace_back("v_in_k is not set");
   }
+  supports_gpu_row_format(problem, reasons);
+  if (problem.packed() && !problem.sparse())
+    reasons.emplace_back("row_format is set, which it serves only with top_k");
   if (problem.general_scores()) reasons.emplace_back("it has no soft cap, ALiBi, trees or spans");
-  if (problem.sparse()) reasons.emplace_back("top_k is set, and it reads whole runs of keys");
+  if (problem.sparse() && (!problem.paged || problem.dim_v != 512))
+    reasons.emplace_back("top_k is set, which it serves only over a cache whose V has 512 values");
 }
 
 int32_t blocks_per_worker(int32_t padded_dim) { return ceil_div(padded_dim, sm90::kMaxDim); }
@@ -170,15 +166,27 @@ Instance choose_prefill(const Problem& problem) {
 template <attn_dtype kType>
 Instance mla_instance(const Problem& problem) {
   using sm90::mla::instance;
-  constexpr bool kAnyPages = !is_fp8(kType);
+  using enum sm90::mla::Variant;
+  if (problem.sparse())
+    return problem.dim_qk == 512 ? instance<kType, 512, kSparse>()
+                                 : instance<kType, 576, kSparse>();
+  constexpr auto kAnyPages = is_fp8(kType) ? kPlain : kSmallPages;
   if (problem.dim_qk == 320) return instance<kType, 320, kAnyPages>();
   if (problem.dim_qk == 512) return instance<kType, 512, kAnyPages>();
   return sm90::has_small_pages(problem) ? instance<kType, 576, kAnyPages>()
-                                        : instance<kType, 576, false>();
+                                        : instance<kType, 576, kPlain>();
 }
 
 Instance choose_mla(const Problem& problem) {
-  if (is_fp8(problem.kv_dtype)) return mla_instance<ATTN_DTYPE_E4M3>(problem);
+  using sm90::mla::instance;
+  using enum sm90::mla::Variant;
+  constexpr attn_dtype kFp8 = ATTN_DTYPE_E4M3;
+  if (problem.row_format == ATTN_ROW_PACKED_584) return instance<kFp8, 512, kPacked584>();
+  if (problem.row_format == ATTN_ROW_PACKED_656) {
+    return problem.dim_qk == 512 ? instance<kFp8, 512, kPacked656>()
+                                 : instance<kFp8, 576, kPacked656>();
+  }
+  if (is_fp8(problem.kv_dtype)) return mla_instance<kFp8>(problem);
   return problem.kv_dtype == ATTN_DTYPE_BF16 ? mla_instance<ATTN_DTYPE_BF16>(problem)
                                              : mla_instance<ATTN_DTYPE_F16>(problem);
 }
@@ -208,6 +216,15 @@ constexpr auto kMlaCode = no_code;
 #endif
 
 }  // namespace
+
+void supports_hopper(const Device& device, Reasons& reasons) {
+  if (device.arch != 90) {
+    reasons.push_back(text("the architecture is ", device.architecture, ", not sm_90"));
+  } else if (device.shared_memory_bytes < kSharedMemoryBytes) {
+    reasons.push_back(text("shared_memory_bytes is ", device.shared_memory_bytes, ", and it needs ",
+                           kSharedMemoryBytes));
+  }
+}
 
 const AttentionKernel kSm90Decode{
     {"sm90_decode", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority, supports_hopper},

@@ -9,4 +9,6 @@ extern const AttentionKernel kSm90Decode;
 extern const AttentionKernel kSm90Prefill;
 extern const AttentionKernel kSm90MlaDecode;
 
+void supports_hopper(const Device& device, Reasons& reasons);
+
 }  // namespace attn

@@ -10,6 +10,7 @@
 #include "src/ops/attention/registry.h"
 #include "src/ops/merge/merge.h"
 #include "src/ops/recur/plan.h"
+#include "src/ops/select/plan.h"
 
 #include <array>
 
@@ -57,6 +58,10 @@ const attn::AttentionPlan& attention(const attn_plan* plan) {
 
 const attn::recur::RecurPlan& recurrence(const attn_plan* plan) {
   return plan_of_kind<attn::recur::RecurPlan>(plan, "attn_recur_plan_create");
+}
+
+const attn::select::SelectPlan& indexer(const attn_plan* plan) {
+  return plan_of_kind<attn::select::SelectPlan>(plan, "attn_select_plan_create");
 }
 
 attn_kernel_info info_of(const attn::Judgement& judgement) {
@@ -282,5 +287,43 @@ attn_status attn_recur(const attn_plan* plan, const attn_state* state, const att
     const attn_state* drafts = ours.draft_state;
     recurrence(plan).run(deref("state", state).state, drafts != nullptr ? &drafts->state : nullptr,
                          ours, stream);
+  });
+}
+
+attn_status attn_select_plan_create(const attn_backend* backend, const attn_select_desc* desc,
+                                    attn_plan** plan) {
+  return guarded(__func__, [&] {
+    create("plan", plan, [&] {
+      return attn::select::SelectPlan::create(deref("backend", backend).backend,
+                                              read("desc", desc));
+    });
+  });
+}
+
+attn_status attn_select_plan_describe(const attn_plan* plan, attn_select_desc* desc) {
+  return guarded(__func__, [&] { fill("desc", desc, indexer(plan).desc()); });
+}
+
+attn_status attn_select_kernel_count(int32_t* count) {
+  return guarded(__func__, [&] {
+    deref("count", count) = static_cast<int32_t>(attn::select::kernels().size());
+  });
+}
+
+attn_status attn_select_kernel_explain(const attn_backend* backend, const attn_select_desc* desc,
+                                       int32_t index, attn_kernel_info* info) {
+  return guarded(__func__, [&] {
+    const attn_select_desc plan = desc != nullptr ? read("desc", desc) : attn_select_desc{};
+    const attn::Judgement judgement = attn::select::explain(
+        *deref("backend", backend).backend, desc != nullptr ? &plan : nullptr, index);
+    fill("info", info, info_of(judgement));
+  });
+}
+
+attn_status attn_select(const attn_plan* plan, const attn_cache* cache,
+                        const attn_select_args* args, void* stream) {
+  return guarded(__func__, [&] {
+    attn_page_table table;
+    indexer(plan).run(deref("cache", cache).cache, read_with_table(args, table), stream);
   });
 }

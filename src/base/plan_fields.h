@@ -70,7 +70,8 @@ struct PlanField {
   X(cp_rank,         kCount,  kSchedule, kNothing,    "this rank") \
   X(cp_interleave,   kCount,  kSchedule, kExact,      "positions in a rank's turn") \
   X(softcap,         kFactor, kRuns,     kWhetherSet, "soft cap on scores") \
-  X(v_in_k,          kSwitch, kRuns,     kNothing,    "V is part of K, as in MLA")
+  X(v_in_k,          kSwitch, kRuns,     kNothing,    "V is part of K, as in MLA") \
+  X(row_format,      kCount,  kRuns,     kExact,      "packed latent rows: 656 or 584")
 // clang-format on
 
 #define ATTN_ROW(name, kind, shapes, tuning, help) \
@@ -87,7 +88,7 @@ inline constexpr std::array kPlanFields = {ATTN_PLAN_FIELDS(ATTN_ROW)};
 inline void every_plan_field_is_in_the_table(const attn_plan_desc& desc) {
 #define ATTN_NAME(name, ...) name,
   [[maybe_unused]] const auto& [ATTN_PLAN_FIELDS(ATTN_NAME) struct_size, reserved, decode_kernel,
-                                prefill_kernel, decode_workers, split_keys, reserved_2] = desc;
+                                prefill_kernel, decode_workers, split_keys] = desc;
 #undef ATTN_NAME
 }
 

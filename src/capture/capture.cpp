@@ -42,7 +42,9 @@ Views describe_tensors(DeviceReader& reader, const RunParams& run, CaptureT& c) 
   const KvView& kv = run.kv;
   c.q = describe(one_page(run.q), run.q_dim, run.q_scale, p.q_heads);
   if (run.q_rope) c.q_rope = describe(one_page(run.q_rope), p.dim_qk - run.q_dim);
-  c.k = describe(kv.k, kv.k_dim, kv.k_scale, p.kv_heads);
+  Pages k = kv.k;
+  if (p.packed()) k.token_stride = p.row_format;  // Its pages are recorded byte for byte.
+  c.k = describe(k, p.packed() ? p.row_format : kv.k_dim, kv.k_scale, p.kv_heads);
   if (kv.k_rope) c.k_rope = describe(kv.k_rope, p.dim_qk - kv.k_dim);
   const bool has_v = !v_in_k(kv) || p.dim_v > kv.k_dim;  // Empty tensors may both be NULL.
   c.v = describe(kv.v, has_v ? p.dim_v : 0, kv.v_scale, p.kv_heads);

@@ -112,7 +112,10 @@ class CaptureChecker : public Checker {
       return first->width > 0 && (!second || second->width > 0) &&
              int64_t{first->width} + width_of(second) == plan.dim_qk;
     };
-    require(make_a_head(c.q, c.q_rope) && make_a_head(c.k, c.k_rope) && !(c.k_rope && c.pages) &&
+    const bool k_fits = plan.row_format == ATTN_ROW_PLAIN
+                            ? make_a_head(c.k, c.k_rope)
+                            : c.pages && c.k->width == plan.row_format && c.v->width == 0;
+    require(make_a_head(c.q, c.q_rope) && k_fits && !(c.k_rope && c.pages) &&
                 (c.v->width == plan.dim_v || (c.v->width == 0 && plan.dim_v <= c.k->width)) &&
                 (!c.q_rope || !c.k_rope || c.q_rope->width == c.k_rope->width) &&
                 c.out->width == plan.dim_v && (!c.lse || c.lse->width == 1),

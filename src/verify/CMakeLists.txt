@@ -13,8 +13,9 @@ endif()
 
 # Builds cases, runs them and compares their results. The tests and the command share it.
 add_library(attn_verify STATIC
-  case.cpp kernels.cpp kv_store.cpp ladder.cpp layer.cpp masks.cpp normal_pool.cpp picture.cpp
-  placement.cpp random_case.cpp supervise.cpp target.cpp tensor.cpp util.cpp verify.cpp)
+  case.cpp kernels.cpp kv_store.cpp ladder.cpp layer.cpp masks.cpp normal_pool.cpp packed_rows.cpp
+  picture.cpp placement.cpp random_case.cpp select/indexer.cpp select/reference.cpp
+  supervise.cpp target.cpp tensor.cpp util.cpp verify.cpp)
 target_link_libraries(attn_verify PUBLIC attn_reference Threads::Threads)
 # Its time goes to the reference, so it is built to compile quickly.
 set_source_files_properties(case.cpp kernels.cpp ladder.cpp picture.cpp random_case.cpp supervise.cpp

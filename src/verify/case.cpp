@@ -28,6 +28,7 @@ std::string describe_plan(const Case& c) {
                           p.kv_heads, p.dim_qk, p.dim_v, ref_dtype_name(p.q_dtype),
                           ref_dtype_name(p.kv_dtype), ref_dtype_name(p.out_dtype), p.page_size);
   line += fields({{"v_in_k", desc.v_in_k},
+                  {"row_format", p.row_format},
                   {"scale", desc.scale},
                   {"softcap", p.softcap},
                   {"alibi", p.alibi},

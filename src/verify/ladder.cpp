@@ -21,6 +21,7 @@ class Ladder {
     long_contexts();
     mla();
     large_heads();
+    if (!prefill_) token_lists();
     if (prefill_) head_size_variants();
     return std::move(cases_);
   }
@@ -310,6 +311,42 @@ class Ladder {
     use_mla_prefill(base_);
     base_.plan.dim_qk = base_.plan.dim_v = 256;
     add("dim-256-256-in-parts").layout.rope_dim = 64;
+    base_ = plain;
+  }
+
+  // DeepSeek V3.2 and GLM-5 list single keys.
+  void token_lists() {
+    const Case plain = base_;
+    base_.plan.block_size = 1;
+    base_.plan.top_k = 200;
+    base_.requests = {{1, 900}, {2, 150}, {0, 0}, {3, 3}};
+    add("token-lists");
+    base_.plan.page_size = 64;
+    const std::pair<attn_dtype, attn_row_format> kinds[] = {{ATTN_DTYPE_BF16, ATTN_ROW_PLAIN},
+                                                            {fp8_, ATTN_ROW_PLAIN},
+                                                            {ATTN_DTYPE_E4M3, ATTN_ROW_PACKED_656},
+                                                            {ATTN_DTYPE_E4M3, ATTN_ROW_PACKED_584}};
+    for (const auto& [type, format] : kinds) {
+      base_.name = format == ATTN_ROW_PLAIN ? text("mla-lists-%s", ref_dtype_name(type))
+                                            : text("mla-lists-%d", format);
+      use_mla(base_, 64, format == ATTN_ROW_PACKED_584 ? 512 : 576);
+      base_.plan.kv_dtype = type;
+      base_.plan.row_format = format;
+      if (format != ATTN_ROW_PLAIN) add("-dense").plan.top_k = 0;
+      add("");
+      add("-in-one-block").multiprocessors = 1;
+      add("-no-padding").block_padding = 0;
+      add("-all-padding").block_padding = 1;
+      add("-long-query").requests = {{gpu_ ? 300 : 9, 400}};
+      for (const int32_t heads : {8, 128}) add(text("-%d", heads)).plan.q_heads = heads;
+      for (const int32_t size : {1, 5}) add(text("-page-%d", size)).plan.page_size = size;
+      add("-sinks").sinks = ATTN_DTYPE_F32;
+      add("-q-in-parts").layout.rope_dim = 64;
+      use_mla(add("-dim-512"), 32, 512);
+      attn_plan_desc& rank = add("-rank-1-of-2").plan;
+      rank.cp_size = 2;
+      rank.cp_rank = 1;
+    }
     base_ = plain;
   }
 

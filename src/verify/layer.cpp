@@ -211,8 +211,7 @@ void Layer::place_pages() {
 void Layer::fill_values() const {
   if (spec.layers > 0) {
     q.draw(Random::seed_of({spec.seed, 'Q'}));
-    kv.k.draw(Random::seed_of({spec.seed, 'K'}));
-    if (kv.v.array != kv.k.array) kv.v.draw(Random::seed_of({spec.seed, 'V'}));
+    kv.draw(spec.seed);
     return;
   }
   q.poison();

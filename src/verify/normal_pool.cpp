@@ -22,21 +22,23 @@ void draw(const uint8_t* pool, uint64_t seed, uint64_t first, uint64_t count, ui
 
 }  // namespace
 
-const uint8_t* normal_pool(attn_dtype dtype, double spread) {
+const uint8_t* normal_pool(attn_dtype dtype, double spread, bool coarse) {
+  using Key = std::tuple<attn_dtype, double, bool>;
   static std::mutex mutex;
-  static std::map<std::pair<attn_dtype, double>, std::vector<uint8_t>> pools;
-  thread_local std::map<std::pair<attn_dtype, double>, const uint8_t*> known;
-  const uint8_t*& found = known[{dtype, spread}];
+  static std::map<Key, std::vector<uint8_t>> pools;
+  thread_local std::map<Key, const uint8_t*> known;
+  const uint8_t*& found = known[{dtype, spread, coarse}];
   if (found != nullptr) return found;
 
   const std::scoped_lock lock(mutex);
-  std::vector<uint8_t>& pool = pools[{dtype, spread}];
+  std::vector<uint8_t>& pool = pools[{dtype, spread, coarse}];
   if (pool.empty()) {
     pool.resize(static_cast<size_t>(ref_dtype_bytes(dtype)) << kPoolBits);
     Random random(dtype);
     // Each value comes with its negative, or a long average of V would show the pool's mean.
     for (int i = 0; i < kPoolSize; i += 2) {
-      const double value = spread * random.normal();
+      double value = spread * random.normal();
+      if (coarse) value = ref_round(ATTN_DTYPE_E4M3, value);
       ref_store(pool.data(), dtype, i, value);
       ref_store(pool.data(), dtype, i + 1, -value);
     }

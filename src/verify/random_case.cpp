@@ -100,9 +100,8 @@ void draw_scores(Case& c, Random& random) {
 void draw_long_context_features(Case& c, Random& random) {
   attn_plan_desc& plan = c.plan;
   if (random.chance(0.12)) {
-    plan.top_k = random.pick({1, 3, 8, 16});
-    const int32_t page = std::max(plan.page_size, 1);
-    plan.block_size = page * divide_up(random.pick({7, 32, 64, 128, 128}), page);
+    plan.block_size = random.pick({1, 1, 7, 32, 64, 128, 128});
+    plan.top_k = random.pick({1, 3, 8, 16}) * (plan.block_size == 1 ? random.between(1, 40) : 1);
   }
   if (random.chance(0.12)) {
     plan.cp_size = random.between(2, 5);
@@ -111,6 +110,22 @@ void draw_long_context_features(Case& c, Random& random) {
   }
   plan.shared_prefixes = plan.page_size > 0 && random.chance(0.2) ? 1 : 0;
   plan.batch_invariant = random.chance(0.15) ? 1 : 0;
+}
+
+// Lists of keys and packed rows, which mostly come with MLA.
+void draw_latent_features(Case& c, Random& random) {
+  attn_plan_desc& plan = c.plan;
+  const bool is_mla = plan.v_in_k != 0 && plan.kv_heads == 1 && plan.dim_v == 512 &&
+                      (plan.dim_qk == 512 || plan.dim_qk == 576);
+  if (!is_mla || plan.page_size == 0) return;
+  if (random.chance(0.4)) {
+    plan.top_k = random.length(700);
+    plan.block_size = 1;
+  }
+  if (!random.chance(0.3)) return;
+  plan.row_format = plan.dim_qk == 512 ? random.pick({656, 584}) : 656;
+  plan.q_dtype = ATTN_DTYPE_BF16;
+  plan.kv_dtype = ATTN_DTYPE_E4M3;
 }
 
 void draw_layout(const Target& target, Case& c, Random& random) {
@@ -205,6 +220,7 @@ Case random_case(Target& target, attn_phase phase, uint64_t seed) {
   draw_geometry(target, c, random);
   draw_scores(c, random);
   draw_long_context_features(c, random);
+  draw_latent_features(c, random);
   draw_layout(target, c, random);
   draw_requests(target, phase, c, random);
   if (c.plan.shared_prefixes != 0) {

@@ -94,7 +94,7 @@ attn_plan_desc ref_with_defaults(const attn_plan_desc* plan) {
   fill(full.kv_heads, full.q_heads);
   fill(full.dim_v, full.dim_qk);
   fill(full.q_dtype, ATTN_DTYPE_BF16);
-  fill(full.kv_dtype, full.q_dtype);
+  fill(full.kv_dtype, full.row_format != ATTN_ROW_PLAIN ? ATTN_DTYPE_E4M3 : full.q_dtype);
   fill(full.out_dtype, ref_dtype_bytes(full.q_dtype) == 1 ? ATTN_DTYPE_BF16 : full.q_dtype);
   fill(full.max_query_len, full.max_tokens);
   fill(full.block_size, full.page_size);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "src/verify/numbers.h"
+#include "src/verify/packed_rows.h"
 #include "src/verify/util.h"
 
 namespace attn::test {
@@ -32,6 +33,22 @@ void fill_normal(const ShapedTensor& shaped, const std::vector<float>& scales, R
                   &data[(token * shaped.heads + head) * row_bytes]);
     }
   }
+}
+
+void fill_packed(const ShapedTensor& shaped, const formats::PlanT& plan, Random& random) {
+  std::vector<uint8_t>& data = shaped.tensor->data;
+  data.resize(shaped.bytes());
+  const auto page_bytes = static_cast<size_t>(plan.page_size) * plan.row_format;
+  std::vector<double> row(plan.dim_qk);
+  // Packing is slow, so the first pages repeat.
+  const size_t drawn = std::min(data.size(), 16 * page_bytes);
+  for (size_t page = 0; page < drawn; page += page_bytes) {
+    for (int32_t token = 0; token < plan.page_size; token++) {
+      std::ranges::generate(row, [&] { return random.normal(); });
+      PackedSlot{plan.row_format, &data[page], plan.page_size, token}.store(row);
+    }
+  }
+  for (size_t i = drawn; i < data.size(); i++) data[i] = data[i - drawn];
 }
 
 // Sets a buffer of the API and its extent. An empty array leaves them NULL and 0.
@@ -105,13 +122,14 @@ void bind_cache(const Binder& bind, const CaptureT& capture, attn_cache_desc& ca
   cache.kv_heads = plan.kv_heads;
   cache.dim_qk = plan.dim_qk;
   cache.dim_v = plan.dim_v;
+  cache.row_format = plan.row_format;
   bind_keys(bind, capture, cache);
   if (cache.num_pages > 0) return;
   // A cache has at least one page, even for a run that reads none.
   cache.num_pages = 1;
   const uint64_t column =
       uint64_t{1} * plan.page_size * plan.kv_heads * ref_dtype_bytes(cache.dtype);
-  bind.bytes(ATTN_FIELD(cache, k), nullptr, column * plan.dim_qk);
+  bind.bytes(ATTN_FIELD(cache, k), nullptr, column * capture.k->width);
   if (cache.v != nullptr) bind.bytes(ATTN_FIELD(cache, v), nullptr, column * plan.dim_v);
 }
 
@@ -133,6 +151,10 @@ void invent_inputs(CaptureT& capture) {
   Random random(1);
   for (const ShapedTensor& shaped : tensors_of(capture)) {
     if (!shaped.is_input) continue;
+    if (shaped.tensor == capture.k.get() && capture.plan->row_format != ATTN_ROW_PLAIN) {
+      fill_packed(shaped, *capture.plan, random);
+      continue;
+    }
     const formats::TensorT* scaled = shaped.tensor;
     if (scaled == capture.q_rope.get()) scaled = capture.q.get();
     if (scaled == capture.k_rope.get()) scaled = capture.k.get();

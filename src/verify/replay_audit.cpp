@@ -1,5 +1,7 @@
 #include "src/verify/replay_audit.h"
 
+#include "src/verify/packed_rows.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -18,6 +20,11 @@ void read_head(const TensorT& first, const TensorT* second, attn_dtype dtype, in
                double scale, double* values) {
   ref_load_row(first.data.data(), dtype, row * first.width, first.width, scale, values);
   if (second != nullptr) read_head(*second, nullptr, dtype, row, scale, values + first.width);
+}
+
+void read_packed(TensorT& k, const attn_plan_desc& plan, int64_t slot, std::span<double> row) {
+  const auto token = static_cast<int32_t>(slot % plan.page_size);
+  PackedSlot{plan.row_format, &k.data[(slot - token) * k.width], plan.page_size, token}.load(row);
 }
 
 attn_plan_desc plan_with_defaults(const formats::PlanT& plan) {
@@ -93,11 +100,14 @@ void Audit::fetch_k(const void* keys, int32_t position, int32_t head, double* ro
   const auto& [audit, request] = *static_cast<const Keys*>(keys);
   const formats::CaptureT& c = audit->capture_;
   const attn_plan_desc& plan = audit->plan_;
-  if (const int64_t token = audit->key_row(request, position); token >= 0) {
+  const int64_t token = audit->key_row(request, position);
+  if (token < 0) {
+    std::fill_n(row, plan.dim_qk, NAN);
+  } else if (plan.row_format != ATTN_ROW_PLAIN) {
+    read_packed(*c.k, plan, token, {row, row + plan.dim_qk});
+  } else {
     read_head(*c.k, c.k_rope.get(), plan.kv_dtype, token * plan.kv_heads + head,
               scale_of(*c.k, head), row);
-  } else {
-    std::fill_n(row, plan.dim_qk, NAN);
   }
 }
 
@@ -106,11 +116,14 @@ void Audit::fetch_v(const void* keys, int32_t position, int32_t head, double* ro
   const formats::CaptureT& c = audit->capture_;
   const attn_plan_desc& plan = audit->plan_;
   const TensorT& holder = c.v->width > 0 ? *c.v : *c.k;
-  if (const int64_t token = audit->key_row(request, position); token >= 0) {
+  const int64_t token = audit->key_row(request, position);
+  if (token < 0) {
+    std::fill_n(row, plan.dim_v, NAN);
+  } else if (plan.row_format != ATTN_ROW_PLAIN) {
+    read_packed(*c.k, plan, token, {row, row + plan.dim_v});
+  } else {
     ref_load_row(holder.data.data(), plan.kv_dtype, (token * plan.kv_heads + head) * holder.width,
                  plan.dim_v, scale_of(*c.v, head), row);
-  } else {
-    std::fill_n(row, plan.dim_v, NAN);
   }
 }
 

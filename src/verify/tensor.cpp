@@ -23,8 +23,8 @@ Array::Array(Target& target, const char* name, attn_dtype dtype, const std::vect
   upload();
 }
 
-void Array::draw(double spread, uint64_t seed) {
-  pool_ = normal_pool(dtype_, spread);
+void Array::draw(const uint8_t* pool, uint64_t seed) {
+  pool_ = pool;
   seed_ = seed;
   target_.draw(device_, pool_, width_, seed, layers_ * layer_bytes() / width_);
 }
@@ -130,7 +130,7 @@ void Tensor::read(int32_t token, int32_t head, double* row) const {
 }
 
 void Tensor::randomize(int32_t token, int32_t head, uint64_t seed) const {
-  draw_values(normal_pool(array->dtype(), spread), ref_dtype_bytes(array->dtype()), seed, 0,
+  draw_values(normal_pool(array->dtype(), spread, coarse), ref_dtype_bytes(array->dtype()), seed, 0,
               shape.dim, array->host(index(token, head)));
   if (tail) tail->randomize(token, head, ~seed);
 }
@@ -144,7 +144,7 @@ void Tensor::randomize(uint64_t seed) const {
 }
 
 void Tensor::draw(uint64_t seed) const {
-  array->draw(spread, seed);
+  array->draw(normal_pool(array->dtype(), spread, coarse), seed);
   if (tail) tail->draw(~seed);
 }
 

@@ -24,8 +24,8 @@ class Array {
   int64_t size() const { return size_; }
   int64_t layer_bytes() const { return (size_ * width_ + 255) / 256 * 256; }
 
-  // Fills all layers with normal values, which the host can work out again.
-  void draw(double spread, uint64_t seed);
+  // Fills all layers from a normal_pool, with values that the host can work out again.
+  void draw(const uint8_t* pool, uint64_t seed);
   // Stored values times `scale`. Only one thread may read layers that were not drawn.
   void read(int64_t index, int32_t count, double scale, double* values) const;
 
@@ -46,6 +46,13 @@ class Array {
   void bind(T*& data, uint64_t& bytes, int64_t index = 0) const {
     data = reinterpret_cast<T*>(device_ + index * width_);
     bytes = (size_ - index) * width_;
+  }
+
+  // Moves such a pointer, unless it is NULL, from the first layer on to another.
+  template <typename T>
+  void advance(T*& data, int32_t layer) const {
+    if (data == nullptr) return;
+    data = const_cast<char*>(static_cast<const char*>(data)) + layer * layer_bytes();
   }
 
  private:
@@ -106,6 +113,7 @@ struct Tensor {
   bool packed = false;  // The API is given strides of 0.
   ArrayPtr scales;
   double spread = 1;             // Of random stored values.
+  bool coarse = false;           // They are values of e4m3, which packing keeps exactly.
   std::shared_ptr<Tensor> tail;  // Holds more values of each head, as q_rope does.
 
   Tensor() = default;

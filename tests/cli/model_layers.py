@@ -51,7 +51,8 @@ def plans_of(layer, q, k, v, mask, softcap):
         plan["softcap"] = softcap
     indexer = getattr(layer, "indexer", None)
     if indexer is not None:
-        plan |= {"top-k": indexer.kept, "page-size": getattr(indexer, "block_size", 1)}
+        block = getattr(indexer, "block_size", 1)
+        plan |= {"top-k": indexer.kept, "page-size" if block > 1 else "block-size": block}
     if not hasattr(layer, "kv_lora_rank"):
         return [plan]
     row = layer.kv_a_proj_with_mqa.out_features

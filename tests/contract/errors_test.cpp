@@ -60,8 +60,8 @@ ATTN_TEST(plan_descriptor) {
 
   attn_plan_desc sparse = sound;
   sparse.top_k = 2;
-  sparse.block_size = 24;
-  expect_error(call(sparse), ATTN_ERROR_INVALID, {"block_size", "24", "16"});
+  sparse.page_size = 0;
+  expect_error(call(sparse), ATTN_ERROR_INVALID, {"block_size", "ragged"});
 }
 
 ATTN_TEST(cache_descriptor) {

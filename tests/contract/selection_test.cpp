@@ -66,6 +66,9 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
   const Case mla_320 = plan_for(1, [](Case& c) { use_mla(c, 32, 320); });
   const Case mla_512 = plan_for(1, [](Case& c) { use_mla(c, 64, 512); });
   const Case sparse = plan_for(2048, [](Case& c) { c.plan.top_k = 16; });
+  Case token_lists = plan_for(2048, [](Case& c) { use_mla(c, 64); });
+  token_lists.plan.top_k = 2048;
+  token_lists.plan.block_size = 1;
   struct Row {
     const char* architecture;
     const Case& plan;
@@ -87,6 +90,7 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
            {"sm_90", mla_512, "sm90_mla_decode"},
            {"sm_90", large, "sm90_decode sm90_prefill"},
            {"sm_90", sparse, "sm90_decode"},
+           {"sm_90", token_lists, "sm90_mla_decode"},
            {"sm_90", fp8, "sm90_decode sm90_prefill"},
            {"sm_90", fnuz, ""},
            {"sm_80", decode, "portable_decode"},

@@ -77,7 +77,7 @@ class Calls {
     auto& c = cache_ = {sizeof cache_, ATTN_DTYPE_BF16, 4, 4, 2, 8};
     ATTN_GIVE(c, k, kValues);
     ATTN_GIVE(c, v, kValues);
-    edits_.apply(c.dtype, c.num_pages, c.page_size, c.kv_heads, c.dim_qk, c.dim_v, c.reserved,
+    edits_.apply(c.dtype, c.num_pages, c.page_size, c.kv_heads, c.dim_qk, c.dim_v, c.row_format,
                  c.k_page_stride, ATTN_STRIDES(c, k), c.v_page_stride, ATTN_STRIDES(c, v));
     table_ = {.struct_size = sizeof table_, .columns = 2};
     ATTN_GIVE(table_, pages, kIndices);

@@ -26,6 +26,10 @@ add_executable(test_emulated_write ../contract/cache_write_test.cpp ../contract/
 target_link_libraries(test_emulated_write PRIVATE attn_test_runner ${emulator})
 add_test(NAME emulated_write COMMAND test_emulated_write --emulated)
 
+add_executable(test_emulated_sparse ../contract/packed_test.cpp ../contract/select_test.cpp)
+target_link_libraries(test_emulated_sparse PRIVATE attn_test_runner ${emulator})
+add_test(NAME emulated_sparse COMMAND test_emulated_sparse --emulated)
+
 add_executable(test_emulated_recur $<TARGET_OBJECTS:attn_recur_tests>)
 target_link_libraries(test_emulated_recur PRIVATE attn_test_runner attn_verify_recur ${emulator})
 add_test(NAME emulated_recur COMMAND test_emulated_recur --emulated)

@@ -14,7 +14,8 @@ from libattn._errors import (
 from libattn._one_shot import attention, merge
 from libattn._plan import Plan, Step
 from libattn._recur import RecurPlan, RecurStep, State
-from libattn._types import PlanDesc, RecurDesc
+from libattn._select import SelectPlan, SelectStep
+from libattn._types import PlanDesc, RecurDesc, SelectDesc
 
 __all__ = [
     "Backend",
@@ -30,6 +31,9 @@ __all__ = [
     "RecurDesc",
     "RecurPlan",
     "RecurStep",
+    "SelectDesc",
+    "SelectPlan",
+    "SelectStep",
     "State",
     "Step",
     "UnsupportedError",

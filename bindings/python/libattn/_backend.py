@@ -16,11 +16,13 @@ from libattn._types import (
     Path,
     PlanDesc,
     RecurDesc,
+    SelectDesc,
     Tensor,
     enum_value,
     filled,
     plan_desc,
     recur_desc,
+    select_desc,
 )
 
 if TYPE_CHECKING:
@@ -144,6 +146,12 @@ class Backend:
         struct = recur_desc(desc) if desc else None
         count = _capi.attn_recur_kernel_count()
         return [_kernel_info(self._native.explain_recur(struct, i)) for i in range(count)]
+
+    def explain_select(self, **desc: Unpack[SelectDesc]) -> list[KernelInfo]:
+        """As `explain`, for a `SelectPlan`."""
+        struct = select_desc(desc) if desc else None
+        count = _capi.attn_select_kernel_count()
+        return [_kernel_info(self._native.explain_select(struct, i)) for i in range(count)]
 
     @takes(MergeArgs)
     def merge(

@@ -32,6 +32,9 @@ class Cache:
     any strides. For MLA pass `k[..., :512]` as `v`, or give `dim_v` alone. With `dtype`, tensors of
     unsigned integers are taken as the bits of that type. Scales are fp32 tensors of 1 or `kv_heads`
     values, and real = stored * scale.
+
+    With a `row_format` of 656, 584 or 132, `k` is [pages, page_size, 1, row_format] bytes, and
+    there is no `v`. Give a `dim_qk` of 512 where 656-byte rows have no RoPE part.
     """
 
     @takes(CacheDesc)

@@ -30,8 +30,10 @@ class _Call(TypedDict, total=False):
 
 
 class CacheDesc(TypedDict, total=False):
+    dim_qk: int
     dim_v: int
     dtype: DType
+    row_format: int
     k_scale: Tensor
     v_scale: Tensor
 
@@ -100,7 +102,7 @@ class RunArgs(_Call, total=False):
     capture_tensors: bool
 
 
-class RecurBatch(_Call, total=False):
+class PlainBatch(_Call, total=False):
     workspace: Tensor
 
 
@@ -115,6 +117,13 @@ class RecurArgs(_Call, total=False):
     accepted: Tensor
     parents: Tensor
     is_draft: Tensor
+
+
+class SelectArgs(_Call, total=False):
+    page_rows: Tensor
+    page_offsets: Tensor
+    weights: Tensor
+    indices: Tensor
 
 
 class MergeArgs(TypedDict, total=False):

@@ -10,7 +10,7 @@ from libattn._cache import Cache
 from libattn._frameworks import require_tensor
 from libattn._keywords import Batch, RunArgs, takes
 from libattn._tracing import enrol, is_tracing, traced
-from libattn._types import DTYPE_NAMES, PlanDesc, Tensor, described, plan_desc
+from libattn._types import DTYPE_NAMES, PlanDesc, Tensor, described, kernel_names, plan_desc
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,6 +18,15 @@ if TYPE_CHECKING:
 # What SWIG's proxy classes call, with the pointers that they keep as `this`. Going through a proxy
 # would add a microsecond or two to each call.
 _new_step, _run_step = _capi._native.new_Step, _capi._native.Step_run
+
+
+def with_workspace(batch: dict[str, Any], size: int) -> dict[str, Any]:
+    """Gives a batch that has no workspace one from the framework of its offsets."""
+    if batch.get("workspace") is None:
+        offsets = batch["q_offsets"]
+        framework = require_tensor("q_offsets", offsets)
+        batch["workspace"] = framework.empty(offsets, (size,), "uint8", batch.get("stream"))
+    return batch
 
 
 class Plan:
@@ -39,7 +48,7 @@ class Plan:
 
     def describe(self) -> PlanDesc:
         """Returns the plan's keyword arguments with every default resolved, kernels included."""
-        return cast(PlanDesc, described(self._native, self._native.desc(), PlanDesc))
+        return cast(PlanDesc, described(self._native.desc(), PlanDesc) | kernel_names(self._native))
 
     @takes(Batch)
     def schedule(
@@ -54,9 +63,7 @@ class Plan:
         if is_tracing():
             step: Step = traced().schedule(self, keywords)
             return step
-        if batch.get("workspace") is None:
-            framework, shape = require_tensor("q_offsets", q_offsets), (self.workspace_size,)
-            keywords["workspace"] = framework.empty(q_offsets, shape, "uint8", batch.get("stream"))
+        keywords = with_workspace(keywords, self.workspace_size)
         return Step(self, keywords, _new_step(self._native.this, keywords))
 
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 from libattn import _capi
 from libattn._backend import Backend
 from libattn._frameworks import require_tensor
-from libattn._keywords import RecurArgs, RecurBatch, takes
-from libattn._types import DTYPE_NAMES, RecurDesc, Tensor, described, recur_desc
+from libattn._keywords import PlainBatch, RecurArgs, takes
+from libattn._plan import with_workspace
+from libattn._types import DTYPE_NAMES, RecurDesc, Tensor, described, kernel_names, recur_desc
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,11 +51,12 @@ class RecurPlan:
 
     def describe(self) -> RecurDesc:
         """Returns the plan's keyword arguments with every default resolved, kernels included."""
-        return cast(RecurDesc, described(self._native, self._native.recur_desc(), RecurDesc))
+        fields = described(self._native.recur_desc(), RecurDesc)
+        return cast(RecurDesc, fields | kernel_names(self._native))
 
-    @takes(RecurBatch)
+    @takes(PlainBatch)
     def schedule(
-        self, q_offsets: Tensor, kv_lens: Tensor | None = None, **batch: Unpack[RecurBatch]
+        self, q_offsets: Tensor, kv_lens: Tensor | None = None, **batch: Unpack[PlainBatch]
     ) -> RecurStep:
         """Notes a batch's lengths, on the device, as `Plan.schedule` does.
 
@@ -62,10 +64,9 @@ class RecurPlan:
         every request goes on from its slot.
         """
         keywords = {"q_offsets": q_offsets, "kv_lens": kv_lens, **batch}
-        if batch.get("workspace") is None:
-            framework, shape = require_tensor("q_offsets", q_offsets), (self.workspace_size,)
-            keywords["workspace"] = framework.empty(q_offsets, shape, "uint8", batch.get("stream"))
-        return RecurStep(self, _capi.Step(self._native, keywords))
+        return RecurStep(
+            self, _capi.Step(self._native, with_workspace(keywords, self.workspace_size))
+        )
 
 
 class RecurStep:

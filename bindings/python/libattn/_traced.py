@@ -62,7 +62,7 @@ def _view_of_part(cache: Cache, part: str) -> Arguments:
     """A cache whose K is the "k" or the "v" of this one, and that has no V of its own."""
     pages, scale = cache._desc[part], cache._desc.get(f"{part}_scale")
     desc = {"k": pages, "k_scale": scale, "dim_v": pages.shape[-1], "v": None, "v_scale": None}
-    return {**_view(cache), **_prefixed("cache_", desc)}
+    return {**_view(cache), **_prefixed("cache_", desc), "cache_dim_qk": None}
 
 
 def _part_by_part(method: str, cache: Cache, keywords: Arguments) -> list[Arguments]:

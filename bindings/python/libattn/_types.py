@@ -59,6 +59,7 @@ class PlanDesc(TypedDict, total=False):
     decode_workers: int
     split_keys: int
     v_in_k: bool
+    row_format: int
 
 
 class RecurDesc(TypedDict, total=False):
@@ -86,6 +87,34 @@ class RecurDesc(TypedDict, total=False):
     decode_kernel: str | None
     prefill_kernel: str | None
 
+
+class SelectDesc(TypedDict, total=False):
+    """The keyword arguments of `SelectPlan`: the fields of attn_select_desc, with its defaults.
+
+    `score_kind` is "relu_sum" or "block_max".
+    """
+
+    score_kind: str
+    q_heads: int
+    dim: int
+    q_dtype: DType
+    kv_dtype: DType
+    row_format: int
+    page_size: int
+    max_requests: int
+    max_tokens: int
+    max_query_len: int
+    max_kv_len: int
+    top_k: int
+    ratio: int
+    expand_groups: bool
+    block_size: int
+    first_blocks: int
+    last_blocks: int
+    kernel: str | None
+
+
+SCORE_KINDS = enum_names("ATTN_SCORE_")
 
 # The names that PyTorch, NumPy and ml_dtypes agree on.
 DTYPE_NAMES: dict[int, str] = {
@@ -156,7 +185,7 @@ def _descriptor(struct: Any, keywords: type, fields: Mapping[str, Any]) -> Any:
         raise TypeError(f"a plan has no field {unknown[0]!r}. Its fields are {known}")
     dtypes = {key: dtype_code(key, value) for key, value in fields.items() if key.endswith("dtype")}
     filled(struct, {**fields, **dtypes})
-    if struct.scale == 0 and fields.get("scale") is not None:  # C would take it for the default.
+    if fields.get("scale") is not None and struct.scale == 0:  # C would take it for the default.
         raise InvalidArgumentError(
             f"scale is {fields['scale']}, but must be positive in fp32, or None for the default"
         )
@@ -171,13 +200,22 @@ def recur_desc(fields: Mapping[str, Any]) -> Any:
     return _descriptor(_capi.attn_recur_desc(), RecurDesc, fields)
 
 
-def described(plan: Any, struct: Any, keywords: type) -> dict[str, Any]:
-    """A native plan's descriptor as keyword arguments."""
-    dtypes = enum_names("ATTN_DTYPE_")
-    fields = {"decode_kernel": plan.decode_kernel(), "prefill_kernel": plan.prefill_kernel()}
+def select_desc(fields: Mapping[str, Any]) -> Any:
+    kind = enum_value("score_kind", fields.get("score_kind", "relu_sum"), SCORE_KINDS)
+    return _descriptor(_capi.attn_select_desc(), SelectDesc, {**fields, "score_kind": kind})
+
+
+def kernel_names(plan: Any) -> dict[str, Any]:
+    """Of a native plan, whose descriptor lacks them."""
+    return {"decode_kernel": plan.decode_kernel(), "prefill_kernel": plan.prefill_kernel()}
+
+
+def described(struct: Any, keywords: type) -> dict[str, Any]:
+    """A descriptor as keyword arguments."""
+    dtypes, fields = enum_names("ATTN_DTYPE_"), {}
     for field, kind in keywords.__annotations__.items():
         value = getattr(struct, field)
         if field.endswith("dtype"):
             value = dtypes[value]
-        fields.setdefault(field, bool(value) if kind is bool else value)
+        fields[field] = bool(value) if kind is bool else value
     return fields

@@ -30,6 +30,12 @@ attn_kernel_info Backend::explain_recur(const attn_recur_desc* desc, int32_t ind
   return found;
 }
 
+attn_kernel_info Backend::explain_select(const attn_select_desc* desc, int32_t index) const {
+  auto found = sized<attn_kernel_info>();
+  check(attn_select_kernel_explain(handle_.get(), desc, index, &found));
+  return found;
+}
+
 void Backend::merge(PyObject* keywords) const {
   Arguments in(device_, keywords, "out");
   auto args = sized<attn_merge_args>();

@@ -8,17 +8,29 @@ Cache::Cache(const Backend& backend, PyObject* keywords)
 
 std::shared_ptr<const Cache::View> Cache::read_view() const {
   Arguments in(backend_.device_, keywords_.get(), "k");
-  const attn_dtype dtype = in.integer("dtype");
-  const int32_t dim_v = in.integer("dim_v");
   auto desc = sized<attn_cache_desc>();
+  desc.row_format = in.integer("row_format");
+  const bool packed = desc.row_format != ATTN_ROW_PLAIN;
+  attn_dtype dtype = in.integer("dtype");
+  int32_t dim_qk = in.integer("dim_qk");
+  int32_t dim_v = in.integer("dim_v");
+  if (packed) {
+    const int32_t usual_dim_v = desc.row_format == ATTN_ROW_PACKED_132 ? 128 : 512;
+    if (dtype == ATTN_DTYPE_DEFAULT) dtype = ATTN_DTYPE_E4M3;
+    if (dim_qk == 0) dim_qk = desc.row_format == ATTN_ROW_PACKED_656 ? 576 : usual_dim_v;
+    if (dim_v == 0) dim_v = usual_dim_v;
+  }
   Tensor keys = in.read("k").required().reinterpreted(dtype).floats();
-  keys.shaped({kAny, kAny, kAny, kAny})
+  keys.shaped({kAny, kAny, kAny,
+               packed        ? desc.row_format
+               : dim_qk != 0 ? dim_qk
+                             : kAny})
       .store(desc.k, desc.k_bytes, desc.k_page_stride, desc.k_token_stride, desc.k_head_stride);
   desc.dtype = keys.dtype();
   desc.num_pages = keys.size(0);
   desc.page_size = keys.size(1);
   desc.kv_heads = keys.size(2);
-  desc.dim_qk = keys.size(3);
+  desc.dim_qk = packed ? dim_qk : keys.size(3);
 
   Tensor values = in.read("v").reinterpreted(dtype).typed({desc.dtype});
   values.shaped({desc.num_pages, desc.page_size, desc.kv_heads, dim_v != 0 ? dim_v : kAny});

@@ -17,6 +17,7 @@ class Backend {
   attn_device_info info() const;
   attn_kernel_info explain(const attn_plan_desc* desc, int32_t index) const;
   attn_kernel_info explain_recur(const attn_recur_desc* desc, int32_t index) const;
+  attn_kernel_info explain_select(const attn_select_desc* desc, int32_t index) const;
 
   // Its `outs` and `lses` are tuples of one length.
   void merge(PyObject* keywords) const;
@@ -25,6 +26,7 @@ class Backend {
   friend class Cache;
   friend class Plan;
   friend class RecurPlan;
+  friend class SelectPlan;
   friend class State;
 
   std::shared_ptr<attn_backend> handle_;
@@ -100,6 +102,7 @@ class Plan {
 
  private:
   friend class RecurPlan;
+  friend class SelectPlan;
   friend class Step;
 
   explicit Plan(DLDevice device) : device_(device) {}
@@ -127,6 +130,25 @@ class RecurPlan : public Plan {
   attn_recur_desc recur_desc_ = sized<attn_recur_desc>();  // With every default resolved.
 };
 
+// So is this.
+class SelectPlan : public Plan {
+ public:
+  SelectPlan(const Backend& backend, const attn_select_desc& desc);
+
+  // Without the name, as Plan::desc.
+  attn_select_desc select_desc() const {
+    attn_select_desc nameless = select_desc_;
+    nameless.kernel = nullptr;
+    return nameless;
+  }
+  const char* kernel() const { return select_desc_.kernel; }
+
+ private:
+  friend class Step;
+
+  attn_select_desc select_desc_ = sized<attn_select_desc>();  // With every default resolved.
+};
+
 // A scheduled batch. It keeps its plan, its workspace and the batch's arrays alive.
 class Step {
  public:
@@ -135,6 +157,7 @@ class Step {
   void run(Cache* cache, PyObject* keywords);
   // `plan` is the step's own, and `draft_state` is optional.
   void recur(const RecurPlan& plan, State& state, State* draft_state, PyObject* keywords);
+  void select(const SelectPlan& plan, Cache& cache, PyObject* keywords);
 
   // Keeps only the addresses of the workspace and the arrays, for memory that a compiler manages.
   void release_tensors();

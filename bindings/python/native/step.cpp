@@ -1,5 +1,6 @@
 #include "bindings/python/native/handles.h"
 #include "bindings/python/native/recur.h"
+#include "bindings/python/native/select.h"
 #include "bindings/python/native/workspace.h"
 
 namespace attn::python {
@@ -239,6 +240,20 @@ void Step::recur(const RecurPlan& plan, State& state, State* draft_state, PyObje
   enter_stream(*scheduled, in);
   const Workspace::Turn turn = scheduled->occupy(plan_, in.stream());
   in.call(attn_recur, plan_.handle_.get(), slots->handle.get(), &args);
+}
+
+void Step::select(const SelectPlan& plan, Cache& cache, PyObject* keywords) {
+  Arguments in(plan_.device_, keywords, "q");
+  const auto scheduled = batch(in.place());
+  const auto pages = cache.view_to_read(in);
+  attn_page_table table{};
+  const attn_select_args args = read_select(in, plan.select_desc_, scheduled->fields.num_requests,
+                                            scheduled->workspace, table);
+  in.require_all_taken();
+
+  enter_stream(*scheduled, in);
+  const Workspace::Turn turn = scheduled->occupy(plan_, in.stream());
+  in.call(attn_select, plan_.handle_.get(), pages->handle.get(), &args);
 }
 
 }  // namespace attn::python

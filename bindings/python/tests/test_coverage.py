@@ -22,7 +22,7 @@ STRUCTS = {
 
 
 def fields_that_native_code_sets(struct):
-    if source := {"attn_write_args": "write.cpp", "attn_recur_args": "recur.cpp"}.get(struct):
+    if source := {f"attn_{n}_args": f"{n}.cpp" for n in ("write", "recur", "select")}.get(struct):
         return set(re.findall(r"\bargs\.(\w+)", (BINDING / "native" / source).read_text()))
     variable, rest = re.search(
         rf"auto (\w+) = sized<{struct}>\(\);(.*?)\n}}", NATIVE, re.S
@@ -35,6 +35,8 @@ def fields_in_binding(struct):
         return set(libattn.PlanDesc.__annotations__)
     if struct == "attn_recur_desc":
         return set(libattn.RecurDesc.__annotations__)
+    if struct == "attn_select_desc":
+        return set(libattn.SelectDesc.__annotations__)
     if struct == "attn_backend_desc":
         return {"device_type", "device_index", *inspect.signature(libattn.Backend).parameters}
     if struct == "attn_device_info":
@@ -71,6 +73,7 @@ def test_every_field_is_bound(struct):
         (libattn.Cache.copy, _keywords.CopyArgs, "Cache::copy"),
         (libattn.Plan.schedule, _keywords.Batch, "read_batch"),
         (libattn.Step.run, _keywords.RunArgs, "read_run|read_capture|Step::run"),
+        (libattn.SelectStep.run, _keywords.SelectArgs, "read_select|Arguments::page_table"),
         (libattn.Backend.merge, _keywords.MergeArgs, "Backend::merge"),
         (
             libattn.RecurStep.run,

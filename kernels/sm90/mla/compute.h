@@ -56,7 +56,7 @@ class Computer {
   ATTN_DEVICE int head_of(const Item& item) const { return item.head_begin + mine_.head_in_team; }
 
   ATTN_DEVICE int query_bytes() const {
-    return C::kDimQk * (C::kWidens ? dtype_bytes(p_.problem.q_dtype) : 2);
+    return C::kDimQk * (C::kConvertsQ ? dtype_bytes(p_.problem.q_dtype) : 2);
   }
 
   // Eight lanes share a row of Q.
@@ -95,13 +95,15 @@ class Computer {
   ATTN_DEVICE void attend(const Item& item, Outputs& o) {
     const KeyRun run(p_, maps_, item, head_of(item), kKeys);
     const int tiles = uniform(run.tiles);
-    key_ = run.origin + group_ * kKeys;
-    visible_.find<false>(p_.problem, {}, item, first_row(), item.keys);
-    visible_.start_run(run.origin);
+    if constexpr (!C::kSparse) {
+      key_ = run.origin + group_ * kKeys;
+      visible_.find<false>(p_.problem, {}, item, first_row(), item.keys);
+      visible_.start_run(run.origin);
+    }
     float scale[2];
     find_score_scales(p_, item, run.head, first_row(), scale);
     wait_for_copies();
-    if constexpr (C::kWidens) {
+    if constexpr (C::kConvertsQ) {
       __syncwarp();  // For the other lanes' copies.
 #pragma unroll 1
       for (int row = first_query_row(); row < kBlockRows; row += kQueryRowStep) {
@@ -112,7 +114,7 @@ class Computer {
     fence_async_proxy();  // Before wgmma reads Q.
     sync_named(kBothGroups, 2 * kWarpgroup);
 #pragma unroll
-    for (int h = 0; h < 2 && C::kWidens; ++h)
+    for (int h = 0; h < 2 && C::kConvertsQ; ++h)
       scale[h] *= shared_.query_units[16 * warp_ + lane_id() / 4 + 8 * h];
     softmax_.start(scale);
 
@@ -123,7 +125,8 @@ class Computer {
       take_tile</*kBorrows=*/false>(o);
       --left;
     }
-    if (p_.workspace.decode.rows == kBlockRows && tiles > kShortRunTiles && !C::kWidens) {
+    if (p_.workspace.decode.rows == kBlockRows && tiles > kShortRunTiles &&
+        !C::kWarpsLoadTogether) {
       // Memory sets the pace, so free the borrowed half before waiting for more.
       while (left > 0) {
         add_borrowed(o);
@@ -141,7 +144,7 @@ class Computer {
 
   ATTN_DEVICE void wait_full(int stage, Part part, uint32_t parity) {
     shared_.full[stage][part].wait(parity);
-    if constexpr (C::kAnyPages || C::kWidens) fence_async_proxy();  // TMA may not have written it.
+    if constexpr (C::kAnyPages || C::kWarpsLoadTogether) fence_async_proxy();  // Not TMA's.
   }
 
   ATTN_DEVICE void add_borrowed(Outputs& o) {
@@ -172,11 +175,16 @@ class Computer {
       wgmma_wait<1>();
       release_borrowed(borrowed, o);
     }
+    const uint4 listed = C::kSparse ? shared_.listed[group_].read() : uint4{};
     wgmma_wait<0>();
     pin(s);
 
-    visible_.mask_run(s, key_);
-    key_ += 2 * kKeys;
+    if constexpr (C::kSparse) {
+      ListedRows::mask(s, listed);
+    } else {
+      visible_.mask_run(s, key_);
+      key_ += 2 * kKeys;
+    }
     float rescale[2];
     const bool raised = softmax_.weigh(s, rescale);
     Weights w;

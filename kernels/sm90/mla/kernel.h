@@ -6,12 +6,16 @@
 // of 64 keys and pass the weights to each other, so one's softmax overlaps the other's products. Q
 // and two tiles fill shared memory, so each half tile is reloaded, by a warp of its own, as soon as
 // it is free.
+//
+// In a sparse plan the rows are one token's heads, and a tile is the next 64 keys of its list. So
+// prefill is the same work as decode, for more tokens.
 #pragma once
 
 #include "kernels/common/dependent_launch.h"
 #include "kernels/sm90/common/code_prefetch.h"
 #include "kernels/sm90/instance.h"
 #include "kernels/sm90/mla/compute.h"
+#include "kernels/sm90/mla/list_loader.h"
 #include "kernels/sm90/mla/widen.h"
 #include "src/base/cuda/runtime.h"
 
@@ -43,9 +47,9 @@ ATTN_DEVICE void load_part(const RunParams& p, const TensorMaps& maps, Shared<C>
   });
 }
 
-template <class C, bool kTwoParts>
-ATTN_DEVICE void widen_parts(const RunParams& p, const TensorMaps& maps, Shared<C>& shared) {
-  WideningLoader<C, kTwoParts> loader(p, shared);
+template <class Loader, class C>
+ATTN_DEVICE void load_together(const RunParams& p, const TensorMaps& maps, Shared<C>& shared) {
+  Loader loader(p, shared);
   shared.mine.for_each(p, maps,
                        [&](const Item& item, const KeyRun& run) { loader.load(item, run); });
 }
@@ -68,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   shared.warmer.warm(p);
   if (threadIdx.x == 0 && maps.box.value > 1) prefetch_map(maps.k);
   if (warp < 4 && lane_id() == 0) {
-    shared.full[warp / 2][warp % 2].init(C::kWidens ? 4 : 1);
+    shared.full[warp / 2][warp % 2].init(C::kWarpsLoadTogether ? 4 : 1);
     shared.empty[warp / 2][warp % 2].init(4);
     fence_async_proxy();  // Before TMA counts bytes on them.
   }
@@ -83,11 +87,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     shrink_registers<C::kLoaderRegisters>();
     if constexpr (C::kWidens) {
-      if (p.kv.k_rope) {
-        widen_parts<C, true>(p, maps, shared);
+      if (!C::kSparse && p.kv.k_rope) {
+        load_together<WideningLoader<C, true>>(p, maps, shared);
       } else {
-        widen_parts<C, false>(p, maps, shared);
+        load_together<WideningLoader<C, false>>(p, maps, shared);
       }
+    } else if constexpr (C::kSparse) {
+      load_together<ListLoader<C>>(p, maps, shared);
     } else {
       load_part<C>(p, maps, shared, warp / 2, warp % 2);
     }
@@ -100,9 +106,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <attn_dtype kKvType, int kDimQk, bool kAnyPages>
+template <attn_dtype kKvType, int kDimQk, Variant kVariant>
 Instance instance() {
-  using C = Config<kKvType, kDimQk, kAnyPages>;
+  using C = Config<kKvType, kDimQk, kVariant>;
   static_assert(sizeof(Shared<C>) <= 227 * 1024);
   return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
@@ -110,7 +116,8 @@ Instance instance() {
             cuda::launch_dependent(
                 kernel<C>, dim3(ws.decode.rows / kBlockRows, ws.team_size, ws.teams), kThreads,
                 sizeof(Shared<C>), stream, p,
-                C::kWidens ? TensorMaps{} : make_tensor_maps(p, kKeys, /*with_queries=*/false),
+                C::kWarpsLoadTogether ? TensorMaps{}
+                                      : make_tensor_maps(p, kKeys, /*with_queries=*/false),
                 knows_code_address());
           }};
 }

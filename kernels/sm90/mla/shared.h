@@ -1,9 +1,10 @@
 // The shared memory of the MLA decode kernel, and the items that a block takes.
 #pragma once
 
+#include "kernels/common/packed_row.h"
 #include "kernels/sm90/common/row_loader.h"
 #include "kernels/sm90/common/warmer.h"
-#include "kernels/sm90/mla/shape.h"
+#include "kernels/sm90/mla/listed.h"
 
 namespace attn::sm90::mla {
 
@@ -14,17 +15,29 @@ constexpr int kShortRunTiles = 8;  // A longer run is bound by throughput, not b
 // panel goes with the upper half.
 enum Part { kOwn, kLent };
 
-// An FP8 cache is widened to fp16, by a loader that serves any pages.
-template <attn_dtype kKvType, int kLatentDim, bool kServesAnyPages>
+// An FP8 cache is widened, by a loader that serves any pages: to fp16, or if it is packed to bf16.
+template <attn_dtype kKvType, int kLatentDim, Variant kVariant>
 struct Config {
   static constexpr bool kWidens = is_fp8(kKvType);
-  static constexpr bool kAnyPages = kServesAnyPages;
-  static constexpr attn_dtype kMathType = kWidens ? ATTN_DTYPE_F16 : kKvType;
+  static constexpr bool kAnyPages = kVariant == Variant::kSmallPages;
+  static constexpr bool kSparse = kVariant >= Variant::kSparse;
+  static constexpr bool kPacked = kVariant >= Variant::kPacked656;
+  static constexpr bool kConvertsQ = kWidens && !kPacked;
+  static constexpr bool kWarpsLoadTogether = kWidens || kSparse;  // Or else each loads one part.
+  static constexpr attn_dtype kMathType = kPacked   ? ATTN_DTYPE_BF16
+                                          : kWidens ? ATTN_DTYPE_F16
+                                                    : kKvType;
   static constexpr int kLoaderRegisters = kWidens ? 88 : 56;
   static constexpr int kComputeRegisters = kWidens ? 208 : 224;
 
   static constexpr int kDimQk = kLatentDim;
   static constexpr int kDimV = dim_v_for(kDimQk);
+  ATTN_HD static constexpr PackedFormat format() {
+    return packed_format(kVariant == Variant::kPacked656 ? ATTN_ROW_PACKED_656
+                                                         : ATTN_ROW_PACKED_584);
+  }
+  static constexpr int kRowBytes =
+      kPacked ? format().token_stride() : kDimQk * dtype_bytes(kKvType);
   using LatentTile = Tile<kKeys, 2 * kDimQk>;  // Holds 64 queries too.
   static constexpr int kHalfPanels = kDimV / kPanelRow;
   static constexpr int kRopePanels = LatentTile::kPanels - 2 * kHalfPanels;
@@ -65,6 +78,7 @@ struct Shared {
   float2 peaks[kWarpgroup];
   float2 sums[2][kWarpgroup / 4];
   float query_units[kBlockRows];  // What scores lack after a conversion to fp16.
+  ListedRows listed[2];           // Goes with a stage's own part.
   Barrier full[2][2];             // [stage][part]
   Barrier empty[2][2];
   Assignment mine;

@@ -1,17 +1,11 @@
 // The loading warpgroup over an FP8 cache. Shared memory has no room to stage FP8 tiles, so it
-// takes each part of a tile through its registers, and widens it to fp16 on the way, which is
-// exact. One part in flight covers the latency of L2, and a prefetch some tiles ahead covers that
-// of memory.
+// takes each part of a tile through its registers, and widens it on the way. One part in flight
+// covers the latency of L2, and a prefetch some tiles ahead covers that of memory.
 #pragma once
 
-#include "kernels/common/dependent_launch.h"
-#include "kernels/sm90/mla/shared.h"
-#include "kernels/sm90/ptx/mma.h"
+#include "kernels/sm90/mla/unpack.h"
 
 namespace attn::sm90::mla {
-
-// Stands in for absent rows, of up to the largest size.
-static __device__ const uint4 kZeroRow[576 / kChunk] = {};
 
 // Every instruction here counts, so only kTwoParts serves a K that comes in two parts.
 template <class C, bool kTwoParts>
@@ -19,20 +13,13 @@ class WideningLoader {
  public:
   ATTN_DEVICE WideningLoader(const RunParams& p, Shared<C>& shared) : p_(p), shared_(shared) {}
 
+  // Of the blocks that read the same keys, only the first prefetches.
   ATTN_DEVICE void load(const Item& item, const KeyRun& run) {
-    table_ = run.table;
-    head_ = run.head;
-    end_ = item.keys.end;
-    key_ = run.origin + thread_id() / 4 + thread_id() % 2 * kLanes;
-    bad_slot_ = false;
-    PageEntry first[kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) first[i] = entry_of(key_ + i * kKeys);
-    entry_ = entry_of(key_ + kAhead * kKeys);
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) pages_[i] = prefetch(key_ + i * kKeys, first[i]);
+    Finder finder(p_, item, run, /*prefetches=*/!kTwoParts && blockIdx.x == 0);
+    const auto next_rows = [&] { aim(finder, run.head); };
     next_rows();
-    fetch</*kUpper=*/false>();
+    if constexpr (C::kPacked) unpacker_.template fetch</*kUpper=*/false>();
+    fetch</*kUpper=*/false>(0, kMostChunks);
     // Stage 0 takes its lower half first, and stage 1 its upper half.
 #pragma unroll 1
     for (int left = uniform(run.tiles);; left -= 2) {
@@ -47,95 +34,88 @@ class WideningLoader {
       parities_ ^= 2;
       if (left == 2) break;
     }
-    if (bad_slot_) report_bad_slot(p_, item.request);
+    finder.report_faults();
   }
 
  private:
   using LatentTile = typename C::LatentTile;
   static constexpr int kHalfPanels = C::kHalfPanels;
-  static constexpr int kAhead = 3;        // Tiles from the one that is read to the one prefetched.
   static constexpr int kPanelCodes = 64;  // The bytes that fill a row of a panel.
+  // Four lanes share rows r and r + 32, so that neighbouring rows' stores fall in different banks.
+  using Finder = RowFinder<C, 2>;
 
-  ATTN_DEVICE PageEntry entry_of(int key) const { return {p_, table_, key, key < end_}; }
-
-  // Finds the rows of the next tile.
-  ATTN_DEVICE void next_rows() {
-    const Slot slot = checked_slot(p_, table_, key_, pages_[0]);
-    bad_slot_ |= key_ < end_ && !slot.valid();
-    const auto* zeros = reinterpret_cast<const char*>(kZeroRow);
-    const char* row = slot.valid() ? p_.kv.k.at(slot, head_) : zeros;
+  // Turns to the rows of the next tile.
+  ATTN_DEVICE void aim(Finder& finder, int head) {
+    const Slot slot = finder.next();
+    const char* const row = finder.row_at(slot);
+    listed_ = slot.valid();
+    if constexpr (C::kPacked) unpacker_.aim(p_, slot, row);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int lane = (lane_id() & ~1) + h;
-      rows_[h] = from_lane(row, lane) + thread_id() % 4 * kChunk;
+      rows_[h] = Finder::of_row(row, h) + thread_id() % 4 * kChunk;
       if constexpr (kTwoParts) {
         to_second_part_[h] =
-            from_lane(slot.valid() ? p_.kv.k_rope.at(slot, head_) - p_.kv.k_dim - row : 0, lane);
+            Finder::of_row(slot.valid() ? p_.kv.k_rope.at(slot, head) - p_.kv.k_dim - row : 0, h);
       }
     }
-#pragma unroll
-    for (int i = 1; i < kAhead; ++i) pages_[i - 1] = pages_[i];
-    pages_[kAhead - 1] = prefetch(key_ + kAhead * kKeys, entry_);
-    key_ += kKeys;
-    entry_ = entry_of(key_ + kAhead * kKeys);
   }
 
-  // Returns the key's page. Of the blocks that read the same keys, only the first prefetches.
-  ATTN_DEVICE int prefetch(int key, PageEntry entry) const {
-    const Slot slot = checked_slot(p_, table_, key, entry.page());
-    if (kTwoParts || blockIdx.x > 0 || !slot.valid()) return slot.page;
-    const char* half = p_.kv.k.at(slot, head_) + lane_id() / 2 % 2 * (C::kDimQk / 2);
-#pragma unroll
-    for (int byte = 0; byte < C::kDimQk / 2; byte += 128) prefetch_line(half + byte);
-    return slot.page;
-  }
-
+  static constexpr int kCodePanels = (C::kPacked ? C::format().codes : C::kDimQk) / kPanelCodes;
   template <bool kUpper>
-  static constexpr int kPanels = kHalfPanels + (kUpper ? C::kRopePanels : 0);
+  static constexpr int kPanels = kUpper ? kCodePanels - kHalfPanels : kHalfPanels;
 
-  // Starts to read half of the rows.
+  static constexpr int kMostChunks = 2 * (kHalfPanels + C::kRopePanels);
+
+  // Starts to read some of the lane's chunks of a half.
   template <bool kUpper>
-  ATTN_DEVICE void fetch() {
+  ATTN_DEVICE void fetch(int first, int end) {
 #pragma unroll
-    for (int n = 0; n < 2 * kPanels<kUpper>; ++n) {
+    for (int n = first; n < lesser(end, 2 * kPanels<kUpper>); ++n) {
       const int byte = ((kUpper ? kHalfPanels : 0) + n / 2) * kPanelCodes;
       const bool second = kTwoParts && byte >= p_.kv.k_dim;
-      codes_[n / 2][n % 2] = load_once(rows_[n % 2] + (second ? to_second_part_[n % 2] : 0) + byte);
+      codes_[n] = load_once(rows_[n % 2] + (second ? to_second_part_[n % 2] : 0) + byte);
     }
   }
 
-  // Stores the half that the registers hold, and starts to read the next.
+  // Stores the half that the registers hold, and starts to read the next. Packed rows take so long
+  // that each chunk's registers are filled again at once.
   template <bool kUpper, bool kNextIsUpper>
   ATTN_DEVICE void pass(int stage, Part part) {
+    constexpr int kChunks = 2 * kPanels<kUpper>;
+    constexpr bool kOverlaps = C::kPacked && LAB != 1;
     char* const half = shared_.stages[stage].bytes + kUpper * kHalfPanels * LatentTile::kPanelBytes;
     shared_.empty[stage][part].wait(parities_ >> stage & 1);
+    if (C::kSparse && part == kOwn) shared_.listed[stage].set(Finder::own_row(), listed_);
+    if constexpr (C::kPacked) {
+      if (kUpper) unpacker_.copy_wide(shared_.stages[stage], shared_.full[stage][part]);
+      unpacker_.template fetch<kNextIsUpper>();
+    }
 #pragma unroll
-    for (int n = 0; n < 2 * kPanels<kUpper>; ++n) {
-      const uint4& codes = codes_[n / 2][n % 2];
+    for (int n = 0; n < kChunks; ++n) {
+      const uint4 codes = codes_[n];
+      const float scale = C::kPacked ? unpacker_.scale(n / 2, n % 2) : 1;
+      const auto values = [scale](uint2 eight) {
+        return C::kPacked ? Unpacker<C>::values(eight, scale) : widen(eight);
+      };
       char* const rows = half + n / 2 * LatentTile::kPanelBytes + n % 2 * kLanes * kPanelRow;
-      store_as(rows + place_, widen(uint2{codes.x, codes.y}));
-      store_as(rows + (place_ ^ kChunk), widen(uint2{codes.z, codes.w}));
+      store_as(rows + place_, values({codes.x, codes.y}));
+      store_as(rows + (place_ ^ kChunk), values({codes.z, codes.w}));
+      if (kOverlaps) fetch<kNextIsUpper>(n, n + 1);
     }
     shared_.full[stage][part].arrive_as_warp();  // The computing warps have more time for a fence.
-    fetch<kNextIsUpper>();
+    fetch<kNextIsUpper>(kOverlaps ? kChunks : 0, kMostChunks);
   }
 
   const RunParams& p_;
   Shared<C>& shared_;
-  // Four lanes share rows r and r + 32, so that neighbouring rows' stores fall in different banks.
-  int place_ = LatentTile::offset(thread_id() / 4, thread_id() % 4 * 2);
+  int place_ = LatentTile::offset(Finder::first_row(), thread_id() % 4 * 2);
   uint32_t parities_ = 3;  // A bit for each stage.
 
-  TableRow table_;
-  int head_;
-  int end_;
-  bool bad_slot_;
-  int key_;            // In the next tile: that of one of those rows, which this lane looks up.
-  int pages_[kAhead];  // For key_ and the tiles after it.
-  PageEntry entry_;    // For the tile after those.
+  bool listed_;  // Whether the row that this lane has found holds a key.
   const char* rows_[2];
   int64_t to_second_part_[2];
-  uint4 codes_[kHalfPanels + C::kRopePanels][2];
+  uint4 codes_[kMostChunks];
+  Unpacker<C> unpacker_;
 };
 
 }  // namespace attn::sm90::mla

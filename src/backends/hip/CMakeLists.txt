@@ -9,7 +9,8 @@ attn_host_sources(attn_backend_hip backend.cpp ../../base/hip/loader.cpp)
 function(attn_hip_module target language architectures)
   set(sources src/backends/hip/module.cpp kernels/cache/cache.cu kernels/merge/merge.cu
               kernels/portable/launch.cpp kernels/schedule/finish.cu kernels/schedule/schedule.cu
-              kernels/portable/recur/recur.cu kernels/portable/recur/schedule.cu ${ARGN})
+              kernels/portable/recur/recur.cu kernels/portable/recur/schedule.cu
+              kernels/portable/select/keep_best.cu kernels/portable/select/score.cu ${ARGN})
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE ${language})
   add_library(${target} SHARED ${sources})

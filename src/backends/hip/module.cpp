@@ -8,6 +8,7 @@
 #include "kernels/merge/merge.h"
 #include "kernels/portable/launch.h"
 #include "kernels/portable/recur/launch.h"
+#include "kernels/portable/select/launch.h"
 #include "kernels/schedule/schedule.h"
 #include "src/base/hip/runtime.h"
 
@@ -96,6 +97,12 @@ const attn::hip::Module* attn_hip_module(uint64_t interface_id) {
       ATTN_EXPORT(recur::launch_schedule),
       ATTN_EXPORT(recur::load_portable),
       ATTN_EXPORT(recur::launch_portable),
+      ATTN_EXPORT(select::load_schedule),
+      ATTN_EXPORT(select::launch_schedule),
+      ATTN_EXPORT(select::load_score),
+      ATTN_EXPORT(select::launch_score),
+      ATTN_EXPORT(select::load_keep_best),
+      ATTN_EXPORT(select::launch_keep_best),
       Export{},
   };
   static constexpr Module kModule{.architectures = ATTN_HIP_BUILT,

@@ -6,6 +6,7 @@
 #include "src/cli/bench/model.h"
 #include "src/cli/error.h"
 #include "src/cli/text.h"
+#include "src/verify/normal_pool.h"
 
 namespace attn::cli {
 namespace {
@@ -71,7 +72,8 @@ void Bench::measure_into(const test::Case& c, Result& result) {
 // What `run` adds to a graph of the rest of a model's layers.
 double Bench::time_in_model(const Call& run, int layers) {
   if (!weights_) {
-    weights_.emplace(target_, "weights", ATTN_DTYPE_BF16, kLayerElements, 1).draw(1, 0);
+    weights_.emplace(target_, "weights", ATTN_DTYPE_BF16, kLayerElements, 1)
+        .draw(test::normal_pool(ATTN_DTYPE_BF16, 1), 0);
     if constexpr (kWithCuda) cuda_prepare_layer();
   }
   void* weights = nullptr;

@@ -45,13 +45,6 @@ test::Case fitted(test::Case c, int32_t layers, const test::Target& target) {
   return c;
 }
 
-// Moves a pointer into a tensor's first layer on to another.
-template <typename T>
-void advance(T*& data, const test::Tensor& tensor, int32_t layers) {
-  if (data == nullptr) return;
-  data = const_cast<char*>(static_cast<const char*>(data)) + layers * tensor.array->layer_bytes();
-}
-
 }  // namespace
 
 // The layer that the host can read runs last, where it meets whatever the others leave behind.
@@ -60,20 +53,13 @@ Model::Model(test::Target& target, const test::Case& c, int32_t layers)
   const test::KvStore& kv = last_.kv;
   for (int32_t layer = layers - 1; layer >= 0; layer--) {
     attn_run_args& args = layers_.emplace_back(last_.args);
-    advance(args.q, last_.q, layer);
-    advance(args.out, last_.out, layer);
-    advance(args.k, kv.k, layer);
-    advance(args.v, kv.v, layer);
-    if (last_.q.tail) advance(args.q_rope, *last_.q.tail, layer);
-    if (kv.k.tail) advance(args.k_rope, *kv.k.tail, layer);
-    attn_cache* cache = nullptr;
-    if (kv.cache) {
-      attn_cache_desc desc = kv.desc();
-      advance(desc.k, kv.k, layer);
-      advance(desc.v, kv.v, layer);
-      require_ok(attn_cache_create(target.backend(), &desc, &cache));
-    }
-    caches_.emplace_back(cache);
+    last_.q.array->advance(args.q, layer);
+    last_.out.array->advance(args.out, layer);
+    kv.k.array->advance(args.k, layer);
+    kv.v.array->advance(args.v, layer);
+    if (last_.q.tail) last_.q.tail->array->advance(args.q_rope, layer);
+    if (kv.k.tail) kv.k.tail->array->advance(args.k_rope, layer);
+    caches_.push_back(kv.cache ? kv.make_cache(layer) : nullptr);
   }
 }
 

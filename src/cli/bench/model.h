@@ -29,7 +29,7 @@ class Model {
   [[nodiscard]] bool padding_is_right() const;
 
   test::Layer last_;
-  std::vector<Cache> caches_;
+  std::vector<std::shared_ptr<attn_cache>> caches_;
   std::vector<attn_run_args> layers_;
 };
 

@@ -49,13 +49,16 @@ RowBytes row_bytes(const test::Case& c) {
   const double dim_v = plan.dim_v;
   const double stored = c.layout.kv == test::KvLayout::kVInK ? dim_qk : dim_qk + dim_v;
   return {.q = dim_qk * plan.q_heads * ref_dtype_bytes(plan.q_dtype),
-          .key = stored * plan.kv_heads * ref_dtype_bytes(plan.kv_dtype),
+          .key = plan.row_format != ATTN_ROW_PLAIN
+                     ? plan.row_format
+                     : stored * plan.kv_heads * ref_dtype_bytes(plan.kv_dtype),
           .out = dim_v * plan.q_heads * ref_dtype_bytes(plan.out_dtype)};
 }
 
 Cost cost_of(const test::Case& c) {
   const attn_plan_desc& plan = c.plan;
-  const double selected = plan.top_k > 0 ? 1.0 * plan.top_k * plan.page_size : INFINITY;
+  const int32_t block = plan.block_size > 0 ? plan.block_size : plan.page_size;
+  const double selected = plan.top_k > 0 ? 1.0 * plan.top_k * block : INFINITY;
   const int32_t prefix = c.prefixes.empty() || plan.top_k > 0 ? 0 : c.prefixes[0].keys;
   double pairs = 0;  // Of a query token and a key that it sees.
   double keys = 0;

@@ -103,7 +103,7 @@ void require(bool holds, const std::string& rule) {
 // Fields of a plan that a row sets through other keys.
 constexpr auto kIndirectFields = std::to_array<std::string_view>(
     {"page_size", "max_requests", "max_tokens", "max_query_len", "max_kv_len", "scale",
-     "max_tree_len", "spans", "top_k", "block_size", "shared_prefixes", "v_in_k"});
+     "max_tree_len", "spans", "top_k", "shared_prefixes", "v_in_k"});
 
 void read_plan(RowReader& row, attn_plan_desc& plan) {
   plan.q_heads = row.count("q_heads", 1, 1);
@@ -112,7 +112,9 @@ void read_plan(RowReader& row, attn_plan_desc& plan) {
   plan.dim_v = row.count("dim_v", plan.dim_qk, 1);
   plan.page_size = row.count("page");
   plan.q_dtype = row.dtype("q_dtype", ATTN_DTYPE_BF16);
-  plan.kv_dtype = row.dtype("kv_dtype", plan.q_dtype);
+  plan.row_format = row.count("row_format");
+  const bool packed = plan.row_format != ATTN_ROW_PLAIN;
+  plan.kv_dtype = row.dtype("kv_dtype", packed ? ATTN_DTYPE_E4M3 : plan.q_dtype);
   plan.out_dtype = row.dtype("out_dtype", is_fp8(plan.q_dtype) ? ATTN_DTYPE_BF16 : plan.q_dtype);
   plan.causal = row.flag("causal", true);
   plan.top_k = row.count("topk_blocks");
@@ -147,6 +149,7 @@ void read_layout(RowReader& row, test::Case& c) {
 
   require(plan.page_size > 0 || layout.kv != KvLayout::kHnd, "the HND layout needs a page above 0");
   require(layout.rope_dim < plan.dim_qk, "rope_dim must be less than dim_qk");
+  require(mla || plan.row_format == ATTN_ROW_PLAIN, "row_format needs mla");
   if (!mla) return;
   require(plan.dim_v <= plan.dim_qk - layout.rope_dim,
           "with mla, dim_v must not exceed dim_qk - rope_dim");

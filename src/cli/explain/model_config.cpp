@@ -98,7 +98,7 @@ std::vector<LayerKind> mla_kinds(const ModelKeys& keys, const attn_plan_desc& pl
     // Where keys are chosen in groups, those of the open group may come on top.
     const bool tail = keys.flag("index_kpool_always_select_tail");
     absorbed.top_k = clamped(kept + (tail ? size("index_kpool") - 1 : 0));
-    absorbed.page_size = absorbed.block_size = 1;
+    absorbed.block_size = 1;
     return {{"token-sparse MLA, absorbed", absorbed}};
   }
   absorbed.max_query_len = 1;

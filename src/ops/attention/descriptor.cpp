@@ -2,6 +2,7 @@
 
 #include "src/base/plan_fields.h"
 #include "src/core/require.h"
+#include "src/core/row_format.h"
 #include "src/core/tuning.h"
 
 #include <algorithm>
@@ -40,9 +41,10 @@ void fill_defaults(attn_plan_desc& d, const Device& device) {
   default_to(d.kv_heads, d.q_heads);
   default_to(d.dim_v, d.dim_qk);
   const bool is_latent = d.dim_qk > kMaxUsualHeadSize && d.dim_v < d.dim_qk;
-  default_to(d.v_in_k, is_latent && device.type != ATTN_DEVICE_CPU ? 1 : 0);
+  const bool packed = d.row_format != ATTN_ROW_PLAIN;
+  default_to(d.v_in_k, packed || (is_latent && device.type != ATTN_DEVICE_CPU) ? 1 : 0);
   default_to(d.q_dtype, ATTN_DTYPE_BF16);
-  default_to(d.kv_dtype, d.q_dtype);
+  default_to(d.kv_dtype, packed ? ATTN_DTYPE_E4M3 : d.q_dtype);
   default_to(d.out_dtype, is_fp8(d.q_dtype) ? ATTN_DTYPE_BF16 : d.q_dtype);
   default_to(d.max_query_len, d.max_tokens);
   d.max_query_len = std::min(d.max_query_len, d.max_tokens);
@@ -86,8 +88,6 @@ void check_agreement(const attn_plan_desc& d) {
   require(d.top_k == 0 || d.block_size > 0,
           "block_size is 0, but a ragged plan with top_k has no page_size for it "
           "to default to: give the keys in a block");
-  require(d.page_size == 0 || d.block_size % d.page_size == 0, "block_size is ", d.block_size,
-          ", but must be a multiple of page_size, which is ", d.page_size);
   require(d.cp_rank < d.cp_size, "cp_rank is ", d.cp_rank, ", but must be below cp_size, which is ",
           d.cp_size);
 }
@@ -96,11 +96,12 @@ void check_agreement(const attn_plan_desc& d) {
 
 attn_plan_desc resolved(attn_plan_desc desc, const Device& device) {
   require_reserved(desc.reserved);
-  require_reserved(desc.reserved_2);
   for (const PlanField& field : kPlanFields) check_kind(field, desc);
   fill_defaults(desc, device);
   check_limits(desc);
   check_agreement(desc);
+  require(desc.row_format != ATTN_ROW_PACKED_132, "row_format is 132, which is for attn_select");
+  check_row_format(desc, "kv_dtype", desc.kv_dtype);
   return desc;
 }
 
@@ -134,7 +135,8 @@ Problem make_problem(const attn_plan_desc& d) {
           .block_size = Divisor(d.top_k > 0 ? d.block_size : 1),
           .shared_prefixes = d.shared_prefixes == 1,
           .batch_invariant = d.batch_invariant == 1,
-          .shard = {Divisor(d.cp_size), Divisor(d.cp_interleave), d.cp_rank}};
+          .shard = {Divisor(d.cp_size), Divisor(d.cp_interleave), d.cp_rank},
+          .row_format = d.row_format};
 }
 
 }  // namespace attn

@@ -31,27 +31,16 @@ void read_queries(Buffers& buffers, const attn_run_args& args, RunParams& p) {
   p.q_scale = buffers.scales(ATTN_BUFFER(args, q_scale), problem.q_heads);
 }
 
-void require_same(const char* field, int32_t in_cache, int32_t in_plan) {
-  require(in_cache == in_plan, "the cache's ", field, " is ", in_cache, ", but the plan's is ",
-          in_plan);
-}
-
 KvView paged_kv(Buffers& buffers, const Problem& problem, const Cache* cache,
                 const attn_run_args& args) {
   require(cache != nullptr, "cache is NULL, but the plan's page_size is ", problem.page_size.value,
           ": give a cache, or make a ragged plan with page_size 0");
-  const Device& device = buffers.device();
-  const Device& home = cache->device();
-  require(home.type == device.type && home.index == device.index, "the cache is on ",
-          device_type_name(home.type), " device ", home.index, ", but the plan is on ",
-          device_type_name(device.type), " device ", device.index);
-  const CacheView& view = cache->view();
-  require(view.dtype == problem.kv_dtype, "the cache's dtype is ", dtype_name(view.dtype),
-          ", but the plan's kv_dtype is ", dtype_name(problem.kv_dtype));
-  require_same("page_size", view.kv.page_tokens, problem.page_size.value);
-  require_same("kv_heads", view.kv_heads, problem.kv_heads);
-  require_same("dim_qk", view.dim_qk, problem.dim_qk);
-  require_same("dim_v", view.dim_v, problem.dim_v);
+  cache->require_shape(buffers.device(), {.kv = {.page_tokens = problem.page_size.value},
+                                          .dtype = problem.kv_dtype,
+                                          .kv_heads = problem.kv_heads,
+                                          .dim_qk = problem.dim_qk,
+                                          .dim_v = problem.dim_v,
+                                          .row_format = problem.row_format});
 
   const char* why = "a paged plan takes K, V and their scales from the cache";
   require_absent("k", args.k, why);
@@ -60,7 +49,7 @@ KvView paged_kv(Buffers& buffers, const Problem& problem, const Cache* cache,
   require_absent("k_scale", args.k_scale, why);
   require_absent("v_scale", args.v_scale, why);
   cache->add_to(buffers, Access::kRead);
-  return view.kv;
+  return cache->view().kv;
 }
 
 KvView ragged_kv(Buffers& buffers, const Problem& problem, const Cache* cache,

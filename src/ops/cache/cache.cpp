@@ -2,6 +2,7 @@
 
 #include "src/base/dtype.h"
 #include "src/core/operands.h"
+#include "src/core/row_format.h"
 #include "src/ops/cache/write_steps.h"
 
 namespace attn {
@@ -14,7 +15,11 @@ constexpr Routine<CopyParams> kCopy{copy_on_host, kLoad, ATTN_GPU_FUNCTION(launc
 
 // The type of the tensors that a write reads or a gather fills.
 attn_dtype transfer_dtype(attn_dtype given, const CacheView& cache) {
-  const attn_dtype dtype = dtype_field("dtype", given, cache.dtype, kValueTypes);
+  const bool packed = cache.row_format != ATTN_ROW_PLAIN;
+  const attn_dtype dtype =
+      dtype_field("dtype", given, packed ? ATTN_DTYPE_BF16 : cache.dtype, kValueTypes);
+  require(!is_fp8(dtype) || !packed, "dtype is ", dtype_name(dtype),
+          ", but with packed rows it must be bf16, fp16 or fp32");
   require(!is_fp8(dtype) || dtype == cache.dtype, "dtype is ", dtype_name(dtype),
           ", but FP8 is copied as it is and the cache holds ", dtype_name(cache.dtype));
   return dtype;
@@ -47,11 +52,21 @@ void Cache::load_kernels(const Backend& backend) {
 Cache::Cache(std::shared_ptr<const Backend> backend, const attn_cache_desc& desc)
     : backend_(std::move(backend)) {
   backend_->require_device();
-  require_reserved(desc.reserved);
-  view_.dtype = dtype_field("dtype", desc.dtype, ATTN_DTYPE_BF16, kValueTypes);
+  view_.row_format = desc.row_format;
+  const bool packed = desc.row_format != ATTN_ROW_PLAIN;
+  view_.dtype =
+      dtype_field("dtype", desc.dtype, packed ? ATTN_DTYPE_E4M3 : ATTN_DTYPE_BF16, kValueTypes);
   view_.kv_heads = size_field("kv_heads", desc.kv_heads, 1, kMaxHeads);
   view_.dim_qk = size_field("dim_qk", desc.dim_qk, 1, kMaxHeadSize);
   view_.dim_v = size_or("dim_v", desc.dim_v, view_.dim_qk, kMaxHeadSize);
+  if (packed) {
+    view_packed(desc);
+  } else {
+    view_plain(desc);
+  }
+}
+
+void Cache::view_plain(const attn_cache_desc& desc) {
   const Shape k_shape{.tokens = size_field("page_size", desc.page_size, 1, kMaxKvLen),
                       .heads = view_.kv_heads,
                       .width = view_.dim_qk,
@@ -72,6 +87,53 @@ Cache::Cache(std::shared_ptr<const Backend> backend, const attn_cache_desc& desc
   if (!view_.v_in_k) regions_[1] = region_of("the cache's v", view_.kv.v, v_shape);
   writable_ = is_disjoint(view_.kv.k, k_shape) && is_disjoint(view_.kv.v, v_shape) &&
               !overlap(regions_[0], regions_[1]);
+}
+
+// A page is one run of bytes, whose inner order is the format's.
+void Cache::view_packed(attn_cache_desc desc) {
+  desc.dim_v = view_.dim_v;
+  check_row_format(desc, "dtype", view_.dtype);
+  const char* why = "packed rows hold V and their own scales";
+  require_absent("v", desc.v, why);
+  require_absent("k_scale", desc.k_scale, why);
+  require_absent("v_scale", desc.v_scale, why);
+  require(desc.k_token_stride == 0 || desc.k_token_stride == desc.row_format, "k_token_stride is ",
+          desc.k_token_stride, ", but a packed page has no gaps, so it must be 0 or ",
+          desc.row_format);
+  const Shape shape{.tokens = 1,
+                    .heads = 1,
+                    .width = desc.page_size * desc.row_format,
+                    .dtype = view_.dtype,
+                    .pages = size_field("num_pages", desc.num_pages, 1)};
+  Buffers buffers(device());
+  Pages pages = buffers.value_pages({ATTN_BUFFER(desc, k), desc.k_page_stride, 0, 0}, shape);
+  regions_[0] = region_of("the cache's k", pages, shape);
+  writable_ = is_disjoint(pages, shape);
+  pages.token_stride = packed_format(desc.row_format).token_stride();
+  view_.v_in_k = true;
+  view_.kv = {.k = pages,
+              .v = pages,
+              .k_dim = view_.dim_qk,
+              .num_pages = shape.pages,
+              .page_tokens = desc.page_size};
+}
+
+void Cache::require_shape(const Device& plan_device, const CacheView& plan) const {
+  const Device& home = device();
+  require(home.type == plan_device.type && home.index == plan_device.index, "the cache is on ",
+          device_type_name(home.type), " device ", home.index, ", but the plan is on ",
+          device_type_name(plan_device.type), " device ", plan_device.index);
+  require(view_.dtype == plan.dtype, "the cache's dtype is ", dtype_name(view_.dtype),
+          ", but the plan's kv_dtype is ", dtype_name(plan.dtype));
+  const auto require_same = [](const char* field, int32_t in_cache, int32_t in_plan) {
+    require(in_cache == in_plan, "the cache's ", field, " is ", in_cache, ", but the plan's is ",
+            in_plan);
+  };
+  require_same("row_format", view_.row_format, plan.row_format);
+  require_same("page_size", view_.kv.page_tokens, plan.kv.page_tokens);
+  require_same("kv_heads", view_.kv_heads, plan.kv_heads);
+  require_same("dim_qk", view_.dim_qk, plan.dim_qk);
+  require_same("dim_v", view_.dim_v, plan.dim_v);
 }
 
 void Cache::add_to(Buffers& buffers, Access access) const {
@@ -98,6 +160,8 @@ void Cache::write(const attn_write_args& args, void* stream) const {
   p.status = buffers.status_record(args.status);
   if (!q_alone) read_new_tokens(buffers, args, p);
   p.rotary = read_rotary(buffers, args, p);
+  require(p.rotary.axes == 1 || view_.row_format == ATTN_ROW_PLAIN,
+          "mrope_sections are given, but a cache of packed rows takes only plain RoPE");
   read_norms(buffers, args, p);
   if (args.q != nullptr) {
     require(p.q_norm || p.rotary.pairing != ATTN_ROTARY_NONE,

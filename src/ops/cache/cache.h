@@ -16,6 +16,9 @@ class Cache {
   const Device& device() const { return backend_->device(); }
   const CacheView& view() const { return view_; }
 
+  // Those of a plan that reads it: the device, the types and the sizes.
+  void require_shape(const Device& plan_device, const CacheView& plan) const;
+
   // Counts its memory among the buffers of a call.
   void add_to(Buffers& buffers, Access access) const;
 
@@ -24,6 +27,9 @@ class Cache {
   void copy(const attn_copy_args& args, void* stream) const;
 
  private:
+  void view_plain(const attn_cache_desc& desc);
+  void view_packed(attn_cache_desc desc);
+
   std::shared_ptr<const Backend> backend_;
   CacheView view_;
   std::array<Region, 2> regions_{};  // Of K, and of V unless it is part of K.

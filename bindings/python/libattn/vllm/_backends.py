@@ -7,9 +7,10 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from libattn.vllm._batch import Builder
-from libattn.vllm._cache import CACHE_DTYPES
+from libattn.vllm._cache import CACHE_DTYPES, PACKED_LATENTS
 from libattn.vllm._layer import Layer
 from libattn.vllm._mla import MlaBuilder, MlaLayer
+from libattn.vllm._sparse_mla import SparseMlaBuilder, SparseMlaLayer
 
 
 class _Common(AttentionBackend):
@@ -87,8 +88,26 @@ class Mla(_Common, MLACommonBackend):
         return max(default_block_size, 64)  # A whole tile of keys, which is then one copy.
 
 
+class SparseMla(_Common, MLACommonBackend):
+    """MLA over the keys that an indexer chooses."""
+
+    supported_kv_cache_dtypes = [*CACHE_DTYPES, PACKED_LATENTS]
+
+    @staticmethod
+    def get_impl_cls() -> type[SparseMlaLayer]:
+        return SparseMlaLayer
+
+    @staticmethod
+    def get_builder_cls() -> type[SparseMlaBuilder]:
+        return SparseMlaBuilder
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+
 class Selector(Dense):
-    """Lets the one name CUSTOM stand for both backends, even within one model.
+    """Lets the one name CUSTOM stand for all three backends, even within one model.
 
     vLLM has this class validate a layer, and next asks for the name of the class to load.
     """
@@ -97,7 +116,7 @@ class Selector(Dense):
 
     @classmethod
     def validate_configuration(cls, *, use_mla: bool, **layer: Any) -> list[str]:
-        cls._chosen = Mla if use_mla else Dense
+        cls._chosen = Dense if not use_mla else SparseMla if layer["use_sparse"] else Mla
         return list(cls._chosen.validate_configuration(use_mla=use_mla, **layer))
 
     @classmethod

@@ -18,6 +18,7 @@ CACHE_DTYPES = {
     "fp8": FP8,
     "fp8_e4m3": FP8,
 }
+PACKED_LATENTS = "fp8_ds_mla"  # For sparse MLA alone.
 
 
 def cache_dtype(name: str, model_dtype: torch.dtype) -> torch.dtype:
@@ -29,10 +30,11 @@ def cache_dtype(name: str, model_dtype: torch.dtype) -> torch.dtype:
 class CacheView:
     """A `Cache`, and the tensor it was made from: vLLM binds several in turn as it starts."""
 
-    def __init__(self, pages: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **scales: Any):
+    def __init__(self, pages: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, **fp8: Any):
         device = k.device
         if k.element_size() == 1:  # vLLM holds FP8 as bytes.
-            self.cache = Cache(backend_on(device), k.view(FP8), v.view(FP8), **scales)
+            values = None if v is None else v.view(FP8)
+            self.cache = Cache(backend_on(device), k.view(FP8), values, **fp8)
         else:
             self.cache = Cache(backend_on(device), k, v)
         self.status = status_on(device).record

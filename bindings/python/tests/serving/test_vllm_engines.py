@@ -1,12 +1,13 @@
 """Real vLLM engines on a GPU: libattn against the stock backend, by their log-probabilities.
 
-Each test starts two engines. Run the tests side by side, and find the logs under --basetemp:
+Each starts two or three engines. Run the tests side by side, and find the logs under --basetemp:
 
     pytest -n 9 -rP --basetemp logs bindings/python/tests/serving/test_vllm_engines.py
 """
 
 import importlib.metadata
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ ENGINE = {
     "max_model_len": 4096,
     "max_num_seqs": 16,
     "max_num_batched_tokens": 2048,
-    "kv_cache_memory_bytes": 768 << 20,
+    "kv_cache_memory_bytes": 400 << 20,
     "gpu_memory_utilization": 0.02,
     "disable_log_stats": False,
 }
@@ -78,10 +79,25 @@ DEEPSEEK_V3 = {
         "original_max_position_embeddings": 4096,
     },
 }
+DEEPSEEK_V3_2 = DEEPSEEK_V3 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
 FEWER_EXPERTS = {
     "num_local_experts": 4,
     "intermediate_size": 1024,
     "layer_types": ["sliding_attention", "full_attention"] * 3,
+}
+FP8 = {"kv_cache_dtype": "fp8", "attention_config": {"flash_attn_version": 3}}
+FINER = {
+    "attention_backend": "TRITON_ATTN",
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 1 << 30,
+    "compilation_config": {},
+    "speculative_config": None,
 }
 N_GRAMS = {
     "method": "ngram",
@@ -96,20 +112,28 @@ class Case(NamedTuple):
     stock: str = "FLASH_ATTN"
     fused_layers: int = 6  # Those whose write takes over RoPE.
     options: dict = {}
+    # Where the stock backend's batched and single runs share most of their roundings, they say
+    # little about the noise. A run in this type then shows how far each backend is from the truth.
+    finer_dtype: str = ""
 
 
 CASES = {
     "llama": Case("llama"),
-    "llama-fp8": Case("llama", fused_layers=0, options={"kv_cache_dtype": "fp8"}),
+    "llama-fp8": Case("llama", fused_layers=0, options=FP8),
     "llama-mixed-graphs": Case(
         "llama", options={"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
     ),
     "gpt-oss": Case("gpt-oss"),
-    "gemma-3": Case("gemma-3"),
-    "gemma-3-n-grams": Case("gemma-3", options={"speculative_config": N_GRAMS}),
-    "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4),
+    "gemma-3": Case("gemma-3", finer_dtype="float32"),
+    "gemma-3-n-grams": Case(
+        "gemma-3", options={"speculative_config": N_GRAMS}, finer_dtype="float32"
+    ),
+    "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4, finer_dtype="float16"),
     "deepseek-v3": Case("deepseek-v3", "FLASHMLA", fused_layers=0),
-    "smollm2": Case("smollm2", fused_layers=30),
+    "deepseek-v3.2": Case(
+        "deepseek-v3.2", "FLASHMLA_SPARSE", fused_layers=0, options={"kv_cache_dtype": "fp8_ds_mla"}
+    ),
+    "smollm2": Case("smollm2", fused_layers=30, finer_dtype="float32"),
 }
 
 
@@ -124,6 +148,7 @@ def model_options(name, request, folder):
         "gemma-3": GEMMA_3 | SMALL,
         "gemma-4": GEMMA_4 | SMALL,
         "deepseek-v3": DEEPSEEK_V3 | SMALL,
+        "deepseek-v3.2": DEEPSEEK_V3_2 | SMALL,
     }[name]
     engine_models.write(config, folder)
     return {"model": str(folder), "load_format": "random"}
@@ -155,13 +180,16 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     case = CASES[name]
     options = ENGINE | {"compilation_config": GRAPHS} | case.options
     options |= model_options(case.model, request, tmp_path / "model")
-    logs = {backend: tmp_path / f"{name}-{backend}.log" for backend in ("CUSTOM", case.stock)}
+    engines = ExitStack()
 
-    def start(backend):
-        return EngineProcess(logs[backend], 420, attention_backend=backend, **options)
+    def start(label, **changes):
+        log = tmp_path / f"{name}-{label}.log"
+        return engines.enter_context(EngineProcess(log, 420, **options | changes))
 
-    with start("CUSTOM") as ours, start(case.stock) as stock:
-        for engine in (ours, stock) if "kv_cache_dtype" in options else ():
+    with engines:
+        ours, stock = (start(each, attention_backend=each) for each in ("CUSTOM", case.stock))
+        precise = case.finer_dtype and start("finer", dtype=case.finer_dtype, **FINER)
+        for engine in (ours, stock) if options.get("kv_cache_dtype") == "fp8" else ():
             engine.call("set_cache_scales", 0.25, 0.125, 0.5)
         stock.send("log_probabilities", LENGTHS, STEPS, True)
         stock.send("log_probabilities", LENGTHS, STEPS, False)
@@ -170,16 +198,28 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
         description = ours.call("describe")
         accepted = ours.call("counter", "vllm:spec_decode_num_accepted_tokens")
         batch, singles = stock.receive(), stock.receive()
-
-    noise = distance(batch, singles)
-    distances = distance(our_batch, batch), distance(our_singles, singles)
-    print(f"{name}: {case.stock} from itself {noise:.5f}", end=", ")
-    print(f"libattn from itself {distance(our_batch, our_singles):.5f}", end=", ")
-    print("libattn from it {:.5f} batched and {:.5f} alone".format(*distances))
-    assert np.mean(distances) <= 1.25 * noise
+        noise = distance(batch, singles)
+        distances = distance(our_batch, batch), distance(our_singles, singles)
+        print(f"{name}: {case.stock} from itself {noise:.5f}", end=", ")
+        print(f"libattn from itself {distance(our_batch, our_singles):.5f}", end=", ")
+        print("libattn from it {:.5f} batched and {:.5f} alone".format(*distances))
+        truth = precise and precise.call("log_probabilities", LENGTHS, STEPS, True)
 
     assert any(kind.startswith("libattn") for kind in description["attention"])
     assert "FULL" in description["graphs"]
     assert (accepted > 0) == ("speculative_config" in options)
-    fused = re.findall(r"fused RoPE into the cache writes of (\d+)", logs["CUSTOM"].read_text())
+    log = (tmp_path / f"{name}-CUSTOM.log").read_text()
+    fused = re.findall(r"fused RoPE into the cache writes of (\d+)", log)
     assert sum(map(int, fused)) == case.fused_layers
+
+    ratio = np.mean(distances) / noise
+    if truth:
+        our_error, their_error = (
+            np.mean([distance(run, truth) for run in runs])
+            for runs in ((our_batch, our_singles), (batch, singles))
+        )
+        print(f"{name}: from finer, {case.stock} {their_error:.5f} and libattn {our_error:.5f}")
+        assert our_error <= 1.25 * their_error
+        if ratio > 1.25:
+            pytest.xfail(f"as near the truth, but {ratio:.2f} times as far from the stock backend")
+    assert ratio <= 1.25

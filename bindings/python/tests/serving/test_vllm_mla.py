@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from vllm_on_cpu import MAX_LEN, MAX_REQUESTS, engine, rows
+from vllm_on_cpu import MAX_LEN, MAX_REQUESTS, MAX_TOKENS, engine, rows
 
 # isort: split
 import torch
@@ -14,7 +14,13 @@ import libattn
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
-HEADS, LATENT, NOPE, DIM_V, SCALE = 2, 512, 128, 128, 0.07
+HEADS, LATENT, NOPE, DIM_V, SCALE, TOP_K = 2, 512, 128, 128, 0.07, 200
+SPARSE_MODEL = {
+    "index_topk": TOP_K,
+    "kv_lora_rank": LATENT,
+    "qk_nope_head_dim": NOPE,
+    "v_head_dim": DIM_V,
+}
 
 # vLLM puts short queries first. They are decoded, and the others are expanded and prefilled.
 DECODE_STEPS = [
@@ -40,6 +46,19 @@ def make_layer(vllm, rope=64, **options):
     return layer
 
 
+def choose_keys(layer, requests):
+    """Stands in for the indexer. Returns what each request's queries see."""
+    masks = [np.arange(keys) <= np.arange(keys - n, keys)[:, None] for n, keys in requests]
+    if not layer.impl.is_sparse:
+        return masks
+    lists = layer.impl.topk_indices_buffer.fill_(-1)
+    for token, seen in enumerate(row for mask in masks for row in mask):
+        chosen = torch.randperm(seen.sum())[:TOP_K]
+        lists[token, : len(chosen)] = chosen
+        seen[:] = np.isin(np.arange(len(seen)), chosen)
+    return masks
+
+
 def check_steps(vllm, layer, steps, stored=lambda x: x):
     rope = layer.qk_rope_head_dim
     q = torch.randn(MAX_REQUESTS, MAX_LEN, HEADS, NOPE + rope)
@@ -49,6 +68,7 @@ def check_steps(vllm, layer, steps, stored=lambda x: x):
     k = torch.cat([k, stored(k_rope).double().expand(-1, -1, HEADS, -1)], -1)
     for requests in steps:
         inputs = [rows(x, requests, padding=2) for x in (q, latent, k_rope)]
+        masks = choose_keys(layer, requests)
         with vllm.step(vllm.describe(requests, padding=2)):
             out = layer(*inputs, output_shape=(len(inputs[0]), HEADS * DIM_V))[:-2]
         wanted = [
@@ -56,7 +76,7 @@ def check_steps(vllm, layer, steps, stored=lambda x: x):
                 q[r, keys - n : keys],
                 k[r, :keys],
                 v[r, :keys],
-                np.arange(keys) <= np.arange(keys - n, keys)[:, None],
+                masks[r],
                 SCALE,
             )[0]
             for r, (n, keys) in enumerate(requests)
@@ -72,6 +92,33 @@ def test_mla(steps, rope):
         vllm.start()
         assert type(layer.prefill_backend).__module__.startswith("libattn")
         check_steps(vllm, layer, steps)
+
+
+@pytest.mark.parametrize("rope", [64, 0])
+@pytest.mark.parametrize("steps", [DECODE_STEPS, PREFILL_STEPS], ids=["decode", "prefill"])
+def test_sparse_mla(steps, rope):
+    """The first prompts are no longer than a list, so vLLM expands them."""
+    with engine(model=SPARSE_MODEL | {"qk_rope_head_dim": rope}) as vllm:
+        lists = torch.empty(MAX_TOKENS, TOP_K, dtype=torch.int32)
+        layer = make_layer(vllm, rope, use_sparse=True, topk_indices_buffer=lists)
+        vllm.start()
+        check_steps(vllm, layer, steps)
+
+
+@pytest.mark.parametrize("rope", [64, 0])
+def test_sparse_mla_over_packed_rows(rope):
+    def stored(x):
+        if x.shape[-1] != LATENT:
+            return x
+        groups = x.float().unflatten(-1, (-1, 128))
+        scales = (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+
+    with engine(cache_dtype="fp8_ds_mla", model=SPARSE_MODEL | {"qk_rope_head_dim": rope}) as vllm:
+        lists = torch.empty(MAX_TOKENS, TOP_K, dtype=torch.int32)
+        layer = make_layer(vllm, rope, use_sparse=True, topk_indices_buffer=lists)
+        vllm.start()
+        check_steps(vllm, layer, [*DECODE_STEPS, [(1, 6), (1, 26), (100, 261)]], stored)
 
 
 def test_a_context_in_several_chunks():
@@ -101,8 +148,6 @@ def test_one_name_serves_mla_and_dense_layers_in_one_model():
 
 
 def test_refusals():
-    with engine() as vllm, pytest.raises(ValueError, match="sparse not supported"):
-        make_layer(vllm, use_sparse=True)
     with engine() as vllm, pytest.raises(ValueError, match="sliding window not supported"):
         make_layer(vllm, sliding_window=64)
     with engine() as vllm, pytest.raises(libattn.UnsupportedError, match="indexer"):

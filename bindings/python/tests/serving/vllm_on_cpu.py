@@ -72,11 +72,12 @@ def join_ranks(store, ranks=1, rank=0):
 
 
 @contextmanager
-def engine(dtype=torch.bfloat16, cache_dtype="auto", layout="LBNHC", **compilation):
+def engine(dtype=torch.bfloat16, cache_dtype="auto", layout="LBNHC", model=None, **compilation):
     """Layers that are made inside this belong to the Engine."""
-    model = configs.ModelConfig(_folder.name, skip_tokenizer_init=True, dtype=dtype)
+    model_config = configs.ModelConfig(_folder.name, skip_tokenizer_init=True, dtype=dtype)
+    model_config.hf_text_config.update(model or {})
     config = configs.VllmConfig(
-        model_config=model,
+        model_config=model_config,
         cache_config=configs.CacheConfig(block_size=PAGE_SIZE, cache_dtype=cache_dtype),
         scheduler_config=configs.SchedulerConfig(
             max_model_len=MAX_LEN,

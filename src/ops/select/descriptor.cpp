@@ -1,0 +1,127 @@
+#include "src/ops/select/descriptor.h"
+
+#include "kernels/select/score.h"
+#include "src/base/dtype.h"
+#include "src/core/require.h"
+
+#include <algorithm>
+#include <array>
+
+namespace attn::select {
+namespace {
+
+// These keep a round's tiles, and a list's positions, inside int32.
+constexpr int32_t kMaxSelectKvLen = 1 << 24;
+constexpr int32_t kMaxTopK = 1 << 16;
+constexpr int32_t kMaxSpan = 1 << 12;
+
+void resolve_keys(attn_select_desc& d) {
+  size_field("dim", d.dim, 1, kMaxDim);
+  if (d.dim % 16 != 0)
+    fail(ATTN_ERROR_UNSUPPORTED, "dim is ", d.dim, ", but must be a multiple of 16");
+  const bool packed = d.row_format != ATTN_ROW_PLAIN;
+  d.q_dtype =
+      dtype_field("q_dtype", d.q_dtype, packed ? ATTN_DTYPE_E4M3 : ATTN_DTYPE_BF16, kValueTypes);
+  d.kv_dtype =
+      dtype_field("kv_dtype", d.kv_dtype, packed ? ATTN_DTYPE_E4M3 : d.q_dtype, kValueTypes);
+  require(!packed || d.row_format == ATTN_ROW_PACKED_132, "row_format is ", d.row_format,
+          ", but an indexer's must be 0 or 132");
+  require(!packed || (d.dim == kMaxDim && d.kv_dtype == ATTN_DTYPE_E4M3), "dim is ", d.dim,
+          " and kv_dtype is ", dtype_name(d.kv_dtype), ", but row_format 132 needs 128 and e4m3");
+  size_field("page_size", d.page_size, 1, kMaxKvLen);
+}
+
+void resolve_candidates(attn_select_desc& d) {
+  size_field("top_k", d.top_k, 1, kMaxTopK);
+  const auto require_zero = [&](const char* name, int32_t value, const char* kind) {
+    require(value == 0, name, " is ", value, ", but only ", kind, " takes it");
+  };
+  if (d.score_kind == ATTN_SCORE_RELU_SUM) {
+    d.ratio = size_or("ratio", d.ratio, 1, kMaxSpan);
+    switch_field("expand_groups", d.expand_groups);
+    require_zero("block_size", d.block_size, "ATTN_SCORE_BLOCK_MAX");
+    require_zero("first_blocks", d.first_blocks, "ATTN_SCORE_BLOCK_MAX");
+    require_zero("last_blocks", d.last_blocks, "ATTN_SCORE_BLOCK_MAX");
+    return;
+  }
+  require(d.score_kind == ATTN_SCORE_BLOCK_MAX, "score_kind is ", d.score_kind,
+          ", but must be ATTN_SCORE_RELU_SUM or _BLOCK_MAX");
+  require_zero("ratio", d.ratio, "ATTN_SCORE_RELU_SUM");
+  require_zero("expand_groups", d.expand_groups, "ATTN_SCORE_RELU_SUM");
+  d.block_size =
+      size_field("block_size", d.block_size != 0 ? d.block_size : d.page_size, 1, kMaxSpan);
+  const int64_t forced = int64_t{size_or("first_blocks", d.first_blocks, 0)} +
+                         size_or("last_blocks", d.last_blocks, 0);
+  require(forced <= d.top_k, "first_blocks and last_blocks are ", forced,
+          " together, but count among top_k, which is ", d.top_k);
+}
+
+attn_select_desc resolved(attn_select_desc d) {
+  size_field("q_heads", d.q_heads, 1, kMaxPlainRows);
+  resolve_keys(d);
+  size_field("max_requests", d.max_requests, 1, kMaxRequests);
+  size_field("max_tokens", d.max_tokens, 1, kMaxQueryRows / kMaxPlainRows);
+  d.max_query_len = std::min(size_or("max_query_len", d.max_query_len, d.max_tokens), d.max_tokens);
+  size_field("max_kv_len", d.max_kv_len, 1, kMaxSelectKvLen);
+  resolve_candidates(d);
+  return d;
+}
+
+Problem make_problem(const attn_select_desc& d) {
+  const bool by_blocks = d.score_kind == ATTN_SCORE_BLOCK_MAX;
+  return {.by_blocks = by_blocks,
+          .heads = d.q_heads,
+          .dim = d.dim,
+          .q_dtype = d.q_dtype,
+          .kv_dtype = d.kv_dtype,
+          .row_format = d.row_format,
+          .page_size = Divisor(d.page_size),
+          .max_requests = d.max_requests,
+          .max_tokens = d.max_tokens,
+          .max_query_len = d.max_query_len,
+          .max_kv_len = d.max_kv_len,
+          .top_k = d.top_k,
+          .span = Divisor(by_blocks ? d.block_size : d.ratio),
+          .expands = d.expand_groups == 1,
+          .first_blocks = d.first_blocks,
+          .last_blocks = d.last_blocks};
+}
+
+// `problem` is optional.
+Selection judge_all(const Backend& backend, const Problem* problem) {
+  const Device& device = backend.device();
+  Selection selection(backend);
+  for (const SelectKernel* kernel : kernels()) {
+    const bool is_its_type = kernel->device_type == device.type;
+    Reasons reasons;
+    if (is_its_type && problem != nullptr) kernel->supports(*problem, reasons);
+    selection.add(*kernel, is_its_type && kernel->is_built(device), reasons);
+  }
+  return selection;
+}
+
+}  // namespace
+
+std::span<const SelectKernel* const> kernels() {
+  static constexpr std::array kKernels = {&kSm90Kernel, &kPortableKernel, &kHipKernel, &kCpuKernel};
+  return kKernels;
+}
+
+Choice::Choice(const Backend& backend, const attn_select_desc& given)
+    : desc_(resolved(given)),
+      problem_(make_problem(desc_)),
+      selection_(judge_all(backend, &problem_)) {
+  const Judgement* chosen = selection_.choose(
+      selection_.request(ATTN_PHASE_DECODE, given.kernel, "ATTN_SELECT_KERNEL"), true);
+  desc_.kernel = chosen != nullptr ? chosen->kernel->name : nullptr;
+}
+
+Judgement explain(const Backend& backend, const attn_select_desc* desc, int32_t index) {
+  const auto count = std::ssize(kernels());
+  require(index >= 0 && index < count, "index is ", index,
+          ", but must be at least 0 and below attn_select_kernel_count, which is ", count);
+  if (desc == nullptr) return judge_all(backend, nullptr).judgements()[index];
+  return Choice(backend, *desc).selection().judgements()[index];
+}
+
+}  // namespace attn::select
