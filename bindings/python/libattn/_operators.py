@@ -150,17 +150,27 @@ def _new_workspace(arguments: Arguments) -> torch.Tensor:
     return arguments["q_offsets"].new_empty(arguments.pop("workspace_size"), dtype=torch.uint8)
 
 
-@_operator(
-    {"plan": "SymInt", "workspace_size": "SymInt"}
-    | {name: kind for name, kind in _BATCH.items() if name != "workspace"},
-    writes=("status",),
-    returns="Tensor",
-    fake=_new_workspace,
-)
-def _schedule(arguments: Arguments) -> torch.Tensor:
+def _scheduled_workspace(arguments: Arguments) -> torch.Tensor:
     arguments["workspace"] = _new_workspace(arguments)
     _schedule_and_remember(handles[arguments.pop("plan")], arguments)
     return arguments["workspace"]
+
+
+_SCHEDULE = {"plan": "SymInt", "workspace_size": "SymInt"}
+_SCHEDULE |= {name: kind for name, kind in _BATCH.items() if name not in ("workspace", "status")}
+
+
+@_operator(
+    _SCHEDULE | _tensors("status"), writes=("status",), returns="Tensor", fake=_new_workspace
+)
+def _schedule(arguments: Arguments) -> torch.Tensor:
+    return _scheduled_workspace(arguments)
+
+
+@_operator(_SCHEDULE, returns="Tensor", fake=_new_workspace)
+def _schedule_without_status(arguments: Arguments) -> torch.Tensor:
+    """Inductor fails on an operator that has a result, and is given nothing that it may write."""
+    return _scheduled_workspace(arguments)
 
 
 @_operator(

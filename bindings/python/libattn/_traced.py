@@ -107,7 +107,8 @@ def schedule(plan: Plan, batch: Arguments) -> Step:
     names = [name for name in batch if name != "status" and arguments[name] is not None]
     copies = _emit("snapshot", {"arrays": [batch[name] for name in names]})
     arrays = dict(zip(names, copies, strict=True))
-    return Step(plan, {**arrays, "workspace": _emit("schedule", {**arguments, **arrays})}, None)
+    operator = "schedule_without_status" if batch.get("status") is None else "schedule"
+    return Step(plan, {**arrays, "workspace": _emit(operator, {**arguments, **arrays})}, None)
 
 
 def run(step: Step, cache: Cache | None, keywords: Arguments) -> Tensor:

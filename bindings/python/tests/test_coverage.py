@@ -83,7 +83,7 @@ def test_every_field_is_bound(struct):
     ],
 )
 def test_every_argument_that_native_code_reads_is_declared(method, keywords, readers):
-    bodies = re.findall(rf"^\S[^\n]* (?:{readers})\(.*?\n}}", NATIVE, re.S | re.M)
+    bodies = re.findall(rf"^\S[^\n]* (?:{readers})\([^;]*?{{.*?\n}}", NATIVE, re.S | re.M)
     assert len(bodies) == len(readers.split("|"))
     read = set(re.findall(r'\("(\w+)"', "".join(bodies)))
     assert read and read <= {*inspect.signature(method).parameters, *keywords.__annotations__}
