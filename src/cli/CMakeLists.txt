@@ -24,8 +24,8 @@ add_executable(attn_cli
   bench/bench.cpp bench/compare.cpp bench/csv.cpp bench/first_call.cpp bench/measure.cpp
   bench/model.cpp bench/report.cpp bench/targets.cpp bench/timing.cpp bench/workload.cpp
   bench/workload_file.cpp
-  explain/choice.cpp explain/explain.cpp explain/linear_layers.cpp explain/matrix.cpp
-  explain/model_config.cpp explain/model_keys.cpp explain/plan_flags.cpp
+  explain/choice.cpp explain/explain.cpp explain/indexer.cpp explain/linear_layers.cpp
+  explain/matrix.cpp explain/model_config.cpp explain/model_keys.cpp explain/plan_flags.cpp
   replay/replay.cpp replay/show.cpp
   tune/search.cpp tune/tune.cpp)
 target_link_libraries(attn_cli PRIVATE attn attn_formats attn_replay attn_verify_recur CLI11::CLI11

@@ -11,6 +11,7 @@
 #include "src/verify/ladder.h"
 #include "src/verify/recur/ladder.h"
 #include "src/verify/recur/layer.h"
+#include "src/verify/select_ladder.h"
 #include "src/verify/supervise.h"
 #include "src/verify/verify.h"
 
@@ -74,6 +75,12 @@ class Checker {
       check_kernel(kernel, test::recur_ladder(),
                    [](int64_t seed) { return test::random_recur_case(seed, kRecurTokens); });
     }
+    for (const attn_kernel_info& kernel : test::select_kernels_of(target_)) {
+      if (!is_wanted(kernel)) continue;
+      check_kernel(kernel, test::select_ladder(), [&](int64_t seed) {
+        return test::random_select_case_for(target_, kernel, seed);
+      });
+    }
     if (found) return;
     throw InputError("this device has no kernel \"" + settings_.kernel + "\"; " +
                      suggest(settings_.kernel, names));
@@ -112,15 +119,20 @@ class Checker {
   }
 
   // A directed case may be another kernel's. Any other refusal is support that was lost.
-  void check_case(const attn_kernel_info& kernel, test::Case& c, bool directed) {
+  bool assign_or_skip(const attn_kernel_info& kernel, auto& c, bool directed) {
     const bool may_skip = directed && test::is_served(target_, c);
     const std::string refusal = test::assign_kernel(target_, kernel, c);
     if (!refusal.empty() && may_skip) {
       if (!settings_.quiet) print("skip  {:46} {}\n", c.name, refusal);
       progress_.skip();
-      return;
+      return false;
     }
     if (!refusal.empty()) throw std::runtime_error("it is refused: " + refusal);
+    return true;
+  }
+
+  void check_case(const attn_kernel_info& kernel, test::Case& c, bool directed) {
+    if (!assign_or_skip(kernel, c, directed)) return;
     test::Layer layer(target_, c);
     layer.step();
     const bool detailed = progress_.group_failures < kDetailedFailures;
@@ -132,6 +144,19 @@ class Checker {
     test::RecurLayer layer(target_, c);
     layer.step();
     report(layer.spec, test::verify(layer));
+  }
+
+  // Lists are right or wrong, and have no error.
+  void check_case(const attn_kernel_info& kernel, test::SelectCase& c, bool directed) {
+    if (!assign_or_skip(kernel, c, directed)) return;
+    const std::string problems = test::problems_of(target_, c);
+    if (problems.empty()) {
+      if (!settings_.quiet) print("ok    {}\n", c.name);
+      progress_.pass();
+      return;
+    }
+    print("FAIL  {}: wrong lists\n{}{}", c.name, test::describe(c), problems);
+    progress_.fail();
   }
 
   void report(const auto& c, const auto& verdict) {

@@ -19,7 +19,8 @@ void print_device(const attn_backend* backend) {
   }
   print_profile_note(device);
   for (const auto& kernels :
-       {explain_kernels(backend, nullptr), explain_recur_kernels(backend, nullptr)}) {
+       {explain_kernels(backend, nullptr), explain_recur_kernels(backend, nullptr),
+        explain_select_kernels(backend, nullptr)}) {
     for (const attn_kernel_info& kernel : kernels) {
       if (kernel.device_type != device.device_type) continue;
       print("  {:24} {:8} priority {:<4} {}\n", kernel.name, phase_name(kernel.phase),

@@ -26,6 +26,15 @@ constexpr std::array<DtypeName, 5> kDtypes = {{
 // Indexed by attn_device_type.
 constexpr std::array<const char*, 4> kDeviceTypes = {"auto", "cpu", "cuda", "hip"};
 
+std::vector<attn_kernel_info> explain_each(const attn_backend* backend, const auto* desc,
+                                           auto count_kernels, auto explain) {
+  int32_t count = 0;
+  require_ok(count_kernels(&count));
+  std::vector<attn_kernel_info> kernels(count, sized<attn_kernel_info>());
+  for (int32_t i = 0; i < count; i++) require_ok(explain(backend, desc, i, &kernels[i]));
+  return kernels;
+}
+
 }  // namespace
 
 Backend create_backend(const attn_backend_desc& desc) {
@@ -54,24 +63,17 @@ attn_plan_desc describe_plan(const attn_plan* plan) {
 
 std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
                                               const attn_plan_desc* desc) {
-  int32_t count = 0;
-  require_ok(attn_kernel_count(&count));
-  std::vector<attn_kernel_info> kernels(count, sized<attn_kernel_info>());
-  for (int32_t i = 0; i < count; i++) {
-    require_ok(attn_kernel_explain(backend, desc, i, &kernels[i]));
-  }
-  return kernels;
+  return explain_each(backend, desc, attn_kernel_count, attn_kernel_explain);
 }
 
 std::vector<attn_kernel_info> explain_recur_kernels(const attn_backend* backend,
                                                     const attn_recur_desc* desc) {
-  int32_t count = 0;
-  require_ok(attn_recur_kernel_count(&count));
-  std::vector<attn_kernel_info> kernels(count, sized<attn_kernel_info>());
-  for (int32_t i = 0; i < count; i++) {
-    require_ok(attn_recur_kernel_explain(backend, desc, i, &kernels[i]));
-  }
-  return kernels;
+  return explain_each(backend, desc, attn_recur_kernel_count, attn_recur_kernel_explain);
+}
+
+std::vector<attn_kernel_info> explain_select_kernels(const attn_backend* backend,
+                                                     const attn_select_desc* desc) {
+  return explain_each(backend, desc, attn_select_kernel_count, attn_select_kernel_explain);
 }
 
 void parse_device(const std::string& text, attn_backend_desc* desc) {

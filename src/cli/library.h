@@ -40,6 +40,8 @@ std::vector<attn_kernel_info> explain_kernels(const attn_backend* backend,
                                               const attn_plan_desc* desc);
 std::vector<attn_kernel_info> explain_recur_kernels(const attn_backend* backend,
                                                     const attn_recur_desc* desc);
+std::vector<attn_kernel_info> explain_select_kernels(const attn_backend* backend,
+                                                     const attn_select_desc* desc);
 
 // Reads a name such as cuda:1.
 void parse_device(const std::string& text, attn_backend_desc* desc);

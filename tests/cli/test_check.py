@@ -24,6 +24,11 @@ class Check(CommandTest):
         output = self.attn("check", "--device", "cpu", "--only", only)
         self.assertIn("2 passed, 0 failed, 0 skipped", output)
 
+    def test_the_indexers_are_checked(self):
+        only = "^cpu_select/(expanded-groups|blocks|random-1)$"
+        output = self.attn("check", "--device", "cpu", "--only", only)
+        self.assertIn("3 passed, 0 failed, 0 skipped", output)
+
 
 if __name__ == "__main__":
     main()

@@ -42,7 +42,9 @@ class Command(CommandTest):
         self.assertIn("No space left", self.attn("bench", *rows, "--csv", "/dev/full", status=1))
 
     def test_info_lists_the_cpu(self):
-        self.assertRegex(self.attn("info"), r"cpu:0: .* threads\n  cpu_decode .* runs here\n")
+        output = self.attn("info")
+        self.assertRegex(output, r"cpu:0: .* threads\n  cpu_decode .* runs here\n")
+        self.assertRegex(output, r"\n  cpu_select .* runs here\n")
 
 
 class Explain(CommandTest):
@@ -119,6 +121,24 @@ class Explain(CommandTest):
         self.assertIn("KDA layers: 8 key heads of 64", self.explain(kda))
         for key, size in [("linear_conv_kernel_dim", 3), ("linear_key_head_dim", 1024)]:
             self.assertIn("Not served", self.explain({**qwen, key: size}, status=1))
+
+    def test_indexers_get_their_kernels(self):
+        mla = {"num_attention_heads": 64, "qk_rope_head_dim": 64}
+        for model_type, heads in [("deepseek_v32", 64), ("glm_moe_dsa", 32)]:
+            output = self.explain({**mla, "model_type": model_type}, "--architecture", "sm_90")
+            self.assertIn(f"Lightning indexer: {heads} heads of 128, top_k 2048", output)
+            self.assertRegex(output, r"sm90_select +chosen")
+        flash = {**mla, "model_type": "glm5_next_text", "index_kpool": 4}
+        self.assertIn("top_k 512, page_size 64, ratio 4, row_format 132", self.explain(flash))
+        self.assertIn("Not served", self.explain({**flash, "index_head_dim": 40}, status=1))
+        no_tail = {**flash, "index_kpool_always_select_tail": False}
+        self.assertIn("Leaving out the indexer", self.explain(no_tail))
+
+        sparse = {"sparse_attention_freq": [0, 1], "sparse_num_index_heads": 8}
+        m3 = {**LLAMA, "model_type": "minimax_m3_vl_text", "sparse_attention_config": sparse}
+        output = self.explain(m3)
+        self.assertIn("Block indexer: 8 heads of 128, top_k 16, page_size 128", output)
+        self.assertRegex(output, r"cpu_select +chosen")
 
     def test_an_unknown_model_is_never_called_served(self):
         known = {**LLAMA, "model_type": "llama"}

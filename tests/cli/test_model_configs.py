@@ -42,14 +42,19 @@ MENDED = {
 }
 
 
+def explanation(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    words = [ATTN, "explain", "--architecture", "cpu", "--config", folder / "config.json"]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert not done.stderr and "Not known" not in done.stdout
+    return done.stdout
+
+
 @pytest.fixture
 def explain(tmp_path):
     def explain(config):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        words = [ATTN, "explain", "--architecture", "cpu", "--config", tmp_path / "config.json"]
-        done = subprocess.run(words, capture_output=True, text=True, check=False)
-        assert not done.stderr and "Not known" not in done.stdout
-        return in_order(map(plan_of, re.findall(r"^\S.*?: (--.*)$", done.stdout, re.MULTILINE)))
+        text = explanation(tmp_path, config)
+        return in_order(map(plan_of, re.findall(r"^\S.*?: (--.*)$", text, re.MULTILINE)))
 
     return explain
 
@@ -60,7 +65,7 @@ def plan_of(flags):
         for name, value in re.findall(r"--(\S+)(?: ([\d.]+))?", flags)
         if name not in ("q-dtype", "spans")  # The models get text alone.
     }
-    if "top-k" in plan:
+    if plan.get("block-size", 1) > 1:
         assert plan.pop("block-size") == plan["page-size"]
     return {"kv-heads": plan["q-heads"], "dim-v": plan["dim-qk"]} | plan
 
@@ -99,6 +104,21 @@ def test_a_config_that_leaves_out_all_that_it_can(explain, model_type):
     else:  # With these, no default passes for a value that follows from them.
         keys = {"num_attention_heads": 64, "hidden_size": 64 * 96} | keys
     assert explain(keys) == in_order(layer_plans(load(keys)))
+
+
+@pytest.mark.parametrize(
+    "row", [row for row in ROWS if "index_n_heads" in row], ids=lambda row: row["types"][0]
+)
+def test_the_default_indexer(tmp_path, row):
+    [model_type] = row["types"]
+    config = load({"model_type": model_type})
+    keys = {"model_type": model_type, "num_attention_heads": 64, "qk_rope_head_dim": 64}
+    if hasattr(config, "index_topk"):
+        top_k = config.index_topk // getattr(config, "index_kpool", 1)
+    else:
+        top_k, keys["layer_types"] = config.index_topk_blocks, ["minimax_m3_sparse"]
+    sizes = f"{config.index_n_heads} heads of {config.index_head_dim}, top_k {top_k},"
+    assert f"indexer: {sizes}" in explanation(tmp_path, keys)
 
 
 GLOBAL_HEADS = {"global_head_dim": 128, "num_global_key_value_heads": 2}

@@ -6,6 +6,7 @@
 #include "src/cli/commands.h"
 #include "src/cli/error.h"
 #include "src/cli/explain/choice.h"
+#include "src/cli/explain/indexer.h"
 #include "src/cli/explain/linear_layers.h"
 #include "src/cli/explain/model_config.h"
 #include "src/cli/explain/plan_flags.h"
@@ -37,11 +38,13 @@ bool explain_plan(const attn_backend* backend, const LayerKind& kind) {
   return choice.refusal.empty();
 }
 
-bool explain_linear_layers(const attn_backend* backend, const attn_recur_desc& plan) {
-  print("\n{}\n", describe_linear_layers(plan));
+// For an operation other than attention.
+bool explain_operation(const attn_backend* backend, const std::string& title, const auto& plan,
+                       auto explain) {
+  print("\n{}\n", title);
   std::string refusal = "no kernel takes these layers";
   try {
-    const std::vector<attn_kernel_info> kernels = explain_recur_kernels(backend, &plan);
+    const std::vector<attn_kernel_info> kernels = explain(backend, &plan);
     print_kernels(backend, kernels);
     const auto decodes = [](const attn_kernel_info& kernel) {
       return kernel.phase == ATTN_PHASE_DECODE && kernel.verdict == ATTN_VERDICT_CHOSEN;
@@ -73,7 +76,15 @@ bool explain_layers(const attn_backend* backend, const std::string& config,
     }
     served = explain_plan(backend, kind) && served;
   }
-  if (model.linear) served = explain_linear_layers(backend, *model.linear) && served;
+  if (const auto& plan = model.indexer) {
+    served = explain_operation(backend, describe_indexer(*plan), *plan, explain_select_kernels) &&
+             served;
+  }
+  if (const auto& plan = model.linear) {
+    served =
+        explain_operation(backend, describe_linear_layers(*plan), *plan, explain_recur_kernels) &&
+        served;
+  }
   return served;
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "src/cli/error.h"
+#include "src/cli/explain/indexer.h"
 #include "src/cli/explain/linear_layers.h"
 #include "src/cli/explain/model_keys.h"
 #include "src/cli/explain/plan_flags.h"
@@ -133,7 +134,9 @@ void add_layer(const ModelKeys& keys, const std::string& type, ModelConfig& mode
       return as_flags(old.plan) == as_flags(kind.plan);
     };
     if (std::ranges::none_of(model.kinds, same)) model.kinds.push_back(kind);
-    if (kind.plan.top_k > 0) model.notes.insert("Leaving out the indexer, which chooses the keys.");
+    if (kind.plan.top_k == 0) continue;
+    model.indexer = read_indexer(keys, kind.plan);
+    if (!model.indexer) model.notes.insert("Leaving out the indexer, which chooses the keys.");
   }
 }
 

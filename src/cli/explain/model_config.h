@@ -18,8 +18,9 @@ struct LayerKind {
 
 struct ModelConfig {
   std::vector<LayerKind> kinds;
-  std::optional<attn_recur_desc> linear;  // Its Gated DeltaNet or KDA layers.
-  std::set<std::string> notes;            // What these leave out, as sentences.
+  std::optional<attn_select_desc> indexer;  // What chooses the keys of its sparse layers.
+  std::optional<attn_recur_desc> linear;    // Its Gated DeltaNet or KDA layers.
+  std::set<std::string> notes;              // What these leave out, as sentences.
   bool complete = true;  // `kinds` is known to hold all of the model's softmax attention.
 };
 

@@ -1,0 +1,110 @@
+#include "src/verify/select_ladder.h"
+
+#include <algorithm>
+#include <string_view>
+
+namespace attn::test {
+namespace {
+
+std::vector<attn_kernel_info> explain(const attn_backend* backend, const attn_select_desc* desc) {
+  int32_t count = 0;
+  require(attn_select_kernel_count(&count));
+  std::vector<attn_kernel_info> all(count, sized<attn_kernel_info>());
+  for (int32_t i = 0; i < count; ++i)
+    require(attn_select_kernel_explain(backend, desc, i, &all[i]));
+  return all;
+}
+
+// No kernel's support depends on the capacities.
+std::vector<attn_kernel_info> explain(Target& target, const SelectCase& c) {
+  attn_select_desc desc = c.plan;
+  desc.max_requests = desc.max_tokens = desc.max_kv_len = 1;
+  return explain(target.backend(c.multiprocessors), &desc);
+}
+
+}  // namespace
+
+std::vector<attn_kernel_info> select_kernels_of(Target& target) {
+  std::vector<attn_kernel_info> all = explain(target.backend(), nullptr);
+  std::erase_if(all, [](const auto& kernel) { return kernel.verdict == ATTN_VERDICT_REJECTED; });
+  return all;
+}
+
+std::string assign_kernel(Target& target, const attn_kernel_info& kernel, SelectCase& c) {
+  c.plan.kernel = kernel.name;
+  for (const attn_kernel_info& info : explain(target, c)) {
+    if (std::string_view(info.name) == kernel.name && info.verdict != ATTN_VERDICT_CHOSEN)
+      return info.reasons;
+  }
+  return "";
+}
+
+SelectCase random_select_case_for(Target& target, const attn_kernel_info& kernel, uint64_t seed) {
+  constexpr uint64_t kDraws = 1000;
+  SelectCase c;
+  for (uint64_t draw = 0; draw < kDraws; ++draw) {
+    c = random_select_case(target, Random::seed_of({seed, draw}));
+    if (assign_kernel(target, kernel, c).empty()) break;
+  }
+  return c;
+}
+
+std::vector<SelectCase> select_ladder() {
+  std::vector<SelectCase> cases;
+  SelectCase c{.requests = {{1, 20}}};
+  const auto add = [&](const char* name) {
+    c.name = name;
+    cases.push_back(c);
+  };
+  add("every-key");
+  c.requests = {{1, 60}};
+  add("one-page");
+  c.requests = {{1, 1000}};
+  add("many-pages");
+  c.requests = {{1, 1000}, {0, 30}, {20, 700}};
+  add("mixed-batch");
+  c.plan.q_heads = 64;
+  add("64-heads");
+  c.plan.ratio = 4;
+  add("ratio");
+  c.plan.expand_groups = 1;
+  add("expanded-groups");
+
+  const std::vector<Request> mixed = c.requests;
+  c = {.requests = {{1, 1000}}};
+  use_block_scores(c);
+  c.plan.page_size = 128;
+  add("blocks");
+  c.requests = mixed;
+  add("blocks-mixed-batch");
+  return cases;
+}
+
+bool is_served(Target& target, const SelectCase& c) {
+  return std::ranges::count(explain(target, c), ATTN_VERDICT_CHOSEN, &attn_kernel_info::verdict) >
+         0;
+}
+
+std::string problems_of(Target& target, const SelectCase& c) {
+  Indexer indexer(target, c);
+  indexer.step();
+  const bool faulted = indexer.status.take().kind != ATTN_FAULT_NONE;
+  return wrong_lists(indexer) + (faulted ? "a fault was reported\n" : "");
+}
+
+std::string describe(const SelectCase& c) {
+  const attn_select_desc& plan = c.plan;
+  std::string line = text("  %d heads of %d, row_format %d, page_size %d, top_k %d,", plan.q_heads,
+                          plan.dim, plan.row_format, plan.page_size, plan.top_k);
+  if (plan.q_dtype != ATTN_DTYPE_DEFAULT)
+    line += text(" %s over %s,", ref_dtype_name(plan.q_dtype), ref_dtype_name(plan.kv_dtype));
+  line += plan.score_kind == ATTN_SCORE_BLOCK_MAX
+              ? text(" block_size %d, first_blocks %d, last_blocks %d,", plan.block_size,
+                     plan.first_blocks, plan.last_blocks)
+              : text(" ratio %d, expand_groups %d,", plan.ratio, plan.expand_groups);
+  line += " queries/positions:";
+  for (const Request& request : c.requests) line += text(" %d/%d", request.q_len, request.kv_len);
+  return line + "\n";
+}
+
+}  // namespace attn::test
