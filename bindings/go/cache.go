@@ -14,6 +14,9 @@ type CacheDesc struct {
 	DimQK int
 	// Values in a head of V. 0: DimQK.
 	DimV int
+	// With packed rows, K is pages of PageSize * RowFormat bytes, as Float8E4M3, and KVHeads is 1.
+	// There is no V, and there are no scales. MLA's DimV is 512.
+	RowFormat RowFormat
 	// [NumPages, PageSize, KVHeads, DimQK]. Its type is the cache's.
 	K Buffer
 	// [NumPages, PageSize, KVHeads, DimV]. Absent where V is the first DimV values of K.
@@ -31,6 +34,7 @@ func (d *CacheDesc) lower(c *call) sys.Attn_cache_desc {
 	s.SetKv_heads(c.int32("kv_heads", d.KVHeads))
 	s.SetDim_qk(c.int32("dim_qk", d.DimQK))
 	s.SetDim_v(c.int32("dim_v", d.DimV))
+	s.SetRow_format(c.int32("row_format", int(d.RowFormat)))
 	c.pages("k", d.K, anyType, s.SetK, s.SetK_bytes,
 		s.SetK_page_stride, s.SetK_token_stride, s.SetK_head_stride)
 	s.SetDtype(int(d.K.dtype))

@@ -82,6 +82,9 @@ func TestEveryConstantHasItsValue(t *testing.T) {
 		{I32, sys.ATTN_DTYPE_I32}, {I64, sys.ATTN_DTYPE_I64},
 		{Auto, sys.ATTN_DEVICE_AUTO}, {CPU, sys.ATTN_DEVICE_CPU}, {CUDA, sys.ATTN_DEVICE_CUDA},
 		{HIP, sys.ATTN_DEVICE_HIP},
+		{RowPlain, sys.ATTN_ROW_PLAIN}, {RowPacked656, sys.ATTN_ROW_PACKED_656},
+		{RowPacked584, sys.ATTN_ROW_PACKED_584}, {RowPacked132, sys.ATTN_ROW_PACKED_132},
+		{ScoreReluSum, sys.ATTN_SCORE_RELU_SUM}, {ScoreBlockMax, sys.ATTN_SCORE_BLOCK_MAX},
 		{RotaryNone, sys.ATTN_ROTARY_NONE}, {RotaryHalves, sys.ATTN_ROTARY_HALVES},
 		{RotaryInterleaved, sys.ATTN_ROTARY_INTERLEAVED},
 		{NormNone, sys.ATTN_NORM_NONE}, {NormPlain, sys.ATTN_NORM_PLAIN},
@@ -212,6 +215,10 @@ func TestEveryArgumentFieldReachesC(t *testing.T) {
 	checkLowering(t, func(a *RunArgs, c *call) sys.Attn_run_args {
 		return a.lower(c, &Plan{}, a.Workspace.memory.device)
 	})
+	checkLowering[SelectDesc, sys.Attn_select_desc](t, (*SelectDesc).lower)
+	checkLowering(t, func(a *SelectArgs, c *call) sys.Attn_select_args {
+		return a.lower(c, F32, a.Workspace.memory.device)
+	})
 	checkLowering[StateDesc, sys.Attn_state_desc](t, (*StateDesc).lower)
 	checkLowering[RecurDesc, sys.Attn_recur_desc](t, (*RecurDesc).lower)
 	checkLowering(t, func(a *RecurArgs, c *call) sys.Attn_recur_args {
@@ -226,6 +233,11 @@ func TestEveryPlanFieldIsReadBack(t *testing.T) {
 	fill(reflect.ValueOf(&desc).Elem(), new(int))
 	if got := readPlanDesc(desc.lower(&c)); got != desc {
 		t.Errorf("got %+v, want %+v", got, desc)
+	}
+	var indexer SelectDesc
+	fill(reflect.ValueOf(&indexer).Elem(), new(int))
+	if got := readSelectDesc(indexer.lower(&c)); got != indexer {
+		t.Errorf("got %+v, want %+v", got, indexer)
 	}
 	var recur RecurDesc
 	fill(reflect.ValueOf(&recur).Elem(), new(int))

@@ -36,6 +36,33 @@ const (
 
 func (d DeviceType) String() string { return name(d, "auto", "cpu", "cuda", "hip") }
 
+// RowFormat says how a cache stores a token. Packed rows are e4m3 with scales of their own, and the
+// value of such a format is its bytes for a token.
+type RowFormat int
+
+// The formats.
+const (
+	RowPlain     RowFormat = 0
+	RowPacked656 RowFormat = 656 // DeepSeek V3.2, GLM-5: DimQK is 576, or 512 without a RoPE part.
+	RowPacked584 RowFormat = 584 // DeepSeek V4: DimQK is 512.
+	RowPacked132 RowFormat = 132 // An indexer's keys of 128 values.
+)
+
+// ScoreKind says how the query at position p scores its candidates.
+type ScoreKind int
+
+// The kinds of score.
+const (
+	// The lightning indexer. Entry e < floor((p + 1) / Ratio) scores the sum over the heads of their
+	// weight times max(q . k, 0). A token gets one list.
+	ScoreReluSum ScoreKind = iota
+	// MiniMax M3. A block scores the largest q . k over its keys j <= p. A token gets a list for each
+	// head.
+	ScoreBlockMax
+)
+
+func (s ScoreKind) String() string { return name(s, "relu_sum", "block_max") }
+
 // Rotary says which values RoPE pairs.
 type Rotary int
 

@@ -51,7 +51,7 @@ type PlanDesc struct {
 	Spans bool
 	// Above 0, each query sees only the blocks in its BlockIndices.
 	TopK int
-	// Keys in a block: a multiple of PageSize. 0: PageSize.
+	// Keys in a block: 1 for a list of positions. 0: PageSize.
 	BlockSize int
 	// Batches may carry prefix groups.
 	SharedPrefixes bool
@@ -74,6 +74,8 @@ type PlanDesc struct {
 	// V is the first DimV values of K, as in MLA. On a GPU a DimQK over 256 with a smaller DimV
 	// implies it.
 	VInK bool
+	// The cache's. Packed rows imply VInK and a KVDType of e4m3.
+	RowFormat RowFormat
 }
 
 func (d *PlanDesc) lower(c *call) sys.Attn_plan_desc {
@@ -111,6 +113,7 @@ func (d *PlanDesc) lower(c *call) sys.Attn_plan_desc {
 	s.SetDecode_workers(c.int32("decode_workers", d.DecodeWorkers))
 	s.SetSplit_keys(c.int32("split_keys", d.SplitKeys))
 	s.SetV_in_k(flag(d.VInK))
+	s.SetRow_format(c.int32("row_format", int(d.RowFormat)))
 	return s
 }
 
@@ -149,6 +152,7 @@ func readPlanDesc(s sys.Attn_plan_desc) PlanDesc {
 		DecodeWorkers:  s.GetDecode_workers(),
 		SplitKeys:      s.GetSplit_keys(),
 		VInK:           s.GetV_in_k() != 0,
+		RowFormat:      RowFormat(s.GetRow_format()),
 	}
 }
 
@@ -164,20 +168,30 @@ type Plan struct {
 func (b *Backend) NewPlan(desc PlanDesc) (*Plan, error) {
 	var c call
 	defer c.release()
-	backend, lowered := c.use("backend", b.handle), desc.lower(&c)
-	var address uintptr
-	err := c.invoke(func() int { return sys.Attn_plan_create(backend, lowered, &address) })
+	lowered := desc.lower(&c)
+	plan, err := newPlan(&c, b, lowered, sys.Attn_plan_create, sys.Attn_plan_describe)
 	if err != nil {
 		return nil, err
 	}
-	plan := &Plan{handle: newHandle(address, sys.Attn_plan_destroy), onGPU: b.onGPU()}
-	if err := c.invoke(func() int { return sys.Attn_plan_describe(address, lowered) }); err != nil {
-		_ = plan.Close()
+	plan.desc = readPlanDesc(lowered)
+	return plan, nil
+}
+
+// newPlan makes the plan of any operation, and resolves the defaults in desc.
+func newPlan[Desc any](c *call, b *Backend, desc Desc, create func(uintptr, Desc, *uintptr) int,
+	describe func(uintptr, Desc) int) (*Plan, error) {
+	backend := c.use("backend", b.handle)
+	var address uintptr
+	if err := c.invoke(func() int { return create(backend, desc, &address) }); err != nil {
 		return nil, err
 	}
-	plan.desc = readPlanDesc(lowered)
+	plan := &Plan{handle: newHandle(address, sys.Attn_plan_destroy), onGPU: b.onGPU()}
 	var size uint64
-	if err := c.invoke(func() int { return sys.Attn_plan_workspace_size(address, &size) }); err != nil {
+	err := c.invoke(func() int { return describe(address, desc) })
+	if err == nil {
+		err = c.invoke(func() int { return sys.Attn_plan_workspace_size(address, &size) })
+	}
+	if err != nil {
 		_ = plan.Close()
 		return nil, err
 	}

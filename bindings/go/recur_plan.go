@@ -98,24 +98,12 @@ type RecurPlan struct {
 func (b *Backend) NewRecurPlan(desc RecurDesc) (*RecurPlan, error) {
 	var c call
 	defer c.release()
-	backend, lowered := c.use("backend", b.handle), desc.lower(&c)
-	var address uintptr
-	err := c.invoke(func() int { return sys.Attn_recur_plan_create(backend, lowered, &address) })
+	lowered := desc.lower(&c)
+	plan, err := newPlan(&c, b, lowered, sys.Attn_recur_plan_create, sys.Attn_recur_plan_describe)
 	if err != nil {
 		return nil, err
 	}
-	plan := Plan{handle: newHandle(address, sys.Attn_plan_destroy), onGPU: b.onGPU()}
-	var size uint64
-	err = c.invoke(func() int { return sys.Attn_recur_plan_describe(address, lowered) })
-	if err == nil {
-		err = c.invoke(func() int { return sys.Attn_plan_workspace_size(address, &size) })
-	}
-	if err != nil {
-		_ = plan.Close()
-		return nil, err
-	}
-	plan.workspaceSize = size
-	return &RecurPlan{plan: plan, desc: readRecurDesc(lowered)}, nil
+	return &RecurPlan{plan: *plan, desc: readRecurDesc(lowered)}, nil
 }
 
 // Describe returns the plan's descriptor with every default resolved, kernels included.

@@ -13,9 +13,9 @@ extern
 #ifdef __cplusplus
   "C"
 #endif
-  void cgo_panic__sys_15a912cd19c44fe7(const char*);
+  void cgo_panic__sys_8db9709a1c44f7d5(const char*);
 static void _swig_gopanic(const char *p) {
-  cgo_panic__sys_15a912cd19c44fe7(p);
+  cgo_panic__sys_8db9709a1c44f7d5(p);
 }
 
 
@@ -301,6 +301,16 @@ SWIGINTERN struct attn_run_args *new_attn_run_args(void){
     if (self != NULL) self->struct_size = sizeof(attn_run_args);
     return self;
   }
+SWIGINTERN struct attn_select_desc *new_attn_select_desc(void){
+    attn_select_desc* self = calloc(1, sizeof(attn_select_desc));
+    if (self != NULL) self->struct_size = sizeof(attn_select_desc);
+    return self;
+  }
+SWIGINTERN struct attn_select_args *new_attn_select_args(void){
+    attn_select_args* self = calloc(1, sizeof(attn_select_args));
+    if (self != NULL) self->struct_size = sizeof(attn_select_args);
+    return self;
+  }
 SWIGINTERN struct attn_capture_desc *new_attn_capture_desc(void){
     attn_capture_desc* self = calloc(1, sizeof(attn_capture_desc));
     if (self != NULL) self->struct_size = sizeof(attn_capture_desc);
@@ -365,7 +375,7 @@ static void partials_setitem(attn_partial *ary, size_t index, attn_partial value
 extern "C" {
 #endif
 
-void _wrap_Swig_free_sys_15a912cd19c44fe7(void *_swig_go_0) {
+void _wrap_Swig_free_sys_8db9709a1c44f7d5(void *_swig_go_0) {
   void *arg1 = 0 ;
   
   arg1 = *(void **)&_swig_go_0; 
@@ -375,7 +385,7 @@ void _wrap_Swig_free_sys_15a912cd19c44fe7(void *_swig_go_0) {
 }
 
 
-void *_wrap_Swig_malloc_sys_15a912cd19c44fe7(intgo _swig_go_0) {
+void *_wrap_Swig_malloc_sys_8db9709a1c44f7d5(intgo _swig_go_0) {
   int arg1 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -388,7 +398,7 @@ void *_wrap_Swig_malloc_sys_15a912cd19c44fe7(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_VERSION_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_VERSION_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -399,7 +409,7 @@ intgo _wrap_ATTN_VERSION_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_OK_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_OK_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -411,7 +421,7 @@ intgo _wrap_ATTN_OK_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INVALID_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ERROR_INVALID_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -423,7 +433,7 @@ intgo _wrap_ATTN_ERROR_INVALID_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -435,7 +445,7 @@ intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ERROR_DEVICE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ERROR_DEVICE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -447,7 +457,7 @@ intgo _wrap_ATTN_ERROR_DEVICE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ERROR_METADATA_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ERROR_METADATA_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -459,7 +469,7 @@ intgo _wrap_ATTN_ERROR_METADATA_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -471,7 +481,7 @@ intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INTERNAL_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ERROR_INTERNAL_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -483,7 +493,7 @@ intgo _wrap_ATTN_ERROR_INTERNAL_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ERROR_FILE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ERROR_FILE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -495,7 +505,7 @@ intgo _wrap_ATTN_ERROR_FILE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_attn_version_sys_15a912cd19c44fe7() {
+intgo _wrap_attn_version_sys_8db9709a1c44f7d5() {
   int32_t result;
   intgo _swig_go_result;
   
@@ -506,7 +516,7 @@ intgo _wrap_attn_version_sys_15a912cd19c44fe7() {
 }
 
 
-_gostring_ _wrap_attn_last_error_sys_15a912cd19c44fe7() {
+_gostring_ _wrap_attn_last_error_sys_8db9709a1c44f7d5() {
   char *result = 0 ;
   _gostring_ _swig_go_result;
   
@@ -517,7 +527,7 @@ _gostring_ _wrap_attn_last_error_sys_15a912cd19c44fe7() {
 }
 
 
-_gostring_ _wrap_attn_status_name_sys_15a912cd19c44fe7(intgo _swig_go_0) {
+_gostring_ _wrap_attn_status_name_sys_8db9709a1c44f7d5(intgo _swig_go_0) {
   attn_status arg1 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -530,7 +540,7 @@ _gostring_ _wrap_attn_status_name_sys_15a912cd19c44fe7(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_FAULT_NONE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_NONE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -542,7 +552,7 @@ intgo _wrap_ATTN_FAULT_NONE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_OFFSETS_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_OFFSETS_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -554,7 +564,7 @@ intgo _wrap_ATTN_FAULT_OFFSETS_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -566,7 +576,7 @@ intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_KV_LEN_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_KV_LEN_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -578,7 +588,7 @@ intgo _wrap_ATTN_FAULT_KV_LEN_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PAGE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_PAGE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -590,7 +600,7 @@ intgo _wrap_ATTN_FAULT_PAGE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_SLOT_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_SLOT_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -602,7 +612,7 @@ intgo _wrap_ATTN_FAULT_SLOT_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_POSITION_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_POSITION_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -614,7 +624,7 @@ intgo _wrap_ATTN_FAULT_POSITION_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_MASK_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_MASK_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -626,7 +636,7 @@ intgo _wrap_ATTN_FAULT_MASK_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_BLOCK_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_BLOCK_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -638,7 +648,7 @@ intgo _wrap_ATTN_FAULT_BLOCK_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PREFIX_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_PREFIX_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -650,7 +660,7 @@ intgo _wrap_ATTN_FAULT_PREFIX_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_WORKSPACE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_WORKSPACE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -662,7 +672,7 @@ intgo _wrap_ATTN_FAULT_WORKSPACE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_FAULT_DRAFT_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_FAULT_DRAFT_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -674,7 +684,7 @@ intgo _wrap_ATTN_FAULT_DRAFT_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_attn_fault_struct_size_set_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_struct_size_set_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -686,7 +696,7 @@ void _wrap_attn_fault_struct_size_set_sys_15a912cd19c44fe7(struct attn_fault *_s
 }
 
 
-intgo _wrap_attn_fault_struct_size_get_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_struct_size_get_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -699,7 +709,7 @@ intgo _wrap_attn_fault_struct_size_get_sys_15a912cd19c44fe7(struct attn_fault *_
 }
 
 
-void _wrap_attn_fault_kind_set_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_kind_set_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind arg2 ;
   
@@ -711,7 +721,7 @@ void _wrap_attn_fault_kind_set_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_
 }
 
 
-intgo _wrap_attn_fault_kind_get_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_kind_get_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind result;
   intgo _swig_go_result;
@@ -724,7 +734,7 @@ intgo _wrap_attn_fault_kind_get_sys_15a912cd19c44fe7(struct attn_fault *_swig_go
 }
 
 
-void _wrap_attn_fault_index_set_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_fault_index_set_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0, long long _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -736,7 +746,7 @@ void _wrap_attn_fault_index_set_sys_15a912cd19c44fe7(struct attn_fault *_swig_go
 }
 
 
-long long _wrap_attn_fault_index_get_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0) {
+long long _wrap_attn_fault_index_get_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -749,7 +759,7 @@ long long _wrap_attn_fault_index_get_sys_15a912cd19c44fe7(struct attn_fault *_sw
 }
 
 
-struct attn_fault *_wrap_new_attn_fault_sys_15a912cd19c44fe7() {
+struct attn_fault *_wrap_new_attn_fault_sys_8db9709a1c44f7d5() {
   struct attn_fault *result = 0 ;
   struct attn_fault *_swig_go_result;
   
@@ -760,7 +770,7 @@ struct attn_fault *_wrap_new_attn_fault_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_fault_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0) {
+void _wrap_delete_attn_fault_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   
   arg1 = *(struct attn_fault **)&_swig_go_0; 
@@ -770,7 +780,7 @@ void _wrap_delete_attn_fault_sys_15a912cd19c44fe7(struct attn_fault *_swig_go_0)
 }
 
 
-intgo _wrap_attn_fault_decode_sys_15a912cd19c44fe7(long long _swig_go_0, struct attn_fault *_swig_go_1) {
+intgo _wrap_attn_fault_decode_sys_8db9709a1c44f7d5(long long _swig_go_0, struct attn_fault *_swig_go_1) {
   uint64_t arg1 ;
   attn_fault *arg2 = 0 ;
   attn_status result;
@@ -785,7 +795,7 @@ intgo _wrap_attn_fault_decode_sys_15a912cd19c44fe7(long long _swig_go_0, struct 
 }
 
 
-intgo _wrap_ATTN_DTYPE_DEFAULT_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DTYPE_DEFAULT_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -797,7 +807,7 @@ intgo _wrap_ATTN_DTYPE_DEFAULT_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_BF16_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DTYPE_BF16_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -809,7 +819,7 @@ intgo _wrap_ATTN_DTYPE_BF16_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F16_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DTYPE_F16_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -821,7 +831,7 @@ intgo _wrap_ATTN_DTYPE_F16_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F32_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DTYPE_F32_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -833,7 +843,7 @@ intgo _wrap_ATTN_DTYPE_F32_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DTYPE_E4M3_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -845,7 +855,7 @@ intgo _wrap_ATTN_DTYPE_E4M3_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -857,7 +867,7 @@ intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I32_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DTYPE_I32_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -869,7 +879,7 @@ intgo _wrap_ATTN_DTYPE_I32_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I64_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DTYPE_I64_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -881,7 +891,7 @@ intgo _wrap_ATTN_DTYPE_I64_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_AUTO_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DEVICE_AUTO_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -893,7 +903,7 @@ intgo _wrap_ATTN_DEVICE_AUTO_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CPU_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DEVICE_CPU_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -905,7 +915,7 @@ intgo _wrap_ATTN_DEVICE_CPU_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CUDA_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DEVICE_CUDA_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -917,7 +927,7 @@ intgo _wrap_ATTN_DEVICE_CUDA_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_HIP_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_DEVICE_HIP_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -929,7 +939,7 @@ intgo _wrap_ATTN_DEVICE_HIP_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_attn_backend_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -941,7 +951,7 @@ void _wrap_attn_backend_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -954,7 +964,7 @@ intgo _wrap_attn_backend_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_type_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_type_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -966,7 +976,7 @@ void _wrap_attn_backend_desc_device_type_set_sys_15a912cd19c44fe7(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_device_type_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_type_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -979,7 +989,7 @@ intgo _wrap_attn_backend_desc_device_type_get_sys_15a912cd19c44fe7(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_index_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_index_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -991,7 +1001,7 @@ void _wrap_attn_backend_desc_device_index_set_sys_15a912cd19c44fe7(struct attn_b
 }
 
 
-intgo _wrap_attn_backend_desc_device_index_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_index_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1004,7 +1014,7 @@ intgo _wrap_attn_backend_desc_device_index_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_threads_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_threads_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1016,7 +1026,7 @@ void _wrap_attn_backend_desc_threads_set_sys_15a912cd19c44fe7(struct attn_backen
 }
 
 
-intgo _wrap_attn_backend_desc_threads_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_threads_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1029,7 +1039,7 @@ intgo _wrap_attn_backend_desc_threads_get_sys_15a912cd19c44fe7(struct attn_backe
 }
 
 
-void _wrap_attn_backend_desc_multiprocessors_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_multiprocessors_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1041,7 +1051,7 @@ void _wrap_attn_backend_desc_multiprocessors_set_sys_15a912cd19c44fe7(struct att
 }
 
 
-intgo _wrap_attn_backend_desc_multiprocessors_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_multiprocessors_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1054,7 +1064,7 @@ intgo _wrap_attn_backend_desc_multiprocessors_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1066,7 +1076,7 @@ void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_15a912cd19c44fe7(struct
 }
 
 
-intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1079,7 +1089,7 @@ intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_15a912cd19c44fe7(struc
 }
 
 
-void _wrap_attn_backend_desc_architecture_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_architecture_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1092,7 +1102,7 @@ void _wrap_attn_backend_desc_architecture_set_sys_15a912cd19c44fe7(struct attn_b
 }
 
 
-char *_wrap_attn_backend_desc_architecture_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_architecture_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1105,7 +1115,7 @@ char *_wrap_attn_backend_desc_architecture_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_profile_set_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_profile_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1118,7 +1128,7 @@ void _wrap_attn_backend_desc_profile_set_sys_15a912cd19c44fe7(struct attn_backen
 }
 
 
-char *_wrap_attn_backend_desc_profile_get_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_profile_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1131,7 +1141,7 @@ char *_wrap_attn_backend_desc_profile_get_sys_15a912cd19c44fe7(struct attn_backe
 }
 
 
-struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_15a912cd19c44fe7() {
+struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_8db9709a1c44f7d5() {
   struct attn_backend_desc *result = 0 ;
   struct attn_backend_desc *_swig_go_result;
   
@@ -1142,7 +1152,7 @@ struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_backend_desc_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0) {
+void _wrap_delete_attn_backend_desc_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_backend_desc **)&_swig_go_0; 
@@ -1152,7 +1162,7 @@ void _wrap_delete_attn_backend_desc_sys_15a912cd19c44fe7(struct attn_backend_des
 }
 
 
-void _wrap_attn_device_info_struct_size_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_struct_size_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1164,7 +1174,7 @@ void _wrap_attn_device_info_struct_size_set_sys_15a912cd19c44fe7(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_struct_size_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_struct_size_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1177,7 +1187,7 @@ intgo _wrap_attn_device_info_struct_size_get_sys_15a912cd19c44fe7(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_type_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_type_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -1189,7 +1199,7 @@ void _wrap_attn_device_info_device_type_set_sys_15a912cd19c44fe7(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_device_type_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_type_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -1202,7 +1212,7 @@ intgo _wrap_attn_device_info_device_type_get_sys_15a912cd19c44fe7(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_index_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_index_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1214,7 +1224,7 @@ void _wrap_attn_device_info_device_index_set_sys_15a912cd19c44fe7(struct attn_de
 }
 
 
-intgo _wrap_attn_device_info_device_index_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_index_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1227,7 +1237,7 @@ intgo _wrap_attn_device_info_device_index_get_sys_15a912cd19c44fe7(struct attn_d
 }
 
 
-void _wrap_attn_device_info_multiprocessors_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_multiprocessors_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1239,7 +1249,7 @@ void _wrap_attn_device_info_multiprocessors_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-intgo _wrap_attn_device_info_multiprocessors_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_multiprocessors_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1252,7 +1262,7 @@ intgo _wrap_attn_device_info_multiprocessors_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_device_info_shared_memory_bytes_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_shared_memory_bytes_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1264,7 +1274,7 @@ void _wrap_attn_device_info_shared_memory_bytes_set_sys_15a912cd19c44fe7(struct 
 }
 
 
-intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1277,7 +1287,7 @@ intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_15a912cd19c44fe7(struct
 }
 
 
-void _wrap_attn_device_info_threads_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_threads_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1289,7 +1299,7 @@ void _wrap_attn_device_info_threads_set_sys_15a912cd19c44fe7(struct attn_device_
 }
 
 
-intgo _wrap_attn_device_info_threads_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_threads_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1302,7 +1312,7 @@ intgo _wrap_attn_device_info_threads_get_sys_15a912cd19c44fe7(struct attn_device
 }
 
 
-_gostring_ _wrap_attn_device_info_name_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_name_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1315,7 +1325,7 @@ _gostring_ _wrap_attn_device_info_name_get_sys_15a912cd19c44fe7(struct attn_devi
 }
 
 
-_gostring_ _wrap_attn_device_info_architecture_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_architecture_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1328,7 +1338,7 @@ _gostring_ _wrap_attn_device_info_architecture_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_device_info_profile_entries_set_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_profile_entries_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1340,7 +1350,7 @@ void _wrap_attn_device_info_profile_entries_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-intgo _wrap_attn_device_info_profile_entries_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_profile_entries_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1353,7 +1363,7 @@ intgo _wrap_attn_device_info_profile_entries_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-_gostring_ _wrap_attn_device_info_profile_note_get_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_profile_note_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1366,7 +1376,7 @@ _gostring_ _wrap_attn_device_info_profile_note_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-struct attn_device_info *_wrap_new_attn_device_info_sys_15a912cd19c44fe7() {
+struct attn_device_info *_wrap_new_attn_device_info_sys_8db9709a1c44f7d5() {
   struct attn_device_info *result = 0 ;
   struct attn_device_info *_swig_go_result;
   
@@ -1377,7 +1387,7 @@ struct attn_device_info *_wrap_new_attn_device_info_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_device_info_sys_15a912cd19c44fe7(struct attn_device_info *_swig_go_0) {
+void _wrap_delete_attn_device_info_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   
   arg1 = *(struct attn_device_info **)&_swig_go_0; 
@@ -1387,7 +1397,7 @@ void _wrap_delete_attn_device_info_sys_15a912cd19c44fe7(struct attn_device_info 
 }
 
 
-intgo _wrap_attn_device_count_sys_15a912cd19c44fe7(intgo _swig_go_0, int *_swig_go_1) {
+intgo _wrap_attn_device_count_sys_8db9709a1c44f7d5(intgo _swig_go_0, int *_swig_go_1) {
   attn_device_type arg1 ;
   int32_t *arg2 = 0 ;
   attn_status result;
@@ -1402,7 +1412,7 @@ intgo _wrap_attn_device_count_sys_15a912cd19c44fe7(intgo _swig_go_0, int *_swig_
 }
 
 
-intgo _wrap_attn_backend_create_sys_15a912cd19c44fe7(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
+intgo _wrap_attn_backend_create_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
   attn_backend_desc *arg1 = 0 ;
   attn_backend **arg2 = 0 ;
   attn_status result;
@@ -1417,7 +1427,7 @@ intgo _wrap_attn_backend_create_sys_15a912cd19c44fe7(struct attn_backend_desc *_
 }
 
 
-intgo _wrap_attn_backend_destroy_sys_15a912cd19c44fe7(attn_backend *_swig_go_0) {
+intgo _wrap_attn_backend_destroy_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0) {
   attn_backend *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -1430,7 +1440,7 @@ intgo _wrap_attn_backend_destroy_sys_15a912cd19c44fe7(attn_backend *_swig_go_0) 
 }
 
 
-intgo _wrap_attn_backend_info_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
+intgo _wrap_attn_backend_info_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
   attn_backend *arg1 = 0 ;
   attn_device_info *arg2 = 0 ;
   attn_status result;
@@ -1445,7 +1455,55 @@ intgo _wrap_attn_backend_info_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, str
 }
 
 
-void _wrap_attn_cache_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+intgo _wrap_ATTN_ROW_PLAIN_sys_8db9709a1c44f7d5() {
+  int result;
+  intgo _swig_go_result;
+  
+  
+  result = ATTN_ROW_PLAIN;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ATTN_ROW_PACKED_656_sys_8db9709a1c44f7d5() {
+  int result;
+  intgo _swig_go_result;
+  
+  
+  result = ATTN_ROW_PACKED_656;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ATTN_ROW_PACKED_584_sys_8db9709a1c44f7d5() {
+  int result;
+  intgo _swig_go_result;
+  
+  
+  result = ATTN_ROW_PACKED_584;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ATTN_ROW_PACKED_132_sys_8db9709a1c44f7d5() {
+  int result;
+  intgo _swig_go_result;
+  
+  
+  result = ATTN_ROW_PACKED_132;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_cache_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1457,7 +1515,7 @@ void _wrap_attn_cache_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_cach
 }
 
 
-intgo _wrap_attn_cache_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1470,7 +1528,7 @@ intgo _wrap_attn_cache_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -1482,7 +1540,7 @@ void _wrap_attn_cache_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -1495,7 +1553,7 @@ intgo _wrap_attn_cache_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_num_pages_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_num_pages_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1507,7 +1565,7 @@ void _wrap_attn_cache_desc_num_pages_set_sys_15a912cd19c44fe7(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_num_pages_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_num_pages_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1520,7 +1578,7 @@ intgo _wrap_attn_cache_desc_num_pages_get_sys_15a912cd19c44fe7(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_page_size_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1532,7 +1590,7 @@ void _wrap_attn_cache_desc_page_size_set_sys_15a912cd19c44fe7(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_page_size_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1545,7 +1603,7 @@ intgo _wrap_attn_cache_desc_page_size_get_sys_15a912cd19c44fe7(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_kv_heads_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_kv_heads_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1557,7 +1615,7 @@ void _wrap_attn_cache_desc_kv_heads_set_sys_15a912cd19c44fe7(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_kv_heads_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_kv_heads_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1570,7 +1628,7 @@ intgo _wrap_attn_cache_desc_kv_heads_get_sys_15a912cd19c44fe7(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_dim_qk_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_qk_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1582,7 +1640,7 @@ void _wrap_attn_cache_desc_dim_qk_set_sys_15a912cd19c44fe7(struct attn_cache_des
 }
 
 
-intgo _wrap_attn_cache_desc_dim_qk_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_qk_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1595,7 +1653,7 @@ intgo _wrap_attn_cache_desc_dim_qk_get_sys_15a912cd19c44fe7(struct attn_cache_de
 }
 
 
-void _wrap_attn_cache_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1607,7 +1665,7 @@ void _wrap_attn_cache_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1620,32 +1678,32 @@ intgo _wrap_attn_cache_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_reserved_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
-  int32_t arg2 ;
+  attn_row_format arg2 ;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
-  arg2 = (int32_t)_swig_go_1; 
+  arg2 = (attn_row_format)_swig_go_1; 
   
-  if (arg1) (arg1)->reserved = arg2;
+  if (arg1) (arg1)->row_format = arg2;
   
 }
 
 
-intgo _wrap_attn_cache_desc_reserved_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
-  int32_t result;
+  attn_row_format result;
   intgo _swig_go_result;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
   
-  result = (int32_t) ((arg1)->reserved);
+  result = (attn_row_format) ((arg1)->row_format);
   _swig_go_result = result; 
   return _swig_go_result;
 }
 
 
-void _wrap_attn_cache_desc_k_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_k_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1657,7 +1715,7 @@ void _wrap_attn_cache_desc_k_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_k_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_k_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1670,7 +1728,7 @@ void *_wrap_attn_cache_desc_k_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_k_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1682,7 +1740,7 @@ void _wrap_attn_cache_desc_k_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_k_bytes_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1695,7 +1753,7 @@ long long _wrap_attn_cache_desc_k_bytes_get_sys_15a912cd19c44fe7(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_k_page_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_page_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1707,7 +1765,7 @@ void _wrap_attn_cache_desc_k_page_stride_set_sys_15a912cd19c44fe7(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_page_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_page_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1720,7 +1778,7 @@ long long _wrap_attn_cache_desc_k_page_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1732,7 +1790,7 @@ void _wrap_attn_cache_desc_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1745,7 +1803,7 @@ long long _wrap_attn_cache_desc_k_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_cache_desc_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1757,7 +1815,7 @@ void _wrap_attn_cache_desc_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1770,7 +1828,7 @@ long long _wrap_attn_cache_desc_k_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_v_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1782,7 +1840,7 @@ void _wrap_attn_cache_desc_v_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_v_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_v_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1795,7 +1853,7 @@ void *_wrap_attn_cache_desc_v_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_v_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1807,7 +1865,7 @@ void _wrap_attn_cache_desc_v_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_v_bytes_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1820,7 +1878,7 @@ long long _wrap_attn_cache_desc_v_bytes_get_sys_15a912cd19c44fe7(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_v_page_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_page_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1832,7 +1890,7 @@ void _wrap_attn_cache_desc_v_page_stride_set_sys_15a912cd19c44fe7(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_page_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_page_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1845,7 +1903,7 @@ long long _wrap_attn_cache_desc_v_page_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1857,7 +1915,7 @@ void _wrap_attn_cache_desc_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1870,7 +1928,7 @@ long long _wrap_attn_cache_desc_v_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_cache_desc_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1882,7 +1940,7 @@ void _wrap_attn_cache_desc_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1895,7 +1953,7 @@ long long _wrap_attn_cache_desc_v_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_scale_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1907,7 +1965,7 @@ void _wrap_attn_cache_desc_k_scale_set_sys_15a912cd19c44fe7(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_k_scale_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_k_scale_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1920,7 +1978,7 @@ float *_wrap_attn_cache_desc_k_scale_get_sys_15a912cd19c44fe7(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1932,7 +1990,7 @@ void _wrap_attn_cache_desc_k_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1945,7 +2003,7 @@ long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_scale_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1957,7 +2015,7 @@ void _wrap_attn_cache_desc_v_scale_set_sys_15a912cd19c44fe7(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_v_scale_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_v_scale_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1970,7 +2028,7 @@ float *_wrap_attn_cache_desc_v_scale_get_sys_15a912cd19c44fe7(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_v_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1982,7 +2040,7 @@ void _wrap_attn_cache_desc_v_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1995,7 +2053,7 @@ long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_15a912cd19c44fe7() {
+struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_8db9709a1c44f7d5() {
   struct attn_cache_desc *result = 0 ;
   struct attn_cache_desc *_swig_go_result;
   
@@ -2006,7 +2064,7 @@ struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_cache_desc_sys_15a912cd19c44fe7(struct attn_cache_desc *_swig_go_0) {
+void _wrap_delete_attn_cache_desc_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
@@ -2016,7 +2074,7 @@ void _wrap_delete_attn_cache_desc_sys_15a912cd19c44fe7(struct attn_cache_desc *_
 }
 
 
-intgo _wrap_attn_cache_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
+intgo _wrap_attn_cache_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_cache_desc *arg2 = 0 ;
   attn_cache **arg3 = 0 ;
@@ -2033,7 +2091,7 @@ intgo _wrap_attn_cache_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, str
 }
 
 
-intgo _wrap_attn_cache_destroy_sys_15a912cd19c44fe7(attn_cache *_swig_go_0) {
+intgo _wrap_attn_cache_destroy_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0) {
   attn_cache *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -2046,7 +2104,7 @@ intgo _wrap_attn_cache_destroy_sys_15a912cd19c44fe7(attn_cache *_swig_go_0) {
 }
 
 
-void _wrap_attn_page_table_struct_size_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_struct_size_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2058,7 +2116,7 @@ void _wrap_attn_page_table_struct_size_set_sys_15a912cd19c44fe7(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_struct_size_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_struct_size_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2071,7 +2129,7 @@ intgo _wrap_attn_page_table_struct_size_get_sys_15a912cd19c44fe7(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_dtype_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_pages_dtype_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2083,7 +2141,7 @@ void _wrap_attn_page_table_pages_dtype_set_sys_15a912cd19c44fe7(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_pages_dtype_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_pages_dtype_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2096,7 +2154,7 @@ intgo _wrap_attn_page_table_pages_dtype_get_sys_15a912cd19c44fe7(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_pages_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2108,7 +2166,7 @@ void _wrap_attn_page_table_pages_set_sys_15a912cd19c44fe7(struct attn_page_table
 }
 
 
-void *_wrap_attn_page_table_pages_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_pages_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2121,7 +2179,7 @@ void *_wrap_attn_page_table_pages_get_sys_15a912cd19c44fe7(struct attn_page_tabl
 }
 
 
-void _wrap_attn_page_table_pages_bytes_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_pages_bytes_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2133,7 +2191,7 @@ void _wrap_attn_page_table_pages_bytes_set_sys_15a912cd19c44fe7(struct attn_page
 }
 
 
-long long _wrap_attn_page_table_pages_bytes_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_pages_bytes_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2146,7 +2204,7 @@ long long _wrap_attn_page_table_pages_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_page_table_columns_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_columns_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2158,7 +2216,7 @@ void _wrap_attn_page_table_columns_set_sys_15a912cd19c44fe7(struct attn_page_tab
 }
 
 
-long long _wrap_attn_page_table_columns_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_columns_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2171,7 +2229,7 @@ long long _wrap_attn_page_table_columns_get_sys_15a912cd19c44fe7(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_row_stride_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_row_stride_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2183,7 +2241,7 @@ void _wrap_attn_page_table_row_stride_set_sys_15a912cd19c44fe7(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_row_stride_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_row_stride_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2196,7 +2254,7 @@ long long _wrap_attn_page_table_row_stride_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_page_table_rows_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_rows_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2208,7 +2266,7 @@ void _wrap_attn_page_table_rows_set_sys_15a912cd19c44fe7(struct attn_page_table 
 }
 
 
-void *_wrap_attn_page_table_rows_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_rows_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2221,7 +2279,7 @@ void *_wrap_attn_page_table_rows_get_sys_15a912cd19c44fe7(struct attn_page_table
 }
 
 
-void _wrap_attn_page_table_rows_bytes_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_rows_bytes_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2233,7 +2291,7 @@ void _wrap_attn_page_table_rows_bytes_set_sys_15a912cd19c44fe7(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_rows_bytes_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_rows_bytes_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2246,7 +2304,7 @@ long long _wrap_attn_page_table_rows_bytes_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_page_table_offsets_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_offsets_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2258,7 +2316,7 @@ void _wrap_attn_page_table_offsets_set_sys_15a912cd19c44fe7(struct attn_page_tab
 }
 
 
-void *_wrap_attn_page_table_offsets_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_offsets_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2271,7 +2329,7 @@ void *_wrap_attn_page_table_offsets_get_sys_15a912cd19c44fe7(struct attn_page_ta
 }
 
 
-void _wrap_attn_page_table_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2283,7 +2341,7 @@ void _wrap_attn_page_table_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_pa
 }
 
 
-long long _wrap_attn_page_table_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2296,7 +2354,7 @@ long long _wrap_attn_page_table_offsets_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_page_table_rows_dtype_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_rows_dtype_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2308,7 +2366,7 @@ void _wrap_attn_page_table_rows_dtype_set_sys_15a912cd19c44fe7(struct attn_page_
 }
 
 
-intgo _wrap_attn_page_table_rows_dtype_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_rows_dtype_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2321,7 +2379,7 @@ intgo _wrap_attn_page_table_rows_dtype_get_sys_15a912cd19c44fe7(struct attn_page
 }
 
 
-void _wrap_attn_page_table_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2333,7 +2391,7 @@ void _wrap_attn_page_table_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_pa
 }
 
 
-intgo _wrap_attn_page_table_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2346,7 +2404,7 @@ intgo _wrap_attn_page_table_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_p
 }
 
 
-struct attn_page_table *_wrap_new_attn_page_table_sys_15a912cd19c44fe7() {
+struct attn_page_table *_wrap_new_attn_page_table_sys_8db9709a1c44f7d5() {
   struct attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
   
@@ -2357,7 +2415,7 @@ struct attn_page_table *_wrap_new_attn_page_table_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_page_table_sys_15a912cd19c44fe7(struct attn_page_table *_swig_go_0) {
+void _wrap_delete_attn_page_table_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   
   arg1 = *(struct attn_page_table **)&_swig_go_0; 
@@ -2367,7 +2425,7 @@ void _wrap_delete_attn_page_table_sys_15a912cd19c44fe7(struct attn_page_table *_
 }
 
 
-intgo _wrap_ATTN_ROTARY_NONE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ROTARY_NONE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -2379,7 +2437,7 @@ intgo _wrap_ATTN_ROTARY_NONE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_HALVES_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ROTARY_HALVES_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -2391,7 +2449,7 @@ intgo _wrap_ATTN_ROTARY_HALVES_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -2403,7 +2461,7 @@ intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_NORM_NONE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_NORM_NONE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -2415,7 +2473,7 @@ intgo _wrap_ATTN_NORM_NONE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_NORM_PLAIN_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_NORM_PLAIN_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -2427,7 +2485,7 @@ intgo _wrap_ATTN_NORM_PLAIN_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_NORM_WEIGHT_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_NORM_WEIGHT_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -2439,7 +2497,7 @@ intgo _wrap_ATTN_NORM_WEIGHT_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -2451,7 +2509,7 @@ intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_attn_write_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2463,7 +2521,7 @@ void _wrap_attn_write_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2476,7 +2534,7 @@ intgo _wrap_attn_write_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2488,7 +2546,7 @@ void _wrap_attn_write_args_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args
 }
 
 
-intgo _wrap_attn_write_args_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2501,7 +2559,7 @@ intgo _wrap_attn_write_args_dtype_get_sys_15a912cd19c44fe7(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2513,7 +2571,7 @@ void _wrap_attn_write_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2526,7 +2584,7 @@ intgo _wrap_attn_write_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_slots_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_slots_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2538,7 +2596,7 @@ void _wrap_attn_write_args_slots_dtype_set_sys_15a912cd19c44fe7(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_slots_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_slots_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2551,7 +2609,7 @@ intgo _wrap_attn_write_args_slots_dtype_get_sys_15a912cd19c44fe7(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_slots_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_slots_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2563,7 +2621,7 @@ void _wrap_attn_write_args_slots_set_sys_15a912cd19c44fe7(struct attn_write_args
 }
 
 
-void *_wrap_attn_write_args_slots_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_slots_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2576,7 +2634,7 @@ void *_wrap_attn_write_args_slots_get_sys_15a912cd19c44fe7(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_slots_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_slots_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2588,7 +2646,7 @@ void _wrap_attn_write_args_slots_bytes_set_sys_15a912cd19c44fe7(struct attn_writ
 }
 
 
-long long _wrap_attn_write_args_slots_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_slots_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2601,7 +2659,7 @@ long long _wrap_attn_write_args_slots_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_write_args_k_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2613,7 +2671,7 @@ void _wrap_attn_write_args_k_set_sys_15a912cd19c44fe7(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_k_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2626,7 +2684,7 @@ void *_wrap_attn_write_args_k_get_sys_15a912cd19c44fe7(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2638,7 +2696,7 @@ void _wrap_attn_write_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2651,7 +2709,7 @@ long long _wrap_attn_write_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2663,7 +2721,7 @@ void _wrap_attn_write_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2676,7 +2734,7 @@ long long _wrap_attn_write_args_k_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_write_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2688,7 +2746,7 @@ void _wrap_attn_write_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2701,7 +2759,7 @@ long long _wrap_attn_write_args_k_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_write_args_v_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2713,7 +2771,7 @@ void _wrap_attn_write_args_v_set_sys_15a912cd19c44fe7(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_v_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2726,7 +2784,7 @@ void *_wrap_attn_write_args_v_get_sys_15a912cd19c44fe7(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2738,7 +2796,7 @@ void _wrap_attn_write_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2751,7 +2809,7 @@ long long _wrap_attn_write_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2763,7 +2821,7 @@ void _wrap_attn_write_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2776,7 +2834,7 @@ long long _wrap_attn_write_args_v_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_write_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2788,7 +2846,7 @@ void _wrap_attn_write_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2801,7 +2859,7 @@ long long _wrap_attn_write_args_v_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_write_args_k_rope_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_rope_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2813,7 +2871,7 @@ void _wrap_attn_write_args_k_rope_set_sys_15a912cd19c44fe7(struct attn_write_arg
 }
 
 
-void *_wrap_attn_write_args_k_rope_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_rope_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2826,7 +2884,7 @@ void *_wrap_attn_write_args_k_rope_get_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2838,7 +2896,7 @@ void _wrap_attn_write_args_k_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_wri
 }
 
 
-long long _wrap_attn_write_args_k_rope_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2851,7 +2909,7 @@ long long _wrap_attn_write_args_k_rope_bytes_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_write_args_k_rope_token_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_token_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2863,7 +2921,7 @@ void _wrap_attn_write_args_k_rope_token_stride_set_sys_15a912cd19c44fe7(struct a
 }
 
 
-long long _wrap_attn_write_args_k_rope_token_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_token_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2876,7 +2934,7 @@ long long _wrap_attn_write_args_k_rope_token_stride_get_sys_15a912cd19c44fe7(str
 }
 
 
-void _wrap_attn_write_args_k_rope_head_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_head_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2888,7 +2946,7 @@ void _wrap_attn_write_args_k_rope_head_stride_set_sys_15a912cd19c44fe7(struct at
 }
 
 
-long long _wrap_attn_write_args_k_rope_head_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_head_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2901,7 +2959,7 @@ long long _wrap_attn_write_args_k_rope_head_stride_get_sys_15a912cd19c44fe7(stru
 }
 
 
-void _wrap_attn_write_args_rope_dim_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rope_dim_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2913,7 +2971,7 @@ void _wrap_attn_write_args_rope_dim_set_sys_15a912cd19c44fe7(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_rope_dim_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rope_dim_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2926,7 +2984,7 @@ intgo _wrap_attn_write_args_rope_dim_get_sys_15a912cd19c44fe7(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_rotary_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary arg2 ;
   
@@ -2938,7 +2996,7 @@ void _wrap_attn_write_args_rotary_set_sys_15a912cd19c44fe7(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_rotary_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary result;
   intgo _swig_go_result;
@@ -2951,7 +3009,7 @@ intgo _wrap_attn_write_args_rotary_get_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_rotary_dim_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_dim_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2963,7 +3021,7 @@ void _wrap_attn_write_args_rotary_dim_set_sys_15a912cd19c44fe7(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_rotary_dim_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_dim_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2976,7 +3034,7 @@ intgo _wrap_attn_write_args_rotary_dim_get_sys_15a912cd19c44fe7(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_rotary_offset_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_offset_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2988,7 +3046,7 @@ void _wrap_attn_write_args_rotary_offset_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_rotary_offset_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_offset_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3001,7 +3059,7 @@ intgo _wrap_attn_write_args_rotary_offset_get_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-void _wrap_attn_write_args_cos_sin_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_cos_sin_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3013,7 +3071,7 @@ void _wrap_attn_write_args_cos_sin_set_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-void *_wrap_attn_write_args_cos_sin_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_cos_sin_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3026,7 +3084,7 @@ void *_wrap_attn_write_args_cos_sin_get_sys_15a912cd19c44fe7(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_cos_sin_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3038,7 +3096,7 @@ void _wrap_attn_write_args_cos_sin_bytes_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_cos_sin_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_cos_sin_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3051,7 +3109,7 @@ long long _wrap_attn_write_args_cos_sin_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_write_args_positions_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_positions_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3063,7 +3121,7 @@ void _wrap_attn_write_args_positions_set_sys_15a912cd19c44fe7(struct attn_write_
 }
 
 
-void *_wrap_attn_write_args_positions_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_positions_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3076,7 +3134,7 @@ void *_wrap_attn_write_args_positions_get_sys_15a912cd19c44fe7(struct attn_write
 }
 
 
-void _wrap_attn_write_args_positions_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3088,7 +3146,7 @@ void _wrap_attn_write_args_positions_bytes_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_write_args_positions_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3101,7 +3159,7 @@ long long _wrap_attn_write_args_positions_bytes_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_write_args_cos_sin_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3113,7 +3171,7 @@ void _wrap_attn_write_args_cos_sin_dtype_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3126,7 +3184,7 @@ intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-void _wrap_attn_write_args_positions_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_positions_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3138,7 +3196,7 @@ void _wrap_attn_write_args_positions_dtype_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-intgo _wrap_attn_write_args_positions_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_positions_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3151,7 +3209,7 @@ intgo _wrap_attn_write_args_positions_dtype_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_write_args_q_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3163,7 +3221,7 @@ void _wrap_attn_write_args_q_set_sys_15a912cd19c44fe7(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_q_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3176,7 +3234,7 @@ void *_wrap_attn_write_args_q_get_sys_15a912cd19c44fe7(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3188,7 +3246,7 @@ void _wrap_attn_write_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3201,7 +3259,7 @@ long long _wrap_attn_write_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3213,7 +3271,7 @@ void _wrap_attn_write_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_q_token_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3226,7 +3284,7 @@ long long _wrap_attn_write_args_q_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_write_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3238,7 +3296,7 @@ void _wrap_attn_write_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_q_head_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3251,7 +3309,7 @@ long long _wrap_attn_write_args_q_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_write_args_q_heads_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_heads_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3263,7 +3321,7 @@ void _wrap_attn_write_args_q_heads_set_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-intgo _wrap_attn_write_args_q_heads_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_heads_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3276,7 +3334,7 @@ intgo _wrap_attn_write_args_q_heads_get_sys_15a912cd19c44fe7(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_reserved_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_reserved_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3288,7 +3346,7 @@ void _wrap_attn_write_args_reserved_set_sys_15a912cd19c44fe7(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_reserved_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_reserved_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3301,7 +3359,7 @@ intgo _wrap_attn_write_args_reserved_get_sys_15a912cd19c44fe7(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_status_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_write_args_status_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -3313,7 +3371,7 @@ void _wrap_attn_write_args_status_set_sys_15a912cd19c44fe7(struct attn_write_arg
 }
 
 
-uint64_t *_wrap_attn_write_args_status_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+uint64_t *_wrap_attn_write_args_status_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -3326,7 +3384,7 @@ uint64_t *_wrap_attn_write_args_status_get_sys_15a912cd19c44fe7(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_q_norm_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_norm_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3338,7 +3396,7 @@ void _wrap_attn_write_args_q_norm_set_sys_15a912cd19c44fe7(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_q_norm_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_norm_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3351,7 +3409,7 @@ intgo _wrap_attn_write_args_q_norm_get_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_norm_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_k_norm_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3363,7 +3421,7 @@ void _wrap_attn_write_args_k_norm_set_sys_15a912cd19c44fe7(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_k_norm_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_k_norm_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3376,7 +3434,7 @@ intgo _wrap_attn_write_args_k_norm_get_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_v_norm_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_v_norm_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3388,7 +3446,7 @@ void _wrap_attn_write_args_v_norm_set_sys_15a912cd19c44fe7(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_v_norm_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_v_norm_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3401,7 +3459,7 @@ intgo _wrap_attn_write_args_v_norm_get_sys_15a912cd19c44fe7(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_norm_dtype_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_norm_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3413,7 +3471,7 @@ void _wrap_attn_write_args_norm_dtype_set_sys_15a912cd19c44fe7(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_norm_dtype_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_norm_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3426,7 +3484,7 @@ intgo _wrap_attn_write_args_norm_dtype_get_sys_15a912cd19c44fe7(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_q_norm_weight_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3438,7 +3496,7 @@ void _wrap_attn_write_args_q_norm_weight_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_q_norm_weight_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3451,7 +3509,7 @@ void *_wrap_attn_write_args_q_norm_weight_get_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3463,7 +3521,7 @@ void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct a
 }
 
 
-long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3476,7 +3534,7 @@ long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_15a912cd19c44fe7(str
 }
 
 
-void _wrap_attn_write_args_k_norm_weight_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3488,7 +3546,7 @@ void _wrap_attn_write_args_k_norm_weight_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_k_norm_weight_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3501,7 +3559,7 @@ void *_wrap_attn_write_args_k_norm_weight_get_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3513,7 +3571,7 @@ void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct a
 }
 
 
-long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3526,7 +3584,7 @@ long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_15a912cd19c44fe7(str
 }
 
 
-void _wrap_attn_write_args_v_norm_weight_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3538,7 +3596,7 @@ void _wrap_attn_write_args_v_norm_weight_set_sys_15a912cd19c44fe7(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_v_norm_weight_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3551,7 +3609,7 @@ void *_wrap_attn_write_args_v_norm_weight_get_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3563,7 +3621,7 @@ void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_15a912cd19c44fe7(struct a
 }
 
 
-long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3576,7 +3634,7 @@ long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_15a912cd19c44fe7(str
 }
 
 
-void _wrap_attn_write_args_norm_eps_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_write_args_norm_eps_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, float _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   float arg2 ;
   
@@ -3588,7 +3646,7 @@ void _wrap_attn_write_args_norm_eps_set_sys_15a912cd19c44fe7(struct attn_write_a
 }
 
 
-float _wrap_attn_write_args_norm_eps_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+float _wrap_attn_write_args_norm_eps_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -3601,7 +3659,7 @@ float _wrap_attn_write_args_norm_eps_get_sys_15a912cd19c44fe7(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_k_norm_dim_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_k_norm_dim_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3613,7 +3671,7 @@ void _wrap_attn_write_args_k_norm_dim_set_sys_15a912cd19c44fe7(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_k_norm_dim_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_k_norm_dim_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3626,7 +3684,7 @@ intgo _wrap_attn_write_args_k_norm_dim_get_sys_15a912cd19c44fe7(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_mrope_sections_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_write_args_mrope_sections_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t *arg2 = (int32_t *)0 ;
   
@@ -3642,7 +3700,7 @@ void _wrap_attn_write_args_mrope_sections_set_sys_15a912cd19c44fe7(struct attn_w
 }
 
 
-int32_t *_wrap_attn_write_args_mrope_sections_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+int32_t *_wrap_attn_write_args_mrope_sections_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -3655,7 +3713,7 @@ int32_t *_wrap_attn_write_args_mrope_sections_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_write_args_mrope_interleaved_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_mrope_interleaved_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3667,7 +3725,7 @@ void _wrap_attn_write_args_mrope_interleaved_set_sys_15a912cd19c44fe7(struct att
 }
 
 
-intgo _wrap_attn_write_args_mrope_interleaved_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_mrope_interleaved_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3680,7 +3738,7 @@ intgo _wrap_attn_write_args_mrope_interleaved_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_write_args_positions_axis_stride_set_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_axis_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3692,7 +3750,7 @@ void _wrap_attn_write_args_positions_axis_stride_set_sys_15a912cd19c44fe7(struct
 }
 
 
-long long _wrap_attn_write_args_positions_axis_stride_get_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_axis_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3705,7 +3763,7 @@ long long _wrap_attn_write_args_positions_axis_stride_get_sys_15a912cd19c44fe7(s
 }
 
 
-struct attn_write_args *_wrap_new_attn_write_args_sys_15a912cd19c44fe7() {
+struct attn_write_args *_wrap_new_attn_write_args_sys_8db9709a1c44f7d5() {
   struct attn_write_args *result = 0 ;
   struct attn_write_args *_swig_go_result;
   
@@ -3716,7 +3774,7 @@ struct attn_write_args *_wrap_new_attn_write_args_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_write_args_sys_15a912cd19c44fe7(struct attn_write_args *_swig_go_0) {
+void _wrap_delete_attn_write_args_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   
   arg1 = *(struct attn_write_args **)&_swig_go_0; 
@@ -3726,7 +3784,7 @@ void _wrap_delete_attn_write_args_sys_15a912cd19c44fe7(struct attn_write_args *_
 }
 
 
-intgo _wrap_attn_cache_write_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_write_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_write_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -3743,7 +3801,7 @@ intgo _wrap_attn_cache_write_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struct
 }
 
 
-void _wrap_attn_gather_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -3755,7 +3813,7 @@ void _wrap_attn_gather_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_gat
 }
 
 
-intgo _wrap_attn_gather_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -3768,7 +3826,7 @@ intgo _wrap_attn_gather_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_dtype_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_dtype_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3780,7 +3838,7 @@ void _wrap_attn_gather_args_dtype_set_sys_15a912cd19c44fe7(struct attn_gather_ar
 }
 
 
-intgo _wrap_attn_gather_args_dtype_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_dtype_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3793,7 +3851,7 @@ intgo _wrap_attn_gather_args_dtype_get_sys_15a912cd19c44fe7(struct attn_gather_a
 }
 
 
-void _wrap_attn_gather_args_num_requests_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_requests_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3805,7 +3863,7 @@ void _wrap_attn_gather_args_num_requests_set_sys_15a912cd19c44fe7(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_num_requests_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_requests_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3818,7 +3876,7 @@ intgo _wrap_attn_gather_args_num_requests_get_sys_15a912cd19c44fe7(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3830,7 +3888,7 @@ void _wrap_attn_gather_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_gath
 }
 
 
-intgo _wrap_attn_gather_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3843,7 +3901,7 @@ intgo _wrap_attn_gather_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_gat
 }
 
 
-void _wrap_attn_gather_args_page_table_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_gather_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -3855,7 +3913,7 @@ void _wrap_attn_gather_args_page_table_set_sys_15a912cd19c44fe7(struct attn_gath
 }
 
 
-struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -3868,7 +3926,7 @@ struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_15a912cd19c44f
 }
 
 
-void _wrap_attn_gather_args_offsets_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_offsets_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3880,7 +3938,7 @@ void _wrap_attn_gather_args_offsets_set_sys_15a912cd19c44fe7(struct attn_gather_
 }
 
 
-void *_wrap_attn_gather_args_offsets_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_offsets_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3893,7 +3951,7 @@ void *_wrap_attn_gather_args_offsets_get_sys_15a912cd19c44fe7(struct attn_gather
 }
 
 
-void _wrap_attn_gather_args_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3905,7 +3963,7 @@ void _wrap_attn_gather_args_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3918,7 +3976,7 @@ long long _wrap_attn_gather_args_offsets_bytes_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_gather_args_starts_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_starts_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3930,7 +3988,7 @@ void _wrap_attn_gather_args_starts_set_sys_15a912cd19c44fe7(struct attn_gather_a
 }
 
 
-void *_wrap_attn_gather_args_starts_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_starts_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3943,7 +4001,7 @@ void *_wrap_attn_gather_args_starts_get_sys_15a912cd19c44fe7(struct attn_gather_
 }
 
 
-void _wrap_attn_gather_args_starts_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_starts_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3955,7 +4013,7 @@ void _wrap_attn_gather_args_starts_bytes_set_sys_15a912cd19c44fe7(struct attn_ga
 }
 
 
-long long _wrap_attn_gather_args_starts_bytes_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_starts_bytes_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3968,7 +4026,7 @@ long long _wrap_attn_gather_args_starts_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_gather_args_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3980,7 +4038,7 @@ void _wrap_attn_gather_args_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_g
 }
 
 
-intgo _wrap_attn_gather_args_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3993,7 +4051,7 @@ intgo _wrap_attn_gather_args_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_gather_args_starts_dtype_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_starts_dtype_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4005,7 +4063,7 @@ void _wrap_attn_gather_args_starts_dtype_set_sys_15a912cd19c44fe7(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_starts_dtype_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_starts_dtype_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4018,7 +4076,7 @@ intgo _wrap_attn_gather_args_starts_dtype_get_sys_15a912cd19c44fe7(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_k_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_k_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4030,7 +4088,7 @@ void _wrap_attn_gather_args_k_set_sys_15a912cd19c44fe7(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_k_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_k_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4043,7 +4101,7 @@ void *_wrap_attn_gather_args_k_get_sys_15a912cd19c44fe7(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4055,7 +4113,7 @@ void _wrap_attn_gather_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4068,7 +4126,7 @@ long long _wrap_attn_gather_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4080,7 +4138,7 @@ void _wrap_attn_gather_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4093,7 +4151,7 @@ long long _wrap_attn_gather_args_k_token_stride_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_gather_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4105,7 +4163,7 @@ void _wrap_attn_gather_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4118,7 +4176,7 @@ long long _wrap_attn_gather_args_k_head_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_gather_args_v_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_v_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4130,7 +4188,7 @@ void _wrap_attn_gather_args_v_set_sys_15a912cd19c44fe7(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_v_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_v_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4143,7 +4201,7 @@ void *_wrap_attn_gather_args_v_get_sys_15a912cd19c44fe7(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4155,7 +4213,7 @@ void _wrap_attn_gather_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4168,7 +4226,7 @@ long long _wrap_attn_gather_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4180,7 +4238,7 @@ void _wrap_attn_gather_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4193,7 +4251,7 @@ long long _wrap_attn_gather_args_v_token_stride_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_gather_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4205,7 +4263,7 @@ void _wrap_attn_gather_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4218,7 +4276,7 @@ long long _wrap_attn_gather_args_v_head_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_gather_args_status_set_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_gather_args_status_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -4230,7 +4288,7 @@ void _wrap_attn_gather_args_status_set_sys_15a912cd19c44fe7(struct attn_gather_a
 }
 
 
-uint64_t *_wrap_attn_gather_args_status_get_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+uint64_t *_wrap_attn_gather_args_status_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -4243,7 +4301,7 @@ uint64_t *_wrap_attn_gather_args_status_get_sys_15a912cd19c44fe7(struct attn_gat
 }
 
 
-struct attn_gather_args *_wrap_new_attn_gather_args_sys_15a912cd19c44fe7() {
+struct attn_gather_args *_wrap_new_attn_gather_args_sys_8db9709a1c44f7d5() {
   struct attn_gather_args *result = 0 ;
   struct attn_gather_args *_swig_go_result;
   
@@ -4254,7 +4312,7 @@ struct attn_gather_args *_wrap_new_attn_gather_args_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_gather_args_sys_15a912cd19c44fe7(struct attn_gather_args *_swig_go_0) {
+void _wrap_delete_attn_gather_args_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   
   arg1 = *(struct attn_gather_args **)&_swig_go_0; 
@@ -4264,7 +4322,7 @@ void _wrap_delete_attn_gather_args_sys_15a912cd19c44fe7(struct attn_gather_args 
 }
 
 
-intgo _wrap_attn_cache_gather_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_gather_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_gather_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4281,7 +4339,7 @@ intgo _wrap_attn_cache_gather_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struc
 }
 
 
-void _wrap_attn_copy_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4293,7 +4351,7 @@ void _wrap_attn_copy_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4306,7 +4364,7 @@ intgo _wrap_attn_copy_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_num_pairs_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_num_pairs_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4318,7 +4376,7 @@ void _wrap_attn_copy_args_num_pairs_set_sys_15a912cd19c44fe7(struct attn_copy_ar
 }
 
 
-intgo _wrap_attn_copy_args_num_pairs_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_num_pairs_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4331,7 +4389,7 @@ intgo _wrap_attn_copy_args_num_pairs_get_sys_15a912cd19c44fe7(struct attn_copy_a
 }
 
 
-void _wrap_attn_copy_args_whole_pages_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_whole_pages_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4343,7 +4401,7 @@ void _wrap_attn_copy_args_whole_pages_set_sys_15a912cd19c44fe7(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_whole_pages_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_whole_pages_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4356,7 +4414,7 @@ intgo _wrap_attn_copy_args_whole_pages_get_sys_15a912cd19c44fe7(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_index_dtype_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_index_dtype_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4368,7 +4426,7 @@ void _wrap_attn_copy_args_index_dtype_set_sys_15a912cd19c44fe7(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_index_dtype_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_index_dtype_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4381,7 +4439,7 @@ intgo _wrap_attn_copy_args_index_dtype_get_sys_15a912cd19c44fe7(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_sources_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_sources_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4393,7 +4451,7 @@ void _wrap_attn_copy_args_sources_set_sys_15a912cd19c44fe7(struct attn_copy_args
 }
 
 
-void *_wrap_attn_copy_args_sources_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_sources_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4406,7 +4464,7 @@ void *_wrap_attn_copy_args_sources_get_sys_15a912cd19c44fe7(struct attn_copy_arg
 }
 
 
-void _wrap_attn_copy_args_sources_bytes_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_sources_bytes_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4418,7 +4476,7 @@ void _wrap_attn_copy_args_sources_bytes_set_sys_15a912cd19c44fe7(struct attn_cop
 }
 
 
-long long _wrap_attn_copy_args_sources_bytes_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_sources_bytes_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4431,7 +4489,7 @@ long long _wrap_attn_copy_args_sources_bytes_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_copy_args_destinations_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_destinations_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4443,7 +4501,7 @@ void _wrap_attn_copy_args_destinations_set_sys_15a912cd19c44fe7(struct attn_copy
 }
 
 
-void *_wrap_attn_copy_args_destinations_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_destinations_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4456,7 +4514,7 @@ void *_wrap_attn_copy_args_destinations_get_sys_15a912cd19c44fe7(struct attn_cop
 }
 
 
-void _wrap_attn_copy_args_destinations_bytes_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_destinations_bytes_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4468,7 +4526,7 @@ void _wrap_attn_copy_args_destinations_bytes_set_sys_15a912cd19c44fe7(struct att
 }
 
 
-long long _wrap_attn_copy_args_destinations_bytes_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_destinations_bytes_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4481,7 +4539,7 @@ long long _wrap_attn_copy_args_destinations_bytes_get_sys_15a912cd19c44fe7(struc
 }
 
 
-void _wrap_attn_copy_args_status_set_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_copy_args_status_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -4493,7 +4551,7 @@ void _wrap_attn_copy_args_status_set_sys_15a912cd19c44fe7(struct attn_copy_args 
 }
 
 
-uint64_t *_wrap_attn_copy_args_status_get_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+uint64_t *_wrap_attn_copy_args_status_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -4506,7 +4564,7 @@ uint64_t *_wrap_attn_copy_args_status_get_sys_15a912cd19c44fe7(struct attn_copy_
 }
 
 
-struct attn_copy_args *_wrap_new_attn_copy_args_sys_15a912cd19c44fe7() {
+struct attn_copy_args *_wrap_new_attn_copy_args_sys_8db9709a1c44f7d5() {
   struct attn_copy_args *result = 0 ;
   struct attn_copy_args *_swig_go_result;
   
@@ -4517,7 +4575,7 @@ struct attn_copy_args *_wrap_new_attn_copy_args_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_copy_args_sys_15a912cd19c44fe7(struct attn_copy_args *_swig_go_0) {
+void _wrap_delete_attn_copy_args_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   
   arg1 = *(struct attn_copy_args **)&_swig_go_0; 
@@ -4527,7 +4585,7 @@ void _wrap_delete_attn_copy_args_sys_15a912cd19c44fe7(struct attn_copy_args *_sw
 }
 
 
-intgo _wrap_attn_cache_copy_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_copy_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_copy_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4544,7 +4602,7 @@ intgo _wrap_attn_cache_copy_sys_15a912cd19c44fe7(attn_cache *_swig_go_0, struct 
 }
 
 
-void _wrap_attn_plan_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4556,7 +4614,7 @@ void _wrap_attn_plan_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_plan_
 }
 
 
-intgo _wrap_attn_plan_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4569,7 +4627,7 @@ intgo _wrap_attn_plan_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_plan
 }
 
 
-void _wrap_attn_plan_desc_q_heads_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_heads_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4581,7 +4639,7 @@ void _wrap_attn_plan_desc_q_heads_set_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_heads_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_heads_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4594,7 +4652,7 @@ intgo _wrap_attn_plan_desc_q_heads_get_sys_15a912cd19c44fe7(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_heads_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_heads_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4606,7 +4664,7 @@ void _wrap_attn_plan_desc_kv_heads_set_sys_15a912cd19c44fe7(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_heads_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_heads_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4619,7 +4677,7 @@ intgo _wrap_attn_plan_desc_kv_heads_get_sys_15a912cd19c44fe7(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_dim_qk_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_qk_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4631,7 +4689,7 @@ void _wrap_attn_plan_desc_dim_qk_set_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_dim_qk_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_qk_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4644,7 +4702,7 @@ intgo _wrap_attn_plan_desc_dim_qk_get_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4656,7 +4714,7 @@ void _wrap_attn_plan_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4669,7 +4727,7 @@ intgo _wrap_attn_plan_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_q_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4681,7 +4739,7 @@ void _wrap_attn_plan_desc_q_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4694,7 +4752,7 @@ intgo _wrap_attn_plan_desc_q_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4706,7 +4764,7 @@ void _wrap_attn_plan_desc_kv_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4719,7 +4777,7 @@ intgo _wrap_attn_plan_desc_kv_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_out_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_out_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4731,7 +4789,7 @@ void _wrap_attn_plan_desc_out_dtype_set_sys_15a912cd19c44fe7(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_out_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_out_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4744,7 +4802,7 @@ intgo _wrap_attn_plan_desc_out_dtype_get_sys_15a912cd19c44fe7(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_page_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4756,7 +4814,7 @@ void _wrap_attn_plan_desc_page_size_set_sys_15a912cd19c44fe7(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_page_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4769,7 +4827,7 @@ intgo _wrap_attn_plan_desc_page_size_get_sys_15a912cd19c44fe7(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_max_requests_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4781,7 +4839,7 @@ void _wrap_attn_plan_desc_max_requests_set_sys_15a912cd19c44fe7(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_requests_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4794,7 +4852,7 @@ intgo _wrap_attn_plan_desc_max_requests_get_sys_15a912cd19c44fe7(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_max_tokens_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4806,7 +4864,7 @@ void _wrap_attn_plan_desc_max_tokens_set_sys_15a912cd19c44fe7(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_tokens_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4819,7 +4877,7 @@ intgo _wrap_attn_plan_desc_max_tokens_get_sys_15a912cd19c44fe7(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_query_len_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4831,7 +4889,7 @@ void _wrap_attn_plan_desc_max_query_len_set_sys_15a912cd19c44fe7(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_max_query_len_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4844,7 +4902,7 @@ intgo _wrap_attn_plan_desc_max_query_len_get_sys_15a912cd19c44fe7(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_max_kv_len_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_kv_len_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4856,7 +4914,7 @@ void _wrap_attn_plan_desc_max_kv_len_set_sys_15a912cd19c44fe7(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_kv_len_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_kv_len_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4869,7 +4927,7 @@ intgo _wrap_attn_plan_desc_max_kv_len_get_sys_15a912cd19c44fe7(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_scale_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_scale_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4881,7 +4939,7 @@ void _wrap_attn_plan_desc_scale_set_sys_15a912cd19c44fe7(struct attn_plan_desc *
 }
 
 
-float _wrap_attn_plan_desc_scale_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_scale_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -4894,7 +4952,7 @@ float _wrap_attn_plan_desc_scale_get_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_softcap_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_softcap_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4906,7 +4964,7 @@ void _wrap_attn_plan_desc_softcap_set_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-float _wrap_attn_plan_desc_softcap_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_softcap_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -4919,7 +4977,7 @@ float _wrap_attn_plan_desc_softcap_get_sys_15a912cd19c44fe7(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_alibi_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_alibi_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4931,7 +4989,7 @@ void _wrap_attn_plan_desc_alibi_set_sys_15a912cd19c44fe7(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_alibi_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_alibi_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4944,7 +5002,7 @@ intgo _wrap_attn_plan_desc_alibi_get_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_causal_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_causal_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4956,7 +5014,7 @@ void _wrap_attn_plan_desc_causal_set_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_causal_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_causal_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4969,7 +5027,7 @@ intgo _wrap_attn_plan_desc_causal_get_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4981,7 +5039,7 @@ void _wrap_attn_plan_desc_window_set_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_window_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4994,7 +5052,7 @@ intgo _wrap_attn_plan_desc_window_get_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_right_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_right_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5006,7 +5064,7 @@ void _wrap_attn_plan_desc_window_right_set_sys_15a912cd19c44fe7(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_window_right_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_right_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5019,7 +5077,7 @@ intgo _wrap_attn_plan_desc_window_right_get_sys_15a912cd19c44fe7(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_chunk_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_chunk_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5031,7 +5089,7 @@ void _wrap_attn_plan_desc_chunk_size_set_sys_15a912cd19c44fe7(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_chunk_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_chunk_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5044,7 +5102,7 @@ intgo _wrap_attn_plan_desc_chunk_size_get_sys_15a912cd19c44fe7(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_tree_len_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tree_len_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5056,7 +5114,7 @@ void _wrap_attn_plan_desc_max_tree_len_set_sys_15a912cd19c44fe7(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_tree_len_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tree_len_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5069,7 +5127,7 @@ intgo _wrap_attn_plan_desc_max_tree_len_get_sys_15a912cd19c44fe7(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_spans_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_spans_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5081,7 +5139,7 @@ void _wrap_attn_plan_desc_spans_set_sys_15a912cd19c44fe7(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_spans_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_spans_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5094,7 +5152,7 @@ intgo _wrap_attn_plan_desc_spans_get_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_top_k_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_top_k_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5106,7 +5164,7 @@ void _wrap_attn_plan_desc_top_k_set_sys_15a912cd19c44fe7(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_top_k_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_top_k_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5119,7 +5177,7 @@ intgo _wrap_attn_plan_desc_top_k_get_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_block_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_block_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5131,7 +5189,7 @@ void _wrap_attn_plan_desc_block_size_set_sys_15a912cd19c44fe7(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_block_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_block_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5144,7 +5202,7 @@ intgo _wrap_attn_plan_desc_block_size_get_sys_15a912cd19c44fe7(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_shared_prefixes_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_shared_prefixes_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5156,7 +5214,7 @@ void _wrap_attn_plan_desc_shared_prefixes_set_sys_15a912cd19c44fe7(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5169,7 +5227,7 @@ intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_batch_invariant_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_batch_invariant_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5181,7 +5239,7 @@ void _wrap_attn_plan_desc_batch_invariant_set_sys_15a912cd19c44fe7(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_batch_invariant_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_batch_invariant_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5194,7 +5252,7 @@ intgo _wrap_attn_plan_desc_batch_invariant_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_cp_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5206,7 +5264,7 @@ void _wrap_attn_plan_desc_cp_size_set_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_size_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5219,7 +5277,7 @@ intgo _wrap_attn_plan_desc_cp_size_get_sys_15a912cd19c44fe7(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_rank_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_rank_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5231,7 +5289,7 @@ void _wrap_attn_plan_desc_cp_rank_set_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_rank_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_rank_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5244,7 +5302,7 @@ intgo _wrap_attn_plan_desc_cp_rank_get_sys_15a912cd19c44fe7(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_interleave_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_interleave_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5256,7 +5314,7 @@ void _wrap_attn_plan_desc_cp_interleave_set_sys_15a912cd19c44fe7(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_cp_interleave_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_interleave_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5269,7 +5327,7 @@ intgo _wrap_attn_plan_desc_cp_interleave_get_sys_15a912cd19c44fe7(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_reserved_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5281,7 +5339,7 @@ void _wrap_attn_plan_desc_reserved_set_sys_15a912cd19c44fe7(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_reserved_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5294,7 +5352,7 @@ intgo _wrap_attn_plan_desc_reserved_get_sys_15a912cd19c44fe7(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_decode_kernel_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_decode_kernel_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -5307,7 +5365,7 @@ void _wrap_attn_plan_desc_decode_kernel_set_sys_15a912cd19c44fe7(struct attn_pla
 }
 
 
-char *_wrap_attn_plan_desc_decode_kernel_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_decode_kernel_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -5320,7 +5378,7 @@ char *_wrap_attn_plan_desc_decode_kernel_get_sys_15a912cd19c44fe7(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_prefill_kernel_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_prefill_kernel_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -5333,7 +5391,7 @@ void _wrap_attn_plan_desc_prefill_kernel_set_sys_15a912cd19c44fe7(struct attn_pl
 }
 
 
-char *_wrap_attn_plan_desc_prefill_kernel_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_prefill_kernel_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -5346,7 +5404,7 @@ char *_wrap_attn_plan_desc_prefill_kernel_get_sys_15a912cd19c44fe7(struct attn_p
 }
 
 
-void _wrap_attn_plan_desc_decode_workers_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_decode_workers_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5358,7 +5416,7 @@ void _wrap_attn_plan_desc_decode_workers_set_sys_15a912cd19c44fe7(struct attn_pl
 }
 
 
-intgo _wrap_attn_plan_desc_decode_workers_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_decode_workers_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5371,7 +5429,7 @@ intgo _wrap_attn_plan_desc_decode_workers_get_sys_15a912cd19c44fe7(struct attn_p
 }
 
 
-void _wrap_attn_plan_desc_split_keys_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_split_keys_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5383,7 +5441,7 @@ void _wrap_attn_plan_desc_split_keys_set_sys_15a912cd19c44fe7(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_split_keys_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_split_keys_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5396,7 +5454,7 @@ intgo _wrap_attn_plan_desc_split_keys_get_sys_15a912cd19c44fe7(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_v_in_k_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_v_in_k_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5408,7 +5466,7 @@ void _wrap_attn_plan_desc_v_in_k_set_sys_15a912cd19c44fe7(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_v_in_k_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_v_in_k_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5421,32 +5479,32 @@ intgo _wrap_attn_plan_desc_v_in_k_get_sys_15a912cd19c44fe7(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_reserved_2_set_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
-  int32_t arg2 ;
+  attn_row_format arg2 ;
   
   arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
-  arg2 = (int32_t)_swig_go_1; 
+  arg2 = (attn_row_format)_swig_go_1; 
   
-  if (arg1) (arg1)->reserved_2 = arg2;
+  if (arg1) (arg1)->row_format = arg2;
   
 }
 
 
-intgo _wrap_attn_plan_desc_reserved_2_get_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
-  int32_t result;
+  attn_row_format result;
   intgo _swig_go_result;
   
   arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
   
-  result = (int32_t) ((arg1)->reserved_2);
+  result = (attn_row_format) ((arg1)->row_format);
   _swig_go_result = result; 
   return _swig_go_result;
 }
 
 
-struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_15a912cd19c44fe7() {
+struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_8db9709a1c44f7d5() {
   struct attn_plan_desc *result = 0 ;
   struct attn_plan_desc *_swig_go_result;
   
@@ -5457,7 +5515,7 @@ struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_plan_desc_sys_15a912cd19c44fe7(struct attn_plan_desc *_swig_go_0) {
+void _wrap_delete_attn_plan_desc_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
@@ -5467,7 +5525,7 @@ void _wrap_delete_attn_plan_desc_sys_15a912cd19c44fe7(struct attn_plan_desc *_sw
 }
 
 
-intgo _wrap_attn_plan_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
+intgo _wrap_attn_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_plan **arg3 = 0 ;
@@ -5484,7 +5542,7 @@ intgo _wrap_attn_plan_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, stru
 }
 
 
-intgo _wrap_attn_plan_destroy_sys_15a912cd19c44fe7(attn_plan *_swig_go_0) {
+intgo _wrap_attn_plan_destroy_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0) {
   attn_plan *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5497,7 +5555,7 @@ intgo _wrap_attn_plan_destroy_sys_15a912cd19c44fe7(attn_plan *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_plan_describe_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
+intgo _wrap_attn_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_status result;
@@ -5512,7 +5570,7 @@ intgo _wrap_attn_plan_describe_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, struc
 }
 
 
-intgo _wrap_attn_plan_workspace_size_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, long long *_swig_go_1) {
+intgo _wrap_attn_plan_workspace_size_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, long long *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   attn_status result;
@@ -5527,7 +5585,7 @@ intgo _wrap_attn_plan_workspace_size_sys_15a912cd19c44fe7(attn_plan *_swig_go_0,
 }
 
 
-intgo _wrap_ATTN_PHASE_DECODE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_PHASE_DECODE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -5539,7 +5597,7 @@ intgo _wrap_ATTN_PHASE_DECODE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_PHASE_PREFILL_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_PHASE_PREFILL_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -5551,7 +5609,7 @@ intgo _wrap_ATTN_PHASE_PREFILL_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_USABLE_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_VERDICT_USABLE_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -5563,7 +5621,7 @@ intgo _wrap_ATTN_VERDICT_USABLE_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_CHOSEN_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_VERDICT_CHOSEN_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -5575,7 +5633,7 @@ intgo _wrap_ATTN_VERDICT_CHOSEN_sys_15a912cd19c44fe7() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_REJECTED_sys_15a912cd19c44fe7() {
+intgo _wrap_ATTN_VERDICT_REJECTED_sys_8db9709a1c44f7d5() {
   int result;
   intgo _swig_go_result;
   
@@ -5587,7 +5645,7 @@ intgo _wrap_ATTN_VERDICT_REJECTED_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_attn_kernel_info_struct_size_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_struct_size_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5599,7 +5657,7 @@ void _wrap_attn_kernel_info_struct_size_set_sys_15a912cd19c44fe7(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_struct_size_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_struct_size_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5612,7 +5670,7 @@ intgo _wrap_attn_kernel_info_struct_size_get_sys_15a912cd19c44fe7(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_phase_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_phase_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase arg2 ;
   
@@ -5624,7 +5682,7 @@ void _wrap_attn_kernel_info_phase_set_sys_15a912cd19c44fe7(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_phase_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_phase_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase result;
   intgo _swig_go_result;
@@ -5637,7 +5695,7 @@ intgo _wrap_attn_kernel_info_phase_get_sys_15a912cd19c44fe7(struct attn_kernel_i
 }
 
 
-void _wrap_attn_kernel_info_device_type_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_device_type_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -5649,7 +5707,7 @@ void _wrap_attn_kernel_info_device_type_set_sys_15a912cd19c44fe7(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_device_type_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_device_type_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -5662,7 +5720,7 @@ intgo _wrap_attn_kernel_info_device_type_get_sys_15a912cd19c44fe7(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_priority_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_priority_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5674,7 +5732,7 @@ void _wrap_attn_kernel_info_priority_set_sys_15a912cd19c44fe7(struct attn_kernel
 }
 
 
-intgo _wrap_attn_kernel_info_priority_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_priority_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5687,7 +5745,7 @@ intgo _wrap_attn_kernel_info_priority_get_sys_15a912cd19c44fe7(struct attn_kerne
 }
 
 
-void _wrap_attn_kernel_info_verdict_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_verdict_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict arg2 ;
   
@@ -5699,7 +5757,7 @@ void _wrap_attn_kernel_info_verdict_set_sys_15a912cd19c44fe7(struct attn_kernel_
 }
 
 
-intgo _wrap_attn_kernel_info_verdict_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_verdict_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict result;
   intgo _swig_go_result;
@@ -5712,7 +5770,7 @@ intgo _wrap_attn_kernel_info_verdict_get_sys_15a912cd19c44fe7(struct attn_kernel
 }
 
 
-void _wrap_attn_kernel_info_built_set_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_built_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5724,7 +5782,7 @@ void _wrap_attn_kernel_info_built_set_sys_15a912cd19c44fe7(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_built_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_built_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5737,7 +5795,7 @@ intgo _wrap_attn_kernel_info_built_get_sys_15a912cd19c44fe7(struct attn_kernel_i
 }
 
 
-_gostring_ _wrap_attn_kernel_info_name_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_name_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5750,7 +5808,7 @@ _gostring_ _wrap_attn_kernel_info_name_get_sys_15a912cd19c44fe7(struct attn_kern
 }
 
 
-_gostring_ _wrap_attn_kernel_info_reasons_get_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_reasons_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5763,7 +5821,7 @@ _gostring_ _wrap_attn_kernel_info_reasons_get_sys_15a912cd19c44fe7(struct attn_k
 }
 
 
-struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_15a912cd19c44fe7() {
+struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_8db9709a1c44f7d5() {
   struct attn_kernel_info *result = 0 ;
   struct attn_kernel_info *_swig_go_result;
   
@@ -5774,7 +5832,7 @@ struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_kernel_info_sys_15a912cd19c44fe7(struct attn_kernel_info *_swig_go_0) {
+void _wrap_delete_attn_kernel_info_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   
   arg1 = *(struct attn_kernel_info **)&_swig_go_0; 
@@ -5784,7 +5842,7 @@ void _wrap_delete_attn_kernel_info_sys_15a912cd19c44fe7(struct attn_kernel_info 
 }
 
 
-intgo _wrap_attn_kernel_count_sys_15a912cd19c44fe7(int *_swig_go_0) {
+intgo _wrap_attn_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
   int32_t *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5797,7 +5855,7 @@ intgo _wrap_attn_kernel_count_sys_15a912cd19c44fe7(int *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_kernel_explain_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+intgo _wrap_attn_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   int32_t arg3 ;
@@ -5816,7 +5874,7 @@ intgo _wrap_attn_kernel_explain_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, s
 }
 
 
-void _wrap_attn_batch_struct_size_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_struct_size_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5828,7 +5886,7 @@ void _wrap_attn_batch_struct_size_set_sys_15a912cd19c44fe7(struct attn_batch *_s
 }
 
 
-intgo _wrap_attn_batch_struct_size_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_struct_size_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5841,7 +5899,7 @@ intgo _wrap_attn_batch_struct_size_get_sys_15a912cd19c44fe7(struct attn_batch *_
 }
 
 
-void _wrap_attn_batch_num_requests_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_requests_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5853,7 +5911,7 @@ void _wrap_attn_batch_num_requests_set_sys_15a912cd19c44fe7(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_requests_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_requests_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5866,7 +5924,7 @@ intgo _wrap_attn_batch_num_requests_get_sys_15a912cd19c44fe7(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_q_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_q_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5878,7 +5936,7 @@ void _wrap_attn_batch_q_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swi
 }
 
 
-void *_wrap_attn_batch_q_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_q_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5891,7 +5949,7 @@ void *_wrap_attn_batch_q_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_sw
 }
 
 
-void _wrap_attn_batch_q_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_q_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5903,7 +5961,7 @@ void _wrap_attn_batch_q_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_q_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_q_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5916,7 +5974,7 @@ long long _wrap_attn_batch_q_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_batch_kv_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5928,7 +5986,7 @@ void _wrap_attn_batch_kv_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_
 }
 
 
-void *_wrap_attn_batch_kv_lens_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_lens_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5941,7 +5999,7 @@ void *_wrap_attn_batch_kv_lens_get_sys_15a912cd19c44fe7(struct attn_batch *_swig
 }
 
 
-void _wrap_attn_batch_kv_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -5953,7 +6011,7 @@ void _wrap_attn_batch_kv_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *
 }
 
 
-long long _wrap_attn_batch_kv_lens_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_lens_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -5966,7 +6024,7 @@ long long _wrap_attn_batch_kv_lens_bytes_get_sys_15a912cd19c44fe7(struct attn_ba
 }
 
 
-void _wrap_attn_batch_kv_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5978,7 +6036,7 @@ void _wrap_attn_batch_kv_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_sw
 }
 
 
-void *_wrap_attn_batch_kv_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5991,7 +6049,7 @@ void *_wrap_attn_batch_kv_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_s
 }
 
 
-void _wrap_attn_batch_kv_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6003,7 +6061,7 @@ void _wrap_attn_batch_kv_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batc
 }
 
 
-long long _wrap_attn_batch_kv_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6016,7 +6074,7 @@ long long _wrap_attn_batch_kv_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_batch_q_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_q_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6028,7 +6086,7 @@ void _wrap_attn_batch_q_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_batch
 }
 
 
-intgo _wrap_attn_batch_q_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_q_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6041,7 +6099,7 @@ intgo _wrap_attn_batch_q_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_batc
 }
 
 
-void _wrap_attn_batch_kv_lens_dtype_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_lens_dtype_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6053,7 +6111,7 @@ void _wrap_attn_batch_kv_lens_dtype_set_sys_15a912cd19c44fe7(struct attn_batch *
 }
 
 
-intgo _wrap_attn_batch_kv_lens_dtype_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_lens_dtype_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6066,7 +6124,7 @@ intgo _wrap_attn_batch_kv_lens_dtype_get_sys_15a912cd19c44fe7(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_kv_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6078,7 +6136,7 @@ void _wrap_attn_batch_kv_offsets_dtype_set_sys_15a912cd19c44fe7(struct attn_batc
 }
 
 
-intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6091,7 +6149,7 @@ intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_15a912cd19c44fe7(struct attn_bat
 }
 
 
-void _wrap_attn_batch_num_prefixes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_prefixes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6103,7 +6161,7 @@ void _wrap_attn_batch_num_prefixes_set_sys_15a912cd19c44fe7(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_prefixes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_prefixes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6116,7 +6174,7 @@ intgo _wrap_attn_batch_num_prefixes_get_sys_15a912cd19c44fe7(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_prefix_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6128,7 +6186,7 @@ void _wrap_attn_batch_prefix_offsets_set_sys_15a912cd19c44fe7(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_prefix_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6141,7 +6199,7 @@ int32_t *_wrap_attn_batch_prefix_offsets_get_sys_15a912cd19c44fe7(struct attn_ba
 }
 
 
-void _wrap_attn_batch_prefix_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6153,7 +6211,7 @@ void _wrap_attn_batch_prefix_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6166,7 +6224,7 @@ long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_batch_prefix_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6178,7 +6236,7 @@ void _wrap_attn_batch_prefix_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_s
 }
 
 
-int32_t *_wrap_attn_batch_prefix_lens_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_lens_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6191,7 +6249,7 @@ int32_t *_wrap_attn_batch_prefix_lens_get_sys_15a912cd19c44fe7(struct attn_batch
 }
 
 
-void _wrap_attn_batch_prefix_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6203,7 +6261,7 @@ void _wrap_attn_batch_prefix_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_bat
 }
 
 
-long long _wrap_attn_batch_prefix_lens_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_lens_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6216,7 +6274,7 @@ long long _wrap_attn_batch_prefix_lens_bytes_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_batch_tree_mask_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_mask_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *arg2 = 0 ;
   
@@ -6228,7 +6286,7 @@ void _wrap_attn_batch_tree_mask_set_sys_15a912cd19c44fe7(struct attn_batch *_swi
 }
 
 
-uint32_t *_wrap_attn_batch_tree_mask_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+uint32_t *_wrap_attn_batch_tree_mask_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *result = 0 ;
   uint32_t *_swig_go_result;
@@ -6241,7 +6299,7 @@ uint32_t *_wrap_attn_batch_tree_mask_get_sys_15a912cd19c44fe7(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_tree_mask_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_mask_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6253,7 +6311,7 @@ void _wrap_attn_batch_tree_mask_bytes_set_sys_15a912cd19c44fe7(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_mask_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_mask_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6266,7 +6324,7 @@ long long _wrap_attn_batch_tree_mask_bytes_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6278,7 +6336,7 @@ void _wrap_attn_batch_tree_lens_set_sys_15a912cd19c44fe7(struct attn_batch *_swi
 }
 
 
-int32_t *_wrap_attn_batch_tree_lens_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_lens_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6291,7 +6349,7 @@ int32_t *_wrap_attn_batch_tree_lens_get_sys_15a912cd19c44fe7(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_tree_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6303,7 +6361,7 @@ void _wrap_attn_batch_tree_lens_bytes_set_sys_15a912cd19c44fe7(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_lens_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_lens_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6316,7 +6374,7 @@ long long _wrap_attn_batch_tree_lens_bytes_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_positions_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_positions_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6328,7 +6386,7 @@ void _wrap_attn_batch_tree_positions_set_sys_15a912cd19c44fe7(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_tree_positions_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_positions_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6341,7 +6399,7 @@ int32_t *_wrap_attn_batch_tree_positions_get_sys_15a912cd19c44fe7(struct attn_ba
 }
 
 
-void _wrap_attn_batch_tree_positions_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_positions_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6353,7 +6411,7 @@ void _wrap_attn_batch_tree_positions_bytes_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_batch_tree_positions_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_positions_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6366,7 +6424,7 @@ long long _wrap_attn_batch_tree_positions_bytes_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_batch_span_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_span_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6378,7 +6436,7 @@ void _wrap_attn_batch_span_offsets_set_sys_15a912cd19c44fe7(struct attn_batch *_
 }
 
 
-int32_t *_wrap_attn_batch_span_offsets_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_span_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6391,7 +6449,7 @@ int32_t *_wrap_attn_batch_span_offsets_get_sys_15a912cd19c44fe7(struct attn_batc
 }
 
 
-void _wrap_attn_batch_span_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_span_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6403,7 +6461,7 @@ void _wrap_attn_batch_span_offsets_bytes_set_sys_15a912cd19c44fe7(struct attn_ba
 }
 
 
-long long _wrap_attn_batch_span_offsets_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_span_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6416,7 +6474,7 @@ long long _wrap_attn_batch_span_offsets_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_batch_spans_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_spans_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6428,7 +6486,7 @@ void _wrap_attn_batch_spans_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go
 }
 
 
-int32_t *_wrap_attn_batch_spans_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_spans_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6441,7 +6499,7 @@ int32_t *_wrap_attn_batch_spans_get_sys_15a912cd19c44fe7(struct attn_batch *_swi
 }
 
 
-void _wrap_attn_batch_spans_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_spans_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6453,7 +6511,7 @@ void _wrap_attn_batch_spans_bytes_set_sys_15a912cd19c44fe7(struct attn_batch *_s
 }
 
 
-long long _wrap_attn_batch_spans_bytes_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_spans_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6466,7 +6524,7 @@ long long _wrap_attn_batch_spans_bytes_get_sys_15a912cd19c44fe7(struct attn_batc
 }
 
 
-void _wrap_attn_batch_status_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_batch_status_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -6478,7 +6536,7 @@ void _wrap_attn_batch_status_set_sys_15a912cd19c44fe7(struct attn_batch *_swig_g
 }
 
 
-uint64_t *_wrap_attn_batch_status_get_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+uint64_t *_wrap_attn_batch_status_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -6491,7 +6549,7 @@ uint64_t *_wrap_attn_batch_status_get_sys_15a912cd19c44fe7(struct attn_batch *_s
 }
 
 
-struct attn_batch *_wrap_new_attn_batch_sys_15a912cd19c44fe7() {
+struct attn_batch *_wrap_new_attn_batch_sys_8db9709a1c44f7d5() {
   struct attn_batch *result = 0 ;
   struct attn_batch *_swig_go_result;
   
@@ -6502,7 +6560,7 @@ struct attn_batch *_wrap_new_attn_batch_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_batch_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0) {
+void _wrap_delete_attn_batch_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   
   arg1 = *(struct attn_batch **)&_swig_go_0; 
@@ -6512,7 +6570,7 @@ void _wrap_delete_attn_batch_sys_15a912cd19c44fe7(struct attn_batch *_swig_go_0)
 }
 
 
-intgo _wrap_attn_schedule_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
+intgo _wrap_attn_schedule_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
   attn_plan *arg1 = 0 ;
   attn_batch *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -6533,7 +6591,7 @@ intgo _wrap_attn_schedule_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, struct att
 }
 
 
-void _wrap_attn_run_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -6545,7 +6603,7 @@ void _wrap_attn_run_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -6558,7 +6616,7 @@ intgo _wrap_attn_run_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6570,7 +6628,7 @@ void _wrap_attn_run_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_run_arg
 }
 
 
-intgo _wrap_attn_run_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6583,7 +6641,7 @@ intgo _wrap_attn_run_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_workspace_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6595,7 +6653,7 @@ void _wrap_attn_run_args_workspace_set_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-void *_wrap_attn_run_args_workspace_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6608,7 +6666,7 @@ void *_wrap_attn_run_args_workspace_get_sys_15a912cd19c44fe7(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_workspace_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6620,7 +6678,7 @@ void _wrap_attn_run_args_workspace_bytes_set_sys_15a912cd19c44fe7(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_workspace_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6633,7 +6691,7 @@ long long _wrap_attn_run_args_workspace_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_run_args_page_table_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_run_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -6645,7 +6703,7 @@ void _wrap_attn_run_args_page_table_set_sys_15a912cd19c44fe7(struct attn_run_arg
 }
 
 
-struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -6658,7 +6716,7 @@ struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_15a912cd19c44fe7(
 }
 
 
-void _wrap_attn_run_args_q_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6670,7 +6728,7 @@ void _wrap_attn_run_args_q_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_q_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6683,7 +6741,7 @@ void *_wrap_attn_run_args_q_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6695,7 +6753,7 @@ void _wrap_attn_run_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6708,7 +6766,7 @@ long long _wrap_attn_run_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6720,7 +6778,7 @@ void _wrap_attn_run_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_q_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6733,7 +6791,7 @@ long long _wrap_attn_run_args_q_token_stride_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_run_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6745,7 +6803,7 @@ void _wrap_attn_run_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6758,7 +6816,7 @@ long long _wrap_attn_run_args_q_head_stride_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_run_args_out_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_out_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6770,7 +6828,7 @@ void _wrap_attn_run_args_out_set_sys_15a912cd19c44fe7(struct attn_run_args *_swi
 }
 
 
-void *_wrap_attn_run_args_out_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_out_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6783,7 +6841,7 @@ void *_wrap_attn_run_args_out_get_sys_15a912cd19c44fe7(struct attn_run_args *_sw
 }
 
 
-void _wrap_attn_run_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6795,7 +6853,7 @@ void _wrap_attn_run_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6808,7 +6866,7 @@ long long _wrap_attn_run_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_run
 }
 
 
-void _wrap_attn_run_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6820,7 +6878,7 @@ void _wrap_attn_run_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_out_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6833,7 +6891,7 @@ long long _wrap_attn_run_args_out_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_run_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6845,7 +6903,7 @@ void _wrap_attn_run_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6858,7 +6916,7 @@ long long _wrap_attn_run_args_out_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_run_args_lse_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_lse_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6870,7 +6928,7 @@ void _wrap_attn_run_args_lse_set_sys_15a912cd19c44fe7(struct attn_run_args *_swi
 }
 
 
-float *_wrap_attn_run_args_lse_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_lse_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6883,7 +6941,7 @@ float *_wrap_attn_run_args_lse_get_sys_15a912cd19c44fe7(struct attn_run_args *_s
 }
 
 
-void _wrap_attn_run_args_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6895,7 +6953,7 @@ void _wrap_attn_run_args_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6908,7 +6966,7 @@ long long _wrap_attn_run_args_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_run
 }
 
 
-void _wrap_attn_run_args_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6920,7 +6978,7 @@ void _wrap_attn_run_args_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_lse_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6933,7 +6991,7 @@ long long _wrap_attn_run_args_lse_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_run_args_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6945,7 +7003,7 @@ void _wrap_attn_run_args_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_lse_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6958,7 +7016,7 @@ long long _wrap_attn_run_args_lse_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_run_args_k_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6970,7 +7028,7 @@ void _wrap_attn_run_args_k_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_k_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6983,7 +7041,7 @@ void *_wrap_attn_run_args_k_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6995,7 +7053,7 @@ void _wrap_attn_run_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7008,7 +7066,7 @@ long long _wrap_attn_run_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7020,7 +7078,7 @@ void _wrap_attn_run_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7033,7 +7091,7 @@ long long _wrap_attn_run_args_k_token_stride_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_run_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7045,7 +7103,7 @@ void _wrap_attn_run_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7058,7 +7116,7 @@ long long _wrap_attn_run_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_run_args_v_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_v_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7070,7 +7128,7 @@ void _wrap_attn_run_args_v_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_v_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_v_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7083,7 +7141,7 @@ void *_wrap_attn_run_args_v_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7095,7 +7153,7 @@ void _wrap_attn_run_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7108,7 +7166,7 @@ long long _wrap_attn_run_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7120,7 +7178,7 @@ void _wrap_attn_run_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7133,7 +7191,7 @@ long long _wrap_attn_run_args_v_token_stride_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_run_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7145,7 +7203,7 @@ void _wrap_attn_run_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7158,7 +7216,7 @@ long long _wrap_attn_run_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_run_args_k_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_k_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7170,7 +7228,7 @@ void _wrap_attn_run_args_k_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_k_scale_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_k_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7183,7 +7241,7 @@ float *_wrap_attn_run_args_k_scale_get_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_k_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7195,7 +7253,7 @@ void _wrap_attn_run_args_k_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7208,7 +7266,7 @@ long long _wrap_attn_run_args_k_scale_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_run_args_v_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_v_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7220,7 +7278,7 @@ void _wrap_attn_run_args_v_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_v_scale_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_v_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7233,7 +7291,7 @@ float *_wrap_attn_run_args_v_scale_get_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_v_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7245,7 +7303,7 @@ void _wrap_attn_run_args_v_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7258,7 +7316,7 @@ long long _wrap_attn_run_args_v_scale_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_run_args_kv_tokens_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_kv_tokens_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7270,7 +7328,7 @@ void _wrap_attn_run_args_kv_tokens_set_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-intgo _wrap_attn_run_args_kv_tokens_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_kv_tokens_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7283,7 +7341,7 @@ intgo _wrap_attn_run_args_kv_tokens_get_sys_15a912cd19c44fe7(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_rope_dim_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_rope_dim_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7295,7 +7353,7 @@ void _wrap_attn_run_args_rope_dim_set_sys_15a912cd19c44fe7(struct attn_run_args 
 }
 
 
-intgo _wrap_attn_run_args_rope_dim_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_rope_dim_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7308,7 +7366,7 @@ intgo _wrap_attn_run_args_rope_dim_get_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_rope_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_rope_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7320,7 +7378,7 @@ void _wrap_attn_run_args_q_rope_set_sys_15a912cd19c44fe7(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_q_rope_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_rope_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7333,7 +7391,7 @@ void *_wrap_attn_run_args_q_rope_get_sys_15a912cd19c44fe7(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_q_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7345,7 +7403,7 @@ void _wrap_attn_run_args_q_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_q_rope_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7358,7 +7416,7 @@ long long _wrap_attn_run_args_q_rope_bytes_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_run_args_q_rope_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7370,7 +7428,7 @@ void _wrap_attn_run_args_q_rope_token_stride_set_sys_15a912cd19c44fe7(struct att
 }
 
 
-long long _wrap_attn_run_args_q_rope_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7383,7 +7441,7 @@ long long _wrap_attn_run_args_q_rope_token_stride_get_sys_15a912cd19c44fe7(struc
 }
 
 
-void _wrap_attn_run_args_q_rope_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7395,7 +7453,7 @@ void _wrap_attn_run_args_q_rope_head_stride_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-long long _wrap_attn_run_args_q_rope_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7408,7 +7466,7 @@ long long _wrap_attn_run_args_q_rope_head_stride_get_sys_15a912cd19c44fe7(struct
 }
 
 
-void _wrap_attn_run_args_k_rope_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_rope_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7420,7 +7478,7 @@ void _wrap_attn_run_args_k_rope_set_sys_15a912cd19c44fe7(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_k_rope_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_rope_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7433,7 +7491,7 @@ void *_wrap_attn_run_args_k_rope_get_sys_15a912cd19c44fe7(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_k_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7445,7 +7503,7 @@ void _wrap_attn_run_args_k_rope_bytes_set_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_k_rope_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7458,7 +7516,7 @@ long long _wrap_attn_run_args_k_rope_bytes_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_run_args_k_rope_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7470,7 +7528,7 @@ void _wrap_attn_run_args_k_rope_token_stride_set_sys_15a912cd19c44fe7(struct att
 }
 
 
-long long _wrap_attn_run_args_k_rope_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7483,7 +7541,7 @@ long long _wrap_attn_run_args_k_rope_token_stride_get_sys_15a912cd19c44fe7(struc
 }
 
 
-void _wrap_attn_run_args_k_rope_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7495,7 +7553,7 @@ void _wrap_attn_run_args_k_rope_head_stride_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-long long _wrap_attn_run_args_k_rope_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7508,7 +7566,7 @@ long long _wrap_attn_run_args_k_rope_head_stride_get_sys_15a912cd19c44fe7(struct
 }
 
 
-void _wrap_attn_run_args_q_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_q_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7520,7 +7578,7 @@ void _wrap_attn_run_args_q_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_q_scale_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_q_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7533,7 +7591,7 @@ float *_wrap_attn_run_args_q_scale_get_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7545,7 +7603,7 @@ void _wrap_attn_run_args_q_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7558,7 +7616,7 @@ long long _wrap_attn_run_args_q_scale_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_run_args_out_scale_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_out_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7570,7 +7628,7 @@ void _wrap_attn_run_args_out_scale_set_sys_15a912cd19c44fe7(struct attn_run_args
 }
 
 
-float *_wrap_attn_run_args_out_scale_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_out_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7583,7 +7641,7 @@ float *_wrap_attn_run_args_out_scale_get_sys_15a912cd19c44fe7(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_out_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7595,7 +7653,7 @@ void _wrap_attn_run_args_out_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7608,7 +7666,7 @@ long long _wrap_attn_run_args_out_scale_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_run_args_sinks_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_sinks_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7620,7 +7678,7 @@ void _wrap_attn_run_args_sinks_set_sys_15a912cd19c44fe7(struct attn_run_args *_s
 }
 
 
-void *_wrap_attn_run_args_sinks_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_sinks_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7633,7 +7691,7 @@ void *_wrap_attn_run_args_sinks_get_sys_15a912cd19c44fe7(struct attn_run_args *_
 }
 
 
-void _wrap_attn_run_args_sinks_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_sinks_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7645,7 +7703,7 @@ void _wrap_attn_run_args_sinks_bytes_set_sys_15a912cd19c44fe7(struct attn_run_ar
 }
 
 
-long long _wrap_attn_run_args_sinks_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_sinks_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7658,7 +7716,7 @@ long long _wrap_attn_run_args_sinks_bytes_get_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-void _wrap_attn_run_args_sinks_dtype_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_sinks_dtype_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -7670,7 +7728,7 @@ void _wrap_attn_run_args_sinks_dtype_set_sys_15a912cd19c44fe7(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_sinks_dtype_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_sinks_dtype_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -7683,7 +7741,7 @@ intgo _wrap_attn_run_args_sinks_dtype_get_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_keep_padding_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_keep_padding_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7695,7 +7753,7 @@ void _wrap_attn_run_args_keep_padding_set_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-intgo _wrap_attn_run_args_keep_padding_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_keep_padding_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7708,7 +7766,7 @@ intgo _wrap_attn_run_args_keep_padding_get_sys_15a912cd19c44fe7(struct attn_run_
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7720,7 +7778,7 @@ void _wrap_attn_run_args_alibi_slopes_set_sys_15a912cd19c44fe7(struct attn_run_a
 }
 
 
-float *_wrap_attn_run_args_alibi_slopes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_alibi_slopes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7733,7 +7791,7 @@ float *_wrap_attn_run_args_alibi_slopes_get_sys_15a912cd19c44fe7(struct attn_run
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7745,7 +7803,7 @@ void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7758,7 +7816,7 @@ long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_15a912cd19c44fe7(struct
 }
 
 
-void _wrap_attn_run_args_block_indices_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_run_args_block_indices_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -7770,7 +7828,7 @@ void _wrap_attn_run_args_block_indices_set_sys_15a912cd19c44fe7(struct attn_run_
 }
 
 
-int32_t *_wrap_attn_run_args_block_indices_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+int32_t *_wrap_attn_run_args_block_indices_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -7783,7 +7841,7 @@ int32_t *_wrap_attn_run_args_block_indices_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_run_args_block_indices_bytes_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7795,7 +7853,7 @@ void _wrap_attn_run_args_block_indices_bytes_set_sys_15a912cd19c44fe7(struct att
 }
 
 
-long long _wrap_attn_run_args_block_indices_bytes_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7808,7 +7866,7 @@ long long _wrap_attn_run_args_block_indices_bytes_get_sys_15a912cd19c44fe7(struc
 }
 
 
-void _wrap_attn_run_args_block_indices_token_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7820,7 +7878,7 @@ void _wrap_attn_run_args_block_indices_token_stride_set_sys_15a912cd19c44fe7(str
 }
 
 
-long long _wrap_attn_run_args_block_indices_token_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7833,7 +7891,7 @@ long long _wrap_attn_run_args_block_indices_token_stride_get_sys_15a912cd19c44fe
 }
 
 
-void _wrap_attn_run_args_block_indices_head_stride_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7845,7 +7903,7 @@ void _wrap_attn_run_args_block_indices_head_stride_set_sys_15a912cd19c44fe7(stru
 }
 
 
-long long _wrap_attn_run_args_block_indices_head_stride_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7858,7 +7916,7 @@ long long _wrap_attn_run_args_block_indices_head_stride_get_sys_15a912cd19c44fe7
 }
 
 
-void _wrap_attn_run_args_status_set_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_run_args_status_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -7870,7 +7928,7 @@ void _wrap_attn_run_args_status_set_sys_15a912cd19c44fe7(struct attn_run_args *_
 }
 
 
-uint64_t *_wrap_attn_run_args_status_get_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+uint64_t *_wrap_attn_run_args_status_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -7883,7 +7941,7 @@ uint64_t *_wrap_attn_run_args_status_get_sys_15a912cd19c44fe7(struct attn_run_ar
 }
 
 
-struct attn_run_args *_wrap_new_attn_run_args_sys_15a912cd19c44fe7() {
+struct attn_run_args *_wrap_new_attn_run_args_sys_8db9709a1c44f7d5() {
   struct attn_run_args *result = 0 ;
   struct attn_run_args *_swig_go_result;
   
@@ -7894,7 +7952,7 @@ struct attn_run_args *_wrap_new_attn_run_args_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_run_args_sys_15a912cd19c44fe7(struct attn_run_args *_swig_go_0) {
+void _wrap_delete_attn_run_args_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   
   arg1 = *(struct attn_run_args **)&_swig_go_0; 
@@ -7904,7 +7962,7 @@ void _wrap_delete_attn_run_args_sys_15a912cd19c44fe7(struct attn_run_args *_swig
 }
 
 
-intgo _wrap_attn_run_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
+intgo _wrap_attn_run_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_run_args *arg3 = 0 ;
@@ -7923,7 +7981,1082 @@ intgo _wrap_attn_run_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_cache *_sw
 }
 
 
-void _wrap_attn_capture_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+intgo _wrap_ATTN_SCORE_RELU_SUM_sys_8db9709a1c44f7d5() {
+  int result;
+  intgo _swig_go_result;
+  
+  
+  result = ATTN_SCORE_RELU_SUM;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_ATTN_SCORE_BLOCK_MAX_sys_8db9709a1c44f7d5() {
+  int result;
+  intgo _swig_go_result;
+  
+  
+  result = ATTN_SCORE_BLOCK_MAX;
+  
+  _swig_go_result = (intgo)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  uint32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (uint32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->struct_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  uint32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (uint32_t) ((arg1)->struct_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_score_kind_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  attn_score_kind arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (attn_score_kind)_swig_go_1; 
+  
+  if (arg1) (arg1)->score_kind = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_score_kind_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  attn_score_kind result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (attn_score_kind) ((arg1)->score_kind);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_q_heads_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->q_heads = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_q_heads_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->q_heads);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_dim_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->dim = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_dim_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->dim);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_q_dtype_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->q_dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_q_dtype_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->q_dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_kv_dtype_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  attn_dtype arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (attn_dtype)_swig_go_1; 
+  
+  if (arg1) (arg1)->kv_dtype = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_kv_dtype_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  attn_dtype result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (attn_dtype) ((arg1)->kv_dtype);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  attn_row_format arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (attn_row_format)_swig_go_1; 
+  
+  if (arg1) (arg1)->row_format = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  attn_row_format result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (attn_row_format) ((arg1)->row_format);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->page_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->page_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->max_requests = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->max_requests);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->max_tokens = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->max_tokens);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->max_query_len = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->max_query_len);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_max_kv_len_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->max_kv_len = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_max_kv_len_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->max_kv_len);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_top_k_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->top_k = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_top_k_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->top_k);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_ratio_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->ratio = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_ratio_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->ratio);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_expand_groups_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->expand_groups = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_expand_groups_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->expand_groups);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_block_size_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->block_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_block_size_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->block_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_first_blocks_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->first_blocks = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_first_blocks_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->first_blocks);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_last_blocks_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->last_blocks = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_last_blocks_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->last_blocks);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_kernel_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, char *_swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  char *arg2 = 0 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (char *)_swig_go_1;
+  
+  arg1->kernel = arg2;
+  
+  
+}
+
+
+char *_wrap_attn_select_desc_kernel_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  char *result = 0 ;
+  char *_swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (char *) ((arg1)->kernel);
+  *(char **)&_swig_go_result = (char *)result;
+  return _swig_go_result;
+}
+
+
+struct attn_select_desc *_wrap_new_attn_select_desc_sys_8db9709a1c44f7d5() {
+  struct attn_select_desc *result = 0 ;
+  struct attn_select_desc *_swig_go_result;
+  
+  
+  result = (struct attn_select_desc *)new_attn_select_desc();
+  *(struct attn_select_desc **)&_swig_go_result = (struct attn_select_desc *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_delete_attn_select_desc_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  free((char *) arg1);
+  
+}
+
+
+intgo _wrap_attn_select_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_select_desc *_swig_go_1, attn_plan **_swig_go_2) {
+  attn_backend *arg1 = 0 ;
+  attn_select_desc *arg2 = 0 ;
+  attn_plan **arg3 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_backend *)_swig_go_0;
+  arg2 = *(attn_select_desc **)&_swig_go_1; 
+  arg3 = (attn_plan **)_swig_go_2;
+  
+  result = (attn_status)attn_select_plan_create((struct attn_backend const *)arg1,(struct attn_select_desc const *)arg2,arg3);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_select_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct attn_select_desc *_swig_go_1) {
+  attn_plan *arg1 = 0 ;
+  attn_select_desc *arg2 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_plan *)_swig_go_0;
+  arg2 = *(attn_select_desc **)&_swig_go_1; 
+  
+  result = (attn_status)attn_select_plan_describe((struct attn_plan const *)arg1,arg2);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_select_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
+  int32_t *arg1 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (int32_t *)_swig_go_0;
+  
+  result = (attn_status)attn_select_kernel_count(arg1);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+intgo _wrap_attn_select_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_select_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+  attn_backend *arg1 = 0 ;
+  attn_select_desc *arg2 = 0 ;
+  int32_t arg3 ;
+  attn_kernel_info *arg4 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_backend *)_swig_go_0;
+  arg2 = *(attn_select_desc **)&_swig_go_1; 
+  arg3 = (int32_t)_swig_go_2; 
+  arg4 = *(attn_kernel_info **)&_swig_go_3; 
+  
+  result = (attn_status)attn_select_kernel_explain((struct attn_backend const *)arg1,(struct attn_select_desc const *)arg2,arg3,arg4);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  uint32_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (uint32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->struct_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  uint32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (uint32_t) ((arg1)->struct_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->num_tokens = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->num_tokens);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->workspace = arg2;
+  
+}
+
+
+void *_wrap_attn_select_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->workspace);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->workspace_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->workspace_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  attn_page_table *arg2 = 0 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = *(attn_page_table **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->page_table = (attn_page_table const *)arg2;
+  
+}
+
+
+struct attn_page_table *_wrap_attn_select_args_page_table_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  attn_page_table *result = 0 ;
+  struct attn_page_table *_swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (attn_page_table *) ((arg1)->page_table);
+  *(attn_page_table **)&_swig_go_result = (attn_page_table *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_q_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, void *_swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  void *arg2 = 0 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = *(void **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->q = (void const *)arg2;
+  
+}
+
+
+void *_wrap_attn_select_args_q_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  void *result = 0 ;
+  void *_swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (void *) ((arg1)->q);
+  *(void **)&_swig_go_result = (void *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->q_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->q_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->q_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->q_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->q_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->q_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_weights_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, float *_swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  float *arg2 = 0 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (float *)_swig_go_1;
+  
+  if (arg1) (arg1)->weights = (float const *)arg2;
+  
+}
+
+
+float *_wrap_attn_select_args_weights_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  float *result = 0 ;
+  float *_swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (float *) ((arg1)->weights);
+  *(float **)&_swig_go_result = (float *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_weights_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->weights_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_weights_bytes_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->weights_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_weights_token_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->weights_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_weights_token_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->weights_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_weights_head_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->weights_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_weights_head_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->weights_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_indices_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, int32_t *_swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int32_t *arg2 = 0 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int32_t *)_swig_go_1;
+  
+  if (arg1) (arg1)->indices = arg2;
+  
+}
+
+
+int32_t *_wrap_attn_select_args_indices_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int32_t *result = 0 ;
+  int32_t *_swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int32_t *) ((arg1)->indices);
+  *(int32_t **)&_swig_go_result = (int32_t *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_indices_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->indices_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_indices_bytes_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->indices_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_indices_token_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->indices_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_indices_token_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->indices_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_indices_head_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->indices_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_indices_head_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->indices_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_status_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, uint64_t *_swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t *arg2 = 0 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (uint64_t *)_swig_go_1;
+  
+  if (arg1) (arg1)->status = arg2;
+  
+}
+
+
+uint64_t *_wrap_attn_select_args_status_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t *result = 0 ;
+  uint64_t *_swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (uint64_t *) ((arg1)->status);
+  *(uint64_t **)&_swig_go_result = (uint64_t *)result;
+  return _swig_go_result;
+}
+
+
+struct attn_select_args *_wrap_new_attn_select_args_sys_8db9709a1c44f7d5() {
+  struct attn_select_args *result = 0 ;
+  struct attn_select_args *_swig_go_result;
+  
+  
+  result = (struct attn_select_args *)new_attn_select_args();
+  *(struct attn_select_args **)&_swig_go_result = (struct attn_select_args *)result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_delete_attn_select_args_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  free((char *) arg1);
+  
+}
+
+
+intgo _wrap_attn_select_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_select_args *_swig_go_2, void *_swig_go_3) {
+  attn_plan *arg1 = 0 ;
+  attn_cache *arg2 = 0 ;
+  attn_select_args *arg3 = 0 ;
+  void *arg4 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_plan *)_swig_go_0;
+  arg2 = (attn_cache *)_swig_go_1;
+  arg3 = *(attn_select_args **)&_swig_go_2; 
+  arg4 = *(void **)&_swig_go_3; 
+  
+  result = (attn_status)attn_select((struct attn_plan const *)arg1,(struct attn_cache const *)arg2,(struct attn_select_args const *)arg3,arg4);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_capture_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -7935,7 +9068,7 @@ void _wrap_attn_capture_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_ca
 }
 
 
-intgo _wrap_attn_capture_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0) {
+intgo _wrap_attn_capture_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -7948,7 +9081,7 @@ intgo _wrap_attn_capture_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_c
 }
 
 
-void _wrap_attn_capture_desc_tensors_set_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_capture_desc_tensors_set_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7960,7 +9093,7 @@ void _wrap_attn_capture_desc_tensors_set_sys_15a912cd19c44fe7(struct attn_captur
 }
 
 
-intgo _wrap_attn_capture_desc_tensors_get_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0) {
+intgo _wrap_attn_capture_desc_tensors_get_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7973,7 +9106,7 @@ intgo _wrap_attn_capture_desc_tensors_get_sys_15a912cd19c44fe7(struct attn_captu
 }
 
 
-void _wrap_attn_capture_desc_path_set_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_capture_desc_path_set_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -7986,7 +9119,7 @@ void _wrap_attn_capture_desc_path_set_sys_15a912cd19c44fe7(struct attn_capture_d
 }
 
 
-char *_wrap_attn_capture_desc_path_get_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0) {
+char *_wrap_attn_capture_desc_path_get_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -7999,7 +9132,7 @@ char *_wrap_attn_capture_desc_path_get_sys_15a912cd19c44fe7(struct attn_capture_
 }
 
 
-struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_15a912cd19c44fe7() {
+struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_8db9709a1c44f7d5() {
   struct attn_capture_desc *result = 0 ;
   struct attn_capture_desc *_swig_go_result;
   
@@ -8010,7 +9143,7 @@ struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_capture_desc_sys_15a912cd19c44fe7(struct attn_capture_desc *_swig_go_0) {
+void _wrap_delete_attn_capture_desc_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
@@ -8020,7 +9153,7 @@ void _wrap_delete_attn_capture_desc_sys_15a912cd19c44fe7(struct attn_capture_des
 }
 
 
-intgo _wrap_attn_capture_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
+intgo _wrap_attn_capture_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_batch *arg3 = 0 ;
@@ -8043,7 +9176,7 @@ intgo _wrap_attn_capture_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_cache 
 }
 
 
-void _wrap_attn_partial_struct_size_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_struct_size_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8055,7 +9188,7 @@ void _wrap_attn_partial_struct_size_set_sys_15a912cd19c44fe7(struct attn_partial
 }
 
 
-intgo _wrap_attn_partial_struct_size_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_struct_size_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8068,7 +9201,7 @@ intgo _wrap_attn_partial_struct_size_get_sys_15a912cd19c44fe7(struct attn_partia
 }
 
 
-void _wrap_attn_partial_dtype_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_dtype_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8080,7 +9213,7 @@ void _wrap_attn_partial_dtype_set_sys_15a912cd19c44fe7(struct attn_partial *_swi
 }
 
 
-intgo _wrap_attn_partial_dtype_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_dtype_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8093,7 +9226,7 @@ intgo _wrap_attn_partial_dtype_get_sys_15a912cd19c44fe7(struct attn_partial *_sw
 }
 
 
-void _wrap_attn_partial_out_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_partial_out_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, void *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8105,7 +9238,7 @@ void _wrap_attn_partial_out_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_
 }
 
 
-void *_wrap_attn_partial_out_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+void *_wrap_attn_partial_out_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8118,7 +9251,7 @@ void *_wrap_attn_partial_out_get_sys_15a912cd19c44fe7(struct attn_partial *_swig
 }
 
 
-void _wrap_attn_partial_out_bytes_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8130,7 +9263,7 @@ void _wrap_attn_partial_out_bytes_set_sys_15a912cd19c44fe7(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_out_bytes_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8143,7 +9276,7 @@ long long _wrap_attn_partial_out_bytes_get_sys_15a912cd19c44fe7(struct attn_part
 }
 
 
-void _wrap_attn_partial_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8155,7 +9288,7 @@ void _wrap_attn_partial_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_out_token_stride_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_token_stride_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8168,7 +9301,7 @@ long long _wrap_attn_partial_out_token_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_partial_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8180,7 +9313,7 @@ void _wrap_attn_partial_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_par
 }
 
 
-long long _wrap_attn_partial_out_head_stride_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_head_stride_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8193,7 +9326,7 @@ long long _wrap_attn_partial_out_head_stride_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_partial_lse_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_partial_lse_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, float *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8205,7 +9338,7 @@ void _wrap_attn_partial_lse_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_
 }
 
 
-float *_wrap_attn_partial_lse_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+float *_wrap_attn_partial_lse_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8218,7 +9351,7 @@ float *_wrap_attn_partial_lse_get_sys_15a912cd19c44fe7(struct attn_partial *_swi
 }
 
 
-void _wrap_attn_partial_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8230,7 +9363,7 @@ void _wrap_attn_partial_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8243,7 +9376,7 @@ long long _wrap_attn_partial_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_part
 }
 
 
-void _wrap_attn_partial_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8255,7 +9388,7 @@ void _wrap_attn_partial_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_lse_token_stride_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_token_stride_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8268,7 +9401,7 @@ long long _wrap_attn_partial_lse_token_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_partial_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8280,7 +9413,7 @@ void _wrap_attn_partial_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_par
 }
 
 
-long long _wrap_attn_partial_lse_head_stride_get_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_head_stride_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8293,7 +9426,7 @@ long long _wrap_attn_partial_lse_head_stride_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-struct attn_partial *_wrap_new_attn_partial_sys_15a912cd19c44fe7() {
+struct attn_partial *_wrap_new_attn_partial_sys_8db9709a1c44f7d5() {
   struct attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
   
@@ -8304,7 +9437,7 @@ struct attn_partial *_wrap_new_attn_partial_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_partial_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+void _wrap_delete_attn_partial_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   
   arg1 = *(struct attn_partial **)&_swig_go_0; 
@@ -8314,7 +9447,7 @@ void _wrap_delete_attn_partial_sys_15a912cd19c44fe7(struct attn_partial *_swig_g
 }
 
 
-void _wrap_attn_merge_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8326,7 +9459,7 @@ void _wrap_attn_merge_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8339,7 +9472,7 @@ intgo _wrap_attn_merge_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_num_partials_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_partials_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8351,7 +9484,7 @@ void _wrap_attn_merge_args_num_partials_set_sys_15a912cd19c44fe7(struct attn_mer
 }
 
 
-intgo _wrap_attn_merge_args_num_partials_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_partials_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8364,7 +9497,7 @@ intgo _wrap_attn_merge_args_num_partials_get_sys_15a912cd19c44fe7(struct attn_me
 }
 
 
-void _wrap_attn_merge_args_partials_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
+void _wrap_attn_merge_args_partials_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *arg2 = 0 ;
   
@@ -8376,7 +9509,7 @@ void _wrap_attn_merge_args_partials_set_sys_15a912cd19c44fe7(struct attn_merge_a
 }
 
 
-struct attn_partial *_wrap_attn_merge_args_partials_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+struct attn_partial *_wrap_attn_merge_args_partials_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -8389,7 +9522,7 @@ struct attn_partial *_wrap_attn_merge_args_partials_get_sys_15a912cd19c44fe7(str
 }
 
 
-void _wrap_attn_merge_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8401,7 +9534,7 @@ void _wrap_attn_merge_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_merge
 }
 
 
-intgo _wrap_attn_merge_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8414,7 +9547,7 @@ intgo _wrap_attn_merge_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_heads_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_heads_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8426,7 +9559,7 @@ void _wrap_attn_merge_args_heads_set_sys_15a912cd19c44fe7(struct attn_merge_args
 }
 
 
-intgo _wrap_attn_merge_args_heads_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_heads_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8439,7 +9572,7 @@ intgo _wrap_attn_merge_args_heads_get_sys_15a912cd19c44fe7(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_dim_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_dim_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8451,7 +9584,7 @@ void _wrap_attn_merge_args_dim_set_sys_15a912cd19c44fe7(struct attn_merge_args *
 }
 
 
-intgo _wrap_attn_merge_args_dim_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_dim_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8464,7 +9597,7 @@ intgo _wrap_attn_merge_args_dim_get_sys_15a912cd19c44fe7(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_dtype_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_out_dtype_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8476,7 +9609,7 @@ void _wrap_attn_merge_args_out_dtype_set_sys_15a912cd19c44fe7(struct attn_merge_
 }
 
 
-intgo _wrap_attn_merge_args_out_dtype_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_out_dtype_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8489,7 +9622,7 @@ intgo _wrap_attn_merge_args_out_dtype_get_sys_15a912cd19c44fe7(struct attn_merge
 }
 
 
-void _wrap_attn_merge_args_out_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_out_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8501,7 +9634,7 @@ void _wrap_attn_merge_args_out_set_sys_15a912cd19c44fe7(struct attn_merge_args *
 }
 
 
-void *_wrap_attn_merge_args_out_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_out_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8514,7 +9647,7 @@ void *_wrap_attn_merge_args_out_get_sys_15a912cd19c44fe7(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8526,7 +9659,7 @@ void _wrap_attn_merge_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8539,7 +9672,7 @@ long long _wrap_attn_merge_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8551,7 +9684,7 @@ void _wrap_attn_merge_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-long long _wrap_attn_merge_args_out_token_stride_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8564,7 +9697,7 @@ long long _wrap_attn_merge_args_out_token_stride_get_sys_15a912cd19c44fe7(struct
 }
 
 
-void _wrap_attn_merge_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8576,7 +9709,7 @@ void _wrap_attn_merge_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_head_stride_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8589,7 +9722,7 @@ long long _wrap_attn_merge_args_out_head_stride_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_merge_args_lse_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_lse_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8601,7 +9734,7 @@ void _wrap_attn_merge_args_lse_set_sys_15a912cd19c44fe7(struct attn_merge_args *
 }
 
 
-float *_wrap_attn_merge_args_lse_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_lse_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8614,7 +9747,7 @@ float *_wrap_attn_merge_args_lse_get_sys_15a912cd19c44fe7(struct attn_merge_args
 }
 
 
-void _wrap_attn_merge_args_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8626,7 +9759,7 @@ void _wrap_attn_merge_args_lse_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8639,7 +9772,7 @@ long long _wrap_attn_merge_args_lse_bytes_get_sys_15a912cd19c44fe7(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8651,7 +9784,7 @@ void _wrap_attn_merge_args_lse_token_stride_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-long long _wrap_attn_merge_args_lse_token_stride_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_token_stride_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8664,7 +9797,7 @@ long long _wrap_attn_merge_args_lse_token_stride_get_sys_15a912cd19c44fe7(struct
 }
 
 
-void _wrap_attn_merge_args_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8676,7 +9809,7 @@ void _wrap_attn_merge_args_lse_head_stride_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_lse_head_stride_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_head_stride_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8689,7 +9822,7 @@ long long _wrap_attn_merge_args_lse_head_stride_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_merge_args_out_scale_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_out_scale_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8701,7 +9834,7 @@ void _wrap_attn_merge_args_out_scale_set_sys_15a912cd19c44fe7(struct attn_merge_
 }
 
 
-float *_wrap_attn_merge_args_out_scale_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_out_scale_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8714,7 +9847,7 @@ float *_wrap_attn_merge_args_out_scale_get_sys_15a912cd19c44fe7(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_out_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8726,7 +9859,7 @@ void _wrap_attn_merge_args_out_scale_bytes_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_scale_bytes_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8739,7 +9872,7 @@ long long _wrap_attn_merge_args_out_scale_bytes_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_merge_args_sinks_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_sinks_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8751,7 +9884,7 @@ void _wrap_attn_merge_args_sinks_set_sys_15a912cd19c44fe7(struct attn_merge_args
 }
 
 
-void *_wrap_attn_merge_args_sinks_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_sinks_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8764,7 +9897,7 @@ void *_wrap_attn_merge_args_sinks_get_sys_15a912cd19c44fe7(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_sinks_bytes_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_sinks_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8776,7 +9909,7 @@ void _wrap_attn_merge_args_sinks_bytes_set_sys_15a912cd19c44fe7(struct attn_merg
 }
 
 
-long long _wrap_attn_merge_args_sinks_bytes_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_sinks_bytes_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8789,7 +9922,7 @@ long long _wrap_attn_merge_args_sinks_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_merge_args_sinks_dtype_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_sinks_dtype_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8801,7 +9934,7 @@ void _wrap_attn_merge_args_sinks_dtype_set_sys_15a912cd19c44fe7(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_sinks_dtype_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_sinks_dtype_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8814,7 +9947,7 @@ intgo _wrap_attn_merge_args_sinks_dtype_get_sys_15a912cd19c44fe7(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_reserved_set_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_reserved_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8826,7 +9959,7 @@ void _wrap_attn_merge_args_reserved_set_sys_15a912cd19c44fe7(struct attn_merge_a
 }
 
 
-intgo _wrap_attn_merge_args_reserved_get_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_reserved_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8839,7 +9972,7 @@ intgo _wrap_attn_merge_args_reserved_get_sys_15a912cd19c44fe7(struct attn_merge_
 }
 
 
-struct attn_merge_args *_wrap_new_attn_merge_args_sys_15a912cd19c44fe7() {
+struct attn_merge_args *_wrap_new_attn_merge_args_sys_8db9709a1c44f7d5() {
   struct attn_merge_args *result = 0 ;
   struct attn_merge_args *_swig_go_result;
   
@@ -8850,7 +9983,7 @@ struct attn_merge_args *_wrap_new_attn_merge_args_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_merge_args_sys_15a912cd19c44fe7(struct attn_merge_args *_swig_go_0) {
+void _wrap_delete_attn_merge_args_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   
   arg1 = *(struct attn_merge_args **)&_swig_go_0; 
@@ -8860,7 +9993,7 @@ void _wrap_delete_attn_merge_args_sys_15a912cd19c44fe7(struct attn_merge_args *_
 }
 
 
-intgo _wrap_attn_merge_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_merge_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_merge_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -8877,7 +10010,7 @@ intgo _wrap_attn_merge_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct att
 }
 
 
-void _wrap_attn_state_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8889,7 +10022,7 @@ void _wrap_attn_state_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_stat
 }
 
 
-intgo _wrap_attn_state_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8902,7 +10035,7 @@ intgo _wrap_attn_state_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_sta
 }
 
 
-void _wrap_attn_state_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8914,7 +10047,7 @@ void _wrap_attn_state_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_state_desc
 }
 
 
-intgo _wrap_attn_state_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8927,7 +10060,7 @@ intgo _wrap_attn_state_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_state_des
 }
 
 
-void _wrap_attn_state_desc_num_slots_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_num_slots_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8939,7 +10072,7 @@ void _wrap_attn_state_desc_num_slots_set_sys_15a912cd19c44fe7(struct attn_state_
 }
 
 
-intgo _wrap_attn_state_desc_num_slots_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_num_slots_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8952,7 +10085,7 @@ intgo _wrap_attn_state_desc_num_slots_get_sys_15a912cd19c44fe7(struct attn_state
 }
 
 
-void _wrap_attn_state_desc_first_slot_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_first_slot_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8964,7 +10097,7 @@ void _wrap_attn_state_desc_first_slot_set_sys_15a912cd19c44fe7(struct attn_state
 }
 
 
-intgo _wrap_attn_state_desc_first_slot_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_first_slot_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8977,7 +10110,7 @@ intgo _wrap_attn_state_desc_first_slot_get_sys_15a912cd19c44fe7(struct attn_stat
 }
 
 
-void _wrap_attn_state_desc_v_heads_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_v_heads_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8989,7 +10122,7 @@ void _wrap_attn_state_desc_v_heads_set_sys_15a912cd19c44fe7(struct attn_state_de
 }
 
 
-intgo _wrap_attn_state_desc_v_heads_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_v_heads_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9002,7 +10135,7 @@ intgo _wrap_attn_state_desc_v_heads_get_sys_15a912cd19c44fe7(struct attn_state_d
 }
 
 
-void _wrap_attn_state_desc_dim_k_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_dim_k_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9014,7 +10147,7 @@ void _wrap_attn_state_desc_dim_k_set_sys_15a912cd19c44fe7(struct attn_state_desc
 }
 
 
-intgo _wrap_attn_state_desc_dim_k_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_dim_k_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9027,7 +10160,7 @@ intgo _wrap_attn_state_desc_dim_k_get_sys_15a912cd19c44fe7(struct attn_state_des
 }
 
 
-void _wrap_attn_state_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9039,7 +10172,7 @@ void _wrap_attn_state_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_state_desc
 }
 
 
-intgo _wrap_attn_state_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9052,7 +10185,7 @@ intgo _wrap_attn_state_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_state_des
 }
 
 
-void _wrap_attn_state_desc_conv_dtype_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_conv_dtype_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -9064,7 +10197,7 @@ void _wrap_attn_state_desc_conv_dtype_set_sys_15a912cd19c44fe7(struct attn_state
 }
 
 
-intgo _wrap_attn_state_desc_conv_dtype_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_conv_dtype_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -9077,7 +10210,7 @@ intgo _wrap_attn_state_desc_conv_dtype_get_sys_15a912cd19c44fe7(struct attn_stat
 }
 
 
-void _wrap_attn_state_desc_conv_rows_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_conv_rows_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9089,7 +10222,7 @@ void _wrap_attn_state_desc_conv_rows_set_sys_15a912cd19c44fe7(struct attn_state_
 }
 
 
-intgo _wrap_attn_state_desc_conv_rows_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_conv_rows_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9102,7 +10235,7 @@ intgo _wrap_attn_state_desc_conv_rows_get_sys_15a912cd19c44fe7(struct attn_state
 }
 
 
-void _wrap_attn_state_desc_conv_channels_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_conv_channels_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9114,7 +10247,7 @@ void _wrap_attn_state_desc_conv_channels_set_sys_15a912cd19c44fe7(struct attn_st
 }
 
 
-intgo _wrap_attn_state_desc_conv_channels_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_conv_channels_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9127,7 +10260,7 @@ intgo _wrap_attn_state_desc_conv_channels_get_sys_15a912cd19c44fe7(struct attn_s
 }
 
 
-void _wrap_attn_state_desc_recurrent_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_state_desc_recurrent_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -9139,7 +10272,7 @@ void _wrap_attn_state_desc_recurrent_set_sys_15a912cd19c44fe7(struct attn_state_
 }
 
 
-void *_wrap_attn_state_desc_recurrent_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+void *_wrap_attn_state_desc_recurrent_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -9152,7 +10285,7 @@ void *_wrap_attn_state_desc_recurrent_get_sys_15a912cd19c44fe7(struct attn_state
 }
 
 
-void _wrap_attn_state_desc_recurrent_bytes_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_recurrent_bytes_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -9164,7 +10297,7 @@ void _wrap_attn_state_desc_recurrent_bytes_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_state_desc_recurrent_bytes_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_recurrent_bytes_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -9177,7 +10310,7 @@ long long _wrap_attn_state_desc_recurrent_bytes_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_state_desc_recurrent_slot_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_recurrent_slot_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9189,7 +10322,7 @@ void _wrap_attn_state_desc_recurrent_slot_stride_set_sys_15a912cd19c44fe7(struct
 }
 
 
-long long _wrap_attn_state_desc_recurrent_slot_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_recurrent_slot_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9202,7 +10335,7 @@ long long _wrap_attn_state_desc_recurrent_slot_stride_get_sys_15a912cd19c44fe7(s
 }
 
 
-void _wrap_attn_state_desc_recurrent_head_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_recurrent_head_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9214,7 +10347,7 @@ void _wrap_attn_state_desc_recurrent_head_stride_set_sys_15a912cd19c44fe7(struct
 }
 
 
-long long _wrap_attn_state_desc_recurrent_head_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_recurrent_head_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9227,7 +10360,7 @@ long long _wrap_attn_state_desc_recurrent_head_stride_get_sys_15a912cd19c44fe7(s
 }
 
 
-void _wrap_attn_state_desc_conv_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_state_desc_conv_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -9239,7 +10372,7 @@ void _wrap_attn_state_desc_conv_set_sys_15a912cd19c44fe7(struct attn_state_desc 
 }
 
 
-void *_wrap_attn_state_desc_conv_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+void *_wrap_attn_state_desc_conv_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -9252,7 +10385,7 @@ void *_wrap_attn_state_desc_conv_get_sys_15a912cd19c44fe7(struct attn_state_desc
 }
 
 
-void _wrap_attn_state_desc_conv_bytes_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_conv_bytes_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -9264,7 +10397,7 @@ void _wrap_attn_state_desc_conv_bytes_set_sys_15a912cd19c44fe7(struct attn_state
 }
 
 
-long long _wrap_attn_state_desc_conv_bytes_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_conv_bytes_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -9277,7 +10410,7 @@ long long _wrap_attn_state_desc_conv_bytes_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-void _wrap_attn_state_desc_conv_slot_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_conv_slot_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9289,7 +10422,7 @@ void _wrap_attn_state_desc_conv_slot_stride_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-long long _wrap_attn_state_desc_conv_slot_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_conv_slot_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9302,7 +10435,7 @@ long long _wrap_attn_state_desc_conv_slot_stride_get_sys_15a912cd19c44fe7(struct
 }
 
 
-void _wrap_attn_state_desc_conv_row_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_conv_row_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9314,7 +10447,7 @@ void _wrap_attn_state_desc_conv_row_stride_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_state_desc_conv_row_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_conv_row_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9327,7 +10460,7 @@ long long _wrap_attn_state_desc_conv_row_stride_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_state_desc_conv_channel_stride_set_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_conv_channel_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9339,7 +10472,7 @@ void _wrap_attn_state_desc_conv_channel_stride_set_sys_15a912cd19c44fe7(struct a
 }
 
 
-long long _wrap_attn_state_desc_conv_channel_stride_get_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_conv_channel_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9352,7 +10485,7 @@ long long _wrap_attn_state_desc_conv_channel_stride_get_sys_15a912cd19c44fe7(str
 }
 
 
-struct attn_state_desc *_wrap_new_attn_state_desc_sys_15a912cd19c44fe7() {
+struct attn_state_desc *_wrap_new_attn_state_desc_sys_8db9709a1c44f7d5() {
   struct attn_state_desc *result = 0 ;
   struct attn_state_desc *_swig_go_result;
   
@@ -9363,7 +10496,7 @@ struct attn_state_desc *_wrap_new_attn_state_desc_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_state_desc_sys_15a912cd19c44fe7(struct attn_state_desc *_swig_go_0) {
+void _wrap_delete_attn_state_desc_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_state_desc **)&_swig_go_0; 
@@ -9373,7 +10506,7 @@ void _wrap_delete_attn_state_desc_sys_15a912cd19c44fe7(struct attn_state_desc *_
 }
 
 
-intgo _wrap_attn_state_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_state_desc *_swig_go_1, attn_state **_swig_go_2) {
+intgo _wrap_attn_state_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_state_desc *_swig_go_1, attn_state **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_state_desc *arg2 = 0 ;
   attn_state **arg3 = 0 ;
@@ -9390,7 +10523,7 @@ intgo _wrap_attn_state_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, str
 }
 
 
-intgo _wrap_attn_state_destroy_sys_15a912cd19c44fe7(attn_state *_swig_go_0) {
+intgo _wrap_attn_state_destroy_sys_8db9709a1c44f7d5(attn_state *_swig_go_0) {
   attn_state *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -9403,7 +10536,7 @@ intgo _wrap_attn_state_destroy_sys_15a912cd19c44fe7(attn_state *_swig_go_0) {
 }
 
 
-void _wrap_attn_recur_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -9415,7 +10548,7 @@ void _wrap_attn_recur_desc_struct_size_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -9428,7 +10561,7 @@ intgo _wrap_attn_recur_desc_struct_size_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_desc_v_heads_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_v_heads_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9440,7 +10573,7 @@ void _wrap_attn_recur_desc_v_heads_set_sys_15a912cd19c44fe7(struct attn_recur_de
 }
 
 
-intgo _wrap_attn_recur_desc_v_heads_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_v_heads_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9453,7 +10586,7 @@ intgo _wrap_attn_recur_desc_v_heads_get_sys_15a912cd19c44fe7(struct attn_recur_d
 }
 
 
-void _wrap_attn_recur_desc_k_heads_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_k_heads_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9465,7 +10598,7 @@ void _wrap_attn_recur_desc_k_heads_set_sys_15a912cd19c44fe7(struct attn_recur_de
 }
 
 
-intgo _wrap_attn_recur_desc_k_heads_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_k_heads_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9478,7 +10611,7 @@ intgo _wrap_attn_recur_desc_k_heads_get_sys_15a912cd19c44fe7(struct attn_recur_d
 }
 
 
-void _wrap_attn_recur_desc_dim_k_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_dim_k_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9490,7 +10623,7 @@ void _wrap_attn_recur_desc_dim_k_set_sys_15a912cd19c44fe7(struct attn_recur_desc
 }
 
 
-intgo _wrap_attn_recur_desc_dim_k_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_dim_k_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9503,7 +10636,7 @@ intgo _wrap_attn_recur_desc_dim_k_get_sys_15a912cd19c44fe7(struct attn_recur_des
 }
 
 
-void _wrap_attn_recur_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9515,7 +10648,7 @@ void _wrap_attn_recur_desc_dim_v_set_sys_15a912cd19c44fe7(struct attn_recur_desc
 }
 
 
-intgo _wrap_attn_recur_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9528,7 +10661,7 @@ intgo _wrap_attn_recur_desc_dim_v_get_sys_15a912cd19c44fe7(struct attn_recur_des
 }
 
 
-void _wrap_attn_recur_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -9540,7 +10673,7 @@ void _wrap_attn_recur_desc_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_desc
 }
 
 
-intgo _wrap_attn_recur_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -9553,7 +10686,7 @@ intgo _wrap_attn_recur_desc_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_des
 }
 
 
-void _wrap_attn_recur_desc_state_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_state_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -9565,7 +10698,7 @@ void _wrap_attn_recur_desc_state_dtype_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_desc_state_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_state_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -9578,7 +10711,7 @@ intgo _wrap_attn_recur_desc_state_dtype_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_desc_max_requests_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9590,7 +10723,7 @@ void _wrap_attn_recur_desc_max_requests_set_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-intgo _wrap_attn_recur_desc_max_requests_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9603,7 +10736,7 @@ intgo _wrap_attn_recur_desc_max_requests_get_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-void _wrap_attn_recur_desc_max_tokens_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9615,7 +10748,7 @@ void _wrap_attn_recur_desc_max_tokens_set_sys_15a912cd19c44fe7(struct attn_recur
 }
 
 
-intgo _wrap_attn_recur_desc_max_tokens_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9628,7 +10761,7 @@ intgo _wrap_attn_recur_desc_max_tokens_get_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-void _wrap_attn_recur_desc_max_query_len_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9640,7 +10773,7 @@ void _wrap_attn_recur_desc_max_query_len_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-intgo _wrap_attn_recur_desc_max_query_len_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9653,7 +10786,7 @@ intgo _wrap_attn_recur_desc_max_query_len_get_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-void _wrap_attn_recur_desc_max_draft_len_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_max_draft_len_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9665,7 +10798,7 @@ void _wrap_attn_recur_desc_max_draft_len_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-intgo _wrap_attn_recur_desc_max_draft_len_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_max_draft_len_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9678,7 +10811,7 @@ intgo _wrap_attn_recur_desc_max_draft_len_get_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-void _wrap_attn_recur_desc_conv_width_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_conv_width_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9690,7 +10823,7 @@ void _wrap_attn_recur_desc_conv_width_set_sys_15a912cd19c44fe7(struct attn_recur
 }
 
 
-intgo _wrap_attn_recur_desc_conv_width_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_conv_width_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9703,7 +10836,7 @@ intgo _wrap_attn_recur_desc_conv_width_get_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-void _wrap_attn_recur_desc_channel_gates_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_channel_gates_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9715,7 +10848,7 @@ void _wrap_attn_recur_desc_channel_gates_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-intgo _wrap_attn_recur_desc_channel_gates_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_channel_gates_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9728,7 +10861,7 @@ intgo _wrap_attn_recur_desc_channel_gates_get_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-void _wrap_attn_recur_desc_gate_bound_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_recur_desc_gate_bound_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -9740,7 +10873,7 @@ void _wrap_attn_recur_desc_gate_bound_set_sys_15a912cd19c44fe7(struct attn_recur
 }
 
 
-float _wrap_attn_recur_desc_gate_bound_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+float _wrap_attn_recur_desc_gate_bound_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -9753,7 +10886,7 @@ float _wrap_attn_recur_desc_gate_bound_get_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-void _wrap_attn_recur_desc_scale_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_recur_desc_scale_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -9765,7 +10898,7 @@ void _wrap_attn_recur_desc_scale_set_sys_15a912cd19c44fe7(struct attn_recur_desc
 }
 
 
-float _wrap_attn_recur_desc_scale_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+float _wrap_attn_recur_desc_scale_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -9778,7 +10911,7 @@ float _wrap_attn_recur_desc_scale_get_sys_15a912cd19c44fe7(struct attn_recur_des
 }
 
 
-void _wrap_attn_recur_desc_norm_eps_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_recur_desc_norm_eps_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -9790,7 +10923,7 @@ void _wrap_attn_recur_desc_norm_eps_set_sys_15a912cd19c44fe7(struct attn_recur_d
 }
 
 
-float _wrap_attn_recur_desc_norm_eps_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+float _wrap_attn_recur_desc_norm_eps_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -9803,7 +10936,7 @@ float _wrap_attn_recur_desc_norm_eps_get_sys_15a912cd19c44fe7(struct attn_recur_
 }
 
 
-void _wrap_attn_recur_desc_batch_invariant_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_batch_invariant_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9815,7 +10948,7 @@ void _wrap_attn_recur_desc_batch_invariant_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-intgo _wrap_attn_recur_desc_batch_invariant_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_batch_invariant_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9828,7 +10961,7 @@ intgo _wrap_attn_recur_desc_batch_invariant_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_recur_desc_reserved_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9840,7 +10973,7 @@ void _wrap_attn_recur_desc_reserved_set_sys_15a912cd19c44fe7(struct attn_recur_d
 }
 
 
-intgo _wrap_attn_recur_desc_reserved_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9853,7 +10986,7 @@ intgo _wrap_attn_recur_desc_reserved_get_sys_15a912cd19c44fe7(struct attn_recur_
 }
 
 
-void _wrap_attn_recur_desc_decode_kernel_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_recur_desc_decode_kernel_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -9866,7 +10999,7 @@ void _wrap_attn_recur_desc_decode_kernel_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-char *_wrap_attn_recur_desc_decode_kernel_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+char *_wrap_attn_recur_desc_decode_kernel_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -9879,7 +11012,7 @@ char *_wrap_attn_recur_desc_decode_kernel_get_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-void _wrap_attn_recur_desc_prefill_kernel_set_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_recur_desc_prefill_kernel_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -9892,7 +11025,7 @@ void _wrap_attn_recur_desc_prefill_kernel_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-char *_wrap_attn_recur_desc_prefill_kernel_get_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+char *_wrap_attn_recur_desc_prefill_kernel_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -9905,7 +11038,7 @@ char *_wrap_attn_recur_desc_prefill_kernel_get_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-struct attn_recur_desc *_wrap_new_attn_recur_desc_sys_15a912cd19c44fe7() {
+struct attn_recur_desc *_wrap_new_attn_recur_desc_sys_8db9709a1c44f7d5() {
   struct attn_recur_desc *result = 0 ;
   struct attn_recur_desc *_swig_go_result;
   
@@ -9916,7 +11049,7 @@ struct attn_recur_desc *_wrap_new_attn_recur_desc_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_recur_desc_sys_15a912cd19c44fe7(struct attn_recur_desc *_swig_go_0) {
+void _wrap_delete_attn_recur_desc_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
@@ -9926,7 +11059,7 @@ void _wrap_delete_attn_recur_desc_sys_15a912cd19c44fe7(struct attn_recur_desc *_
 }
 
 
-intgo _wrap_attn_recur_plan_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, attn_plan **_swig_go_2) {
+intgo _wrap_attn_recur_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, attn_plan **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_recur_desc *arg2 = 0 ;
   attn_plan **arg3 = 0 ;
@@ -9943,7 +11076,7 @@ intgo _wrap_attn_recur_plan_create_sys_15a912cd19c44fe7(attn_backend *_swig_go_0
 }
 
 
-intgo _wrap_attn_recur_plan_describe_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, struct attn_recur_desc *_swig_go_1) {
+intgo _wrap_attn_recur_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct attn_recur_desc *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   attn_recur_desc *arg2 = 0 ;
   attn_status result;
@@ -9958,7 +11091,7 @@ intgo _wrap_attn_recur_plan_describe_sys_15a912cd19c44fe7(attn_plan *_swig_go_0,
 }
 
 
-intgo _wrap_attn_recur_kernel_count_sys_15a912cd19c44fe7(int *_swig_go_0) {
+intgo _wrap_attn_recur_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
   int32_t *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -9971,7 +11104,7 @@ intgo _wrap_attn_recur_kernel_count_sys_15a912cd19c44fe7(int *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_recur_kernel_explain_sys_15a912cd19c44fe7(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+intgo _wrap_attn_recur_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
   attn_backend *arg1 = 0 ;
   attn_recur_desc *arg2 = 0 ;
   int32_t arg3 ;
@@ -9990,7 +11123,7 @@ intgo _wrap_attn_recur_kernel_explain_sys_15a912cd19c44fe7(attn_backend *_swig_g
 }
 
 
-void _wrap_attn_recur_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -10002,7 +11135,7 @@ void _wrap_attn_recur_args_struct_size_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -10015,7 +11148,7 @@ intgo _wrap_attn_recur_args_struct_size_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_num_requests_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_num_requests_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10027,7 +11160,7 @@ void _wrap_attn_recur_args_num_requests_set_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-intgo _wrap_attn_recur_args_num_requests_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_num_requests_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10040,7 +11173,7 @@ intgo _wrap_attn_recur_args_num_requests_get_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-void _wrap_attn_recur_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10052,7 +11185,7 @@ void _wrap_attn_recur_args_num_tokens_set_sys_15a912cd19c44fe7(struct attn_recur
 }
 
 
-intgo _wrap_attn_recur_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10065,7 +11198,7 @@ intgo _wrap_attn_recur_args_num_tokens_get_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-void _wrap_attn_recur_args_keep_padding_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_keep_padding_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10077,7 +11210,7 @@ void _wrap_attn_recur_args_keep_padding_set_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-intgo _wrap_attn_recur_args_keep_padding_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_keep_padding_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10090,7 +11223,7 @@ intgo _wrap_attn_recur_args_keep_padding_get_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-void _wrap_attn_recur_args_workspace_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10102,7 +11235,7 @@ void _wrap_attn_recur_args_workspace_set_sys_15a912cd19c44fe7(struct attn_recur_
 }
 
 
-void *_wrap_attn_recur_args_workspace_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10115,7 +11248,7 @@ void *_wrap_attn_recur_args_workspace_get_sys_15a912cd19c44fe7(struct attn_recur
 }
 
 
-void _wrap_attn_recur_args_workspace_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10127,7 +11260,7 @@ void _wrap_attn_recur_args_workspace_bytes_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_recur_args_workspace_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10140,7 +11273,7 @@ long long _wrap_attn_recur_args_workspace_bytes_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_recur_args_q_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_q_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10152,7 +11285,7 @@ void _wrap_attn_recur_args_q_set_sys_15a912cd19c44fe7(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_q_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_q_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10165,7 +11298,7 @@ void *_wrap_attn_recur_args_q_get_sys_15a912cd19c44fe7(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10177,7 +11310,7 @@ void _wrap_attn_recur_args_q_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10190,7 +11323,7 @@ long long _wrap_attn_recur_args_q_bytes_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10202,7 +11335,7 @@ void _wrap_attn_recur_args_q_token_stride_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_q_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10215,7 +11348,7 @@ long long _wrap_attn_recur_args_q_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_recur_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10227,7 +11360,7 @@ void _wrap_attn_recur_args_q_head_stride_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_q_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10240,7 +11373,7 @@ long long _wrap_attn_recur_args_q_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_k_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_k_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10252,7 +11385,7 @@ void _wrap_attn_recur_args_k_set_sys_15a912cd19c44fe7(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_k_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_k_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10265,7 +11398,7 @@ void *_wrap_attn_recur_args_k_get_sys_15a912cd19c44fe7(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10277,7 +11410,7 @@ void _wrap_attn_recur_args_k_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10290,7 +11423,7 @@ long long _wrap_attn_recur_args_k_bytes_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10302,7 +11435,7 @@ void _wrap_attn_recur_args_k_token_stride_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_k_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10315,7 +11448,7 @@ long long _wrap_attn_recur_args_k_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_recur_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10327,7 +11460,7 @@ void _wrap_attn_recur_args_k_head_stride_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_k_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10340,7 +11473,7 @@ long long _wrap_attn_recur_args_k_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_v_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_v_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10352,7 +11485,7 @@ void _wrap_attn_recur_args_v_set_sys_15a912cd19c44fe7(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_v_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_v_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10365,7 +11498,7 @@ void *_wrap_attn_recur_args_v_get_sys_15a912cd19c44fe7(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10377,7 +11510,7 @@ void _wrap_attn_recur_args_v_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10390,7 +11523,7 @@ long long _wrap_attn_recur_args_v_bytes_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10402,7 +11535,7 @@ void _wrap_attn_recur_args_v_token_stride_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_v_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10415,7 +11548,7 @@ long long _wrap_attn_recur_args_v_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_recur_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10427,7 +11560,7 @@ void _wrap_attn_recur_args_v_head_stride_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_v_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10440,7 +11573,7 @@ long long _wrap_attn_recur_args_v_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_a_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_a_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10452,7 +11585,7 @@ void _wrap_attn_recur_args_a_set_sys_15a912cd19c44fe7(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_a_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_a_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10465,7 +11598,7 @@ void *_wrap_attn_recur_args_a_get_sys_15a912cd19c44fe7(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_a_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_a_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10477,7 +11610,7 @@ void _wrap_attn_recur_args_a_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_a_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_a_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10490,7 +11623,7 @@ long long _wrap_attn_recur_args_a_bytes_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_a_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_a_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10502,7 +11635,7 @@ void _wrap_attn_recur_args_a_token_stride_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_a_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_a_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10515,7 +11648,7 @@ long long _wrap_attn_recur_args_a_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_recur_args_a_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_a_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10527,7 +11660,7 @@ void _wrap_attn_recur_args_a_head_stride_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_a_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_a_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10540,7 +11673,7 @@ long long _wrap_attn_recur_args_a_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_b_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_b_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10552,7 +11685,7 @@ void _wrap_attn_recur_args_b_set_sys_15a912cd19c44fe7(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_b_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_b_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10565,7 +11698,7 @@ void *_wrap_attn_recur_args_b_get_sys_15a912cd19c44fe7(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_b_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_b_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10577,7 +11710,7 @@ void _wrap_attn_recur_args_b_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_b_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_b_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10590,7 +11723,7 @@ long long _wrap_attn_recur_args_b_bytes_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_b_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_b_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10602,7 +11735,7 @@ void _wrap_attn_recur_args_b_token_stride_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_b_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_b_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10615,7 +11748,7 @@ long long _wrap_attn_recur_args_b_token_stride_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_recur_args_b_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_b_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10627,7 +11760,7 @@ void _wrap_attn_recur_args_b_head_stride_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_b_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_b_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10640,7 +11773,7 @@ long long _wrap_attn_recur_args_b_head_stride_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_out_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_out_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10652,7 +11785,7 @@ void _wrap_attn_recur_args_out_set_sys_15a912cd19c44fe7(struct attn_recur_args *
 }
 
 
-void *_wrap_attn_recur_args_out_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_out_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10665,7 +11798,7 @@ void *_wrap_attn_recur_args_out_get_sys_15a912cd19c44fe7(struct attn_recur_args 
 }
 
 
-void _wrap_attn_recur_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10677,7 +11810,7 @@ void _wrap_attn_recur_args_out_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_
 }
 
 
-long long _wrap_attn_recur_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10690,7 +11823,7 @@ long long _wrap_attn_recur_args_out_bytes_get_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-void _wrap_attn_recur_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10702,7 +11835,7 @@ void _wrap_attn_recur_args_out_token_stride_set_sys_15a912cd19c44fe7(struct attn
 }
 
 
-long long _wrap_attn_recur_args_out_token_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10715,7 +11848,7 @@ long long _wrap_attn_recur_args_out_token_stride_get_sys_15a912cd19c44fe7(struct
 }
 
 
-void _wrap_attn_recur_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10727,7 +11860,7 @@ void _wrap_attn_recur_args_out_head_stride_set_sys_15a912cd19c44fe7(struct attn_
 }
 
 
-long long _wrap_attn_recur_args_out_head_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10740,7 +11873,7 @@ long long _wrap_attn_recur_args_out_head_stride_get_sys_15a912cd19c44fe7(struct 
 }
 
 
-void _wrap_attn_recur_args_a_log_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_a_log_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10752,7 +11885,7 @@ void _wrap_attn_recur_args_a_log_set_sys_15a912cd19c44fe7(struct attn_recur_args
 }
 
 
-void *_wrap_attn_recur_args_a_log_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_a_log_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10765,7 +11898,7 @@ void *_wrap_attn_recur_args_a_log_get_sys_15a912cd19c44fe7(struct attn_recur_arg
 }
 
 
-void _wrap_attn_recur_args_a_log_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_a_log_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10777,7 +11910,7 @@ void _wrap_attn_recur_args_a_log_bytes_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-long long _wrap_attn_recur_args_a_log_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_a_log_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10790,7 +11923,7 @@ long long _wrap_attn_recur_args_a_log_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_recur_args_dt_bias_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_dt_bias_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10802,7 +11935,7 @@ void _wrap_attn_recur_args_dt_bias_set_sys_15a912cd19c44fe7(struct attn_recur_ar
 }
 
 
-void *_wrap_attn_recur_args_dt_bias_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_dt_bias_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10815,7 +11948,7 @@ void *_wrap_attn_recur_args_dt_bias_get_sys_15a912cd19c44fe7(struct attn_recur_a
 }
 
 
-void _wrap_attn_recur_args_dt_bias_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_dt_bias_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10827,7 +11960,7 @@ void _wrap_attn_recur_args_dt_bias_bytes_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_dt_bias_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_dt_bias_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10840,7 +11973,7 @@ long long _wrap_attn_recur_args_dt_bias_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_conv_weight_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_conv_weight_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10852,7 +11985,7 @@ void _wrap_attn_recur_args_conv_weight_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-void *_wrap_attn_recur_args_conv_weight_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_conv_weight_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10865,7 +11998,7 @@ void *_wrap_attn_recur_args_conv_weight_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_conv_weight_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_conv_weight_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10877,7 +12010,7 @@ void _wrap_attn_recur_args_conv_weight_bytes_set_sys_15a912cd19c44fe7(struct att
 }
 
 
-long long _wrap_attn_recur_args_conv_weight_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_conv_weight_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10890,7 +12023,7 @@ long long _wrap_attn_recur_args_conv_weight_bytes_get_sys_15a912cd19c44fe7(struc
 }
 
 
-void _wrap_attn_recur_args_a_log_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_a_log_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -10902,7 +12035,7 @@ void _wrap_attn_recur_args_a_log_dtype_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_args_a_log_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_a_log_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -10915,7 +12048,7 @@ intgo _wrap_attn_recur_args_a_log_dtype_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_dt_bias_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_dt_bias_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -10927,7 +12060,7 @@ void _wrap_attn_recur_args_dt_bias_dtype_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-intgo _wrap_attn_recur_args_dt_bias_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_dt_bias_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -10940,7 +12073,7 @@ intgo _wrap_attn_recur_args_dt_bias_dtype_get_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-void _wrap_attn_recur_args_conv_weight_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_conv_weight_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -10952,7 +12085,7 @@ void _wrap_attn_recur_args_conv_weight_dtype_set_sys_15a912cd19c44fe7(struct att
 }
 
 
-intgo _wrap_attn_recur_args_conv_weight_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_conv_weight_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -10965,7 +12098,7 @@ intgo _wrap_attn_recur_args_conv_weight_dtype_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_slots_dtype_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_slots_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -10977,7 +12110,7 @@ void _wrap_attn_recur_args_slots_dtype_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_args_slots_dtype_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_slots_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -10990,7 +12123,7 @@ intgo _wrap_attn_recur_args_slots_dtype_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_slots_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_slots_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11002,7 +12135,7 @@ void _wrap_attn_recur_args_slots_set_sys_15a912cd19c44fe7(struct attn_recur_args
 }
 
 
-void *_wrap_attn_recur_args_slots_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_slots_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11015,7 +12148,7 @@ void *_wrap_attn_recur_args_slots_get_sys_15a912cd19c44fe7(struct attn_recur_arg
 }
 
 
-void _wrap_attn_recur_args_slots_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_slots_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11027,7 +12160,7 @@ void _wrap_attn_recur_args_slots_bytes_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-long long _wrap_attn_recur_args_slots_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_slots_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11040,7 +12173,7 @@ long long _wrap_attn_recur_args_slots_bytes_get_sys_15a912cd19c44fe7(struct attn
 }
 
 
-void _wrap_attn_recur_args_slots_stride_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_slots_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11052,7 +12185,7 @@ void _wrap_attn_recur_args_slots_stride_set_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-long long _wrap_attn_recur_args_slots_stride_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_slots_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11065,7 +12198,7 @@ long long _wrap_attn_recur_args_slots_stride_get_sys_15a912cd19c44fe7(struct att
 }
 
 
-void _wrap_attn_recur_args_accepted_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_recur_args_accepted_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -11077,7 +12210,7 @@ void _wrap_attn_recur_args_accepted_set_sys_15a912cd19c44fe7(struct attn_recur_a
 }
 
 
-int32_t *_wrap_attn_recur_args_accepted_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+int32_t *_wrap_attn_recur_args_accepted_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -11090,7 +12223,7 @@ int32_t *_wrap_attn_recur_args_accepted_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_accepted_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_accepted_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11102,7 +12235,7 @@ void _wrap_attn_recur_args_accepted_bytes_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_accepted_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_accepted_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11115,7 +12248,7 @@ long long _wrap_attn_recur_args_accepted_bytes_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_recur_args_draft_state_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, attn_state *_swig_go_1) {
+void _wrap_attn_recur_args_draft_state_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, attn_state *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_state *arg2 = 0 ;
   
@@ -11127,7 +12260,7 @@ void _wrap_attn_recur_args_draft_state_set_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-attn_state *_wrap_attn_recur_args_draft_state_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+attn_state *_wrap_attn_recur_args_draft_state_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_state *result = 0 ;
   attn_state *_swig_go_result;
@@ -11140,7 +12273,7 @@ attn_state *_wrap_attn_recur_args_draft_state_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_parents_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_recur_args_parents_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -11152,7 +12285,7 @@ void _wrap_attn_recur_args_parents_set_sys_15a912cd19c44fe7(struct attn_recur_ar
 }
 
 
-int32_t *_wrap_attn_recur_args_parents_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+int32_t *_wrap_attn_recur_args_parents_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -11165,7 +12298,7 @@ int32_t *_wrap_attn_recur_args_parents_get_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-void _wrap_attn_recur_args_parents_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_parents_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11177,7 +12310,7 @@ void _wrap_attn_recur_args_parents_bytes_set_sys_15a912cd19c44fe7(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_parents_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_parents_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11190,7 +12323,7 @@ long long _wrap_attn_recur_args_parents_bytes_get_sys_15a912cd19c44fe7(struct at
 }
 
 
-void _wrap_attn_recur_args_is_draft_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, uint8_t *_swig_go_1) {
+void _wrap_attn_recur_args_is_draft_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, uint8_t *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint8_t *arg2 = 0 ;
   
@@ -11202,7 +12335,7 @@ void _wrap_attn_recur_args_is_draft_set_sys_15a912cd19c44fe7(struct attn_recur_a
 }
 
 
-uint8_t *_wrap_attn_recur_args_is_draft_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+uint8_t *_wrap_attn_recur_args_is_draft_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint8_t *result = 0 ;
   uint8_t *_swig_go_result;
@@ -11215,7 +12348,7 @@ uint8_t *_wrap_attn_recur_args_is_draft_get_sys_15a912cd19c44fe7(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_is_draft_bytes_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_is_draft_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11227,7 +12360,7 @@ void _wrap_attn_recur_args_is_draft_bytes_set_sys_15a912cd19c44fe7(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_is_draft_bytes_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_is_draft_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11240,7 +12373,7 @@ long long _wrap_attn_recur_args_is_draft_bytes_get_sys_15a912cd19c44fe7(struct a
 }
 
 
-void _wrap_attn_recur_args_status_set_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_recur_args_status_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -11252,7 +12385,7 @@ void _wrap_attn_recur_args_status_set_sys_15a912cd19c44fe7(struct attn_recur_arg
 }
 
 
-uint64_t *_wrap_attn_recur_args_status_get_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+uint64_t *_wrap_attn_recur_args_status_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -11265,7 +12398,7 @@ uint64_t *_wrap_attn_recur_args_status_get_sys_15a912cd19c44fe7(struct attn_recu
 }
 
 
-struct attn_recur_args *_wrap_new_attn_recur_args_sys_15a912cd19c44fe7() {
+struct attn_recur_args *_wrap_new_attn_recur_args_sys_8db9709a1c44f7d5() {
   struct attn_recur_args *result = 0 ;
   struct attn_recur_args *_swig_go_result;
   
@@ -11276,7 +12409,7 @@ struct attn_recur_args *_wrap_new_attn_recur_args_sys_15a912cd19c44fe7() {
 }
 
 
-void _wrap_delete_attn_recur_args_sys_15a912cd19c44fe7(struct attn_recur_args *_swig_go_0) {
+void _wrap_delete_attn_recur_args_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   
   arg1 = *(struct attn_recur_args **)&_swig_go_0; 
@@ -11286,7 +12419,7 @@ void _wrap_delete_attn_recur_args_sys_15a912cd19c44fe7(struct attn_recur_args *_
 }
 
 
-intgo _wrap_attn_recur_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_state *_swig_go_1, struct attn_recur_args *_swig_go_2, void *_swig_go_3) {
+intgo _wrap_attn_recur_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_state *_swig_go_1, struct attn_recur_args *_swig_go_2, void *_swig_go_3) {
   attn_plan *arg1 = 0 ;
   attn_state *arg2 = 0 ;
   attn_recur_args *arg3 = 0 ;
@@ -11305,7 +12438,7 @@ intgo _wrap_attn_recur_sys_15a912cd19c44fe7(attn_plan *_swig_go_0, attn_state *_
 }
 
 
-_gostring_ _wrap_string_at_sys_15a912cd19c44fe7(void *_swig_go_0) {
+_gostring_ _wrap_string_at_sys_8db9709a1c44f7d5(void *_swig_go_0) {
   void *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -11318,7 +12451,7 @@ _gostring_ _wrap_string_at_sys_15a912cd19c44fe7(void *_swig_go_0) {
 }
 
 
-struct attn_partial *_wrap_new_partials_sys_15a912cd19c44fe7(long long _swig_go_0) {
+struct attn_partial *_wrap_new_partials_sys_8db9709a1c44f7d5(long long _swig_go_0) {
   size_t arg1 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -11331,7 +12464,7 @@ struct attn_partial *_wrap_new_partials_sys_15a912cd19c44fe7(long long _swig_go_
 }
 
 
-void _wrap_delete_partials_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0) {
+void _wrap_delete_partials_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
   attn_partial *arg1 = 0 ;
   
   arg1 = *(attn_partial **)&_swig_go_0; 
@@ -11341,7 +12474,7 @@ void _wrap_delete_partials_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0)
 }
 
 
-struct attn_partial *_wrap_partials_getitem_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+struct attn_partial *_wrap_partials_getitem_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial result;
@@ -11360,7 +12493,7 @@ struct attn_partial *_wrap_partials_getitem_sys_15a912cd19c44fe7(struct attn_par
 }
 
 
-void _wrap_partials_setitem_sys_15a912cd19c44fe7(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
+void _wrap_partials_setitem_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial arg3 ;

@@ -187,6 +187,11 @@ unsafe extern "C" {
 pub struct attn_cache {
     _unused: [u8; 0],
 }
+pub type attn_row_format = i32;
+pub const ATTN_ROW_PLAIN: i32 = 0;
+pub const ATTN_ROW_PACKED_656: i32 = 656;
+pub const ATTN_ROW_PACKED_584: i32 = 584;
+pub const ATTN_ROW_PACKED_132: i32 = 132;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct attn_cache_desc {
@@ -197,7 +202,7 @@ pub struct attn_cache_desc {
     pub kv_heads: i32,
     pub dim_qk: i32,
     pub dim_v: i32,
-    pub reserved: i32,
+    pub row_format: attn_row_format,
     pub k: *mut ::core::ffi::c_void,
     pub k_bytes: u64,
     pub k_page_stride: i64,
@@ -231,8 +236,8 @@ const _: () = {
         [::core::mem::offset_of!(attn_cache_desc, dim_qk) - 20usize];
     ["Offset of field: attn_cache_desc::dim_v"]
         [::core::mem::offset_of!(attn_cache_desc, dim_v) - 24usize];
-    ["Offset of field: attn_cache_desc::reserved"]
-        [::core::mem::offset_of!(attn_cache_desc, reserved) - 28usize];
+    ["Offset of field: attn_cache_desc::row_format"]
+        [::core::mem::offset_of!(attn_cache_desc, row_format) - 28usize];
     ["Offset of field: attn_cache_desc::k"][::core::mem::offset_of!(attn_cache_desc, k) - 32usize];
     ["Offset of field: attn_cache_desc::k_bytes"]
         [::core::mem::offset_of!(attn_cache_desc, k_bytes) - 40usize];
@@ -694,7 +699,7 @@ pub struct attn_plan_desc {
     pub decode_workers: i32,
     pub split_keys: i32,
     pub v_in_k: i32,
-    pub reserved_2: i32,
+    pub row_format: attn_row_format,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -770,8 +775,8 @@ const _: () = {
         [::core::mem::offset_of!(attn_plan_desc, split_keys) - 140usize];
     ["Offset of field: attn_plan_desc::v_in_k"]
         [::core::mem::offset_of!(attn_plan_desc, v_in_k) - 144usize];
-    ["Offset of field: attn_plan_desc::reserved_2"]
-        [::core::mem::offset_of!(attn_plan_desc, reserved_2) - 148usize];
+    ["Offset of field: attn_plan_desc::row_format"]
+        [::core::mem::offset_of!(attn_plan_desc, row_format) - 148usize];
 };
 impl Default for attn_plan_desc {
     fn default() -> Self {
@@ -1144,6 +1149,188 @@ unsafe extern "C" {
         plan: *const attn_plan,
         cache: *const attn_cache,
         args: *const attn_run_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> attn_status;
+}
+pub type attn_score_kind = i32;
+pub const ATTN_SCORE_RELU_SUM: i32 = 0;
+pub const ATTN_SCORE_BLOCK_MAX: i32 = 1;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct attn_select_desc {
+    pub struct_size: u32,
+    pub score_kind: attn_score_kind,
+    pub q_heads: i32,
+    pub dim: i32,
+    pub q_dtype: attn_dtype,
+    pub kv_dtype: attn_dtype,
+    pub row_format: attn_row_format,
+    pub page_size: i32,
+    pub max_requests: i32,
+    pub max_tokens: i32,
+    pub max_query_len: i32,
+    pub max_kv_len: i32,
+    pub top_k: i32,
+    pub ratio: i32,
+    pub expand_groups: i32,
+    pub block_size: i32,
+    pub first_blocks: i32,
+    pub last_blocks: i32,
+    pub kernel: *const ::core::ffi::c_char,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of attn_select_desc"][::core::mem::size_of::<attn_select_desc>() - 80usize];
+    ["Alignment of attn_select_desc"][::core::mem::align_of::<attn_select_desc>() - 8usize];
+    ["Offset of field: attn_select_desc::struct_size"]
+        [::core::mem::offset_of!(attn_select_desc, struct_size) - 0usize];
+    ["Offset of field: attn_select_desc::score_kind"]
+        [::core::mem::offset_of!(attn_select_desc, score_kind) - 4usize];
+    ["Offset of field: attn_select_desc::q_heads"]
+        [::core::mem::offset_of!(attn_select_desc, q_heads) - 8usize];
+    ["Offset of field: attn_select_desc::dim"]
+        [::core::mem::offset_of!(attn_select_desc, dim) - 12usize];
+    ["Offset of field: attn_select_desc::q_dtype"]
+        [::core::mem::offset_of!(attn_select_desc, q_dtype) - 16usize];
+    ["Offset of field: attn_select_desc::kv_dtype"]
+        [::core::mem::offset_of!(attn_select_desc, kv_dtype) - 20usize];
+    ["Offset of field: attn_select_desc::row_format"]
+        [::core::mem::offset_of!(attn_select_desc, row_format) - 24usize];
+    ["Offset of field: attn_select_desc::page_size"]
+        [::core::mem::offset_of!(attn_select_desc, page_size) - 28usize];
+    ["Offset of field: attn_select_desc::max_requests"]
+        [::core::mem::offset_of!(attn_select_desc, max_requests) - 32usize];
+    ["Offset of field: attn_select_desc::max_tokens"]
+        [::core::mem::offset_of!(attn_select_desc, max_tokens) - 36usize];
+    ["Offset of field: attn_select_desc::max_query_len"]
+        [::core::mem::offset_of!(attn_select_desc, max_query_len) - 40usize];
+    ["Offset of field: attn_select_desc::max_kv_len"]
+        [::core::mem::offset_of!(attn_select_desc, max_kv_len) - 44usize];
+    ["Offset of field: attn_select_desc::top_k"]
+        [::core::mem::offset_of!(attn_select_desc, top_k) - 48usize];
+    ["Offset of field: attn_select_desc::ratio"]
+        [::core::mem::offset_of!(attn_select_desc, ratio) - 52usize];
+    ["Offset of field: attn_select_desc::expand_groups"]
+        [::core::mem::offset_of!(attn_select_desc, expand_groups) - 56usize];
+    ["Offset of field: attn_select_desc::block_size"]
+        [::core::mem::offset_of!(attn_select_desc, block_size) - 60usize];
+    ["Offset of field: attn_select_desc::first_blocks"]
+        [::core::mem::offset_of!(attn_select_desc, first_blocks) - 64usize];
+    ["Offset of field: attn_select_desc::last_blocks"]
+        [::core::mem::offset_of!(attn_select_desc, last_blocks) - 68usize];
+    ["Offset of field: attn_select_desc::kernel"]
+        [::core::mem::offset_of!(attn_select_desc, kernel) - 72usize];
+};
+impl Default for attn_select_desc {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn attn_select_plan_create(
+        backend: *const attn_backend,
+        desc: *const attn_select_desc,
+        plan: *mut *mut attn_plan,
+    ) -> attn_status;
+}
+unsafe extern "C" {
+    pub fn attn_select_plan_describe(
+        plan: *const attn_plan,
+        desc: *mut attn_select_desc,
+    ) -> attn_status;
+}
+unsafe extern "C" {
+    pub fn attn_select_kernel_count(count: *mut i32) -> attn_status;
+}
+unsafe extern "C" {
+    pub fn attn_select_kernel_explain(
+        backend: *const attn_backend,
+        desc: *const attn_select_desc,
+        index: i32,
+        info: *mut attn_kernel_info,
+    ) -> attn_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct attn_select_args {
+    pub struct_size: u32,
+    pub num_tokens: i32,
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: u64,
+    pub page_table: *const attn_page_table,
+    pub q: *const ::core::ffi::c_void,
+    pub q_bytes: u64,
+    pub q_token_stride: i64,
+    pub q_head_stride: i64,
+    pub weights: *const f32,
+    pub weights_bytes: u64,
+    pub weights_token_stride: i64,
+    pub weights_head_stride: i64,
+    pub indices: *mut i32,
+    pub indices_bytes: u64,
+    pub indices_token_stride: i64,
+    pub indices_head_stride: i64,
+    pub status: *mut u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of attn_select_args"][::core::mem::size_of::<attn_select_args>() - 136usize];
+    ["Alignment of attn_select_args"][::core::mem::align_of::<attn_select_args>() - 8usize];
+    ["Offset of field: attn_select_args::struct_size"]
+        [::core::mem::offset_of!(attn_select_args, struct_size) - 0usize];
+    ["Offset of field: attn_select_args::num_tokens"]
+        [::core::mem::offset_of!(attn_select_args, num_tokens) - 4usize];
+    ["Offset of field: attn_select_args::workspace"]
+        [::core::mem::offset_of!(attn_select_args, workspace) - 8usize];
+    ["Offset of field: attn_select_args::workspace_bytes"]
+        [::core::mem::offset_of!(attn_select_args, workspace_bytes) - 16usize];
+    ["Offset of field: attn_select_args::page_table"]
+        [::core::mem::offset_of!(attn_select_args, page_table) - 24usize];
+    ["Offset of field: attn_select_args::q"]
+        [::core::mem::offset_of!(attn_select_args, q) - 32usize];
+    ["Offset of field: attn_select_args::q_bytes"]
+        [::core::mem::offset_of!(attn_select_args, q_bytes) - 40usize];
+    ["Offset of field: attn_select_args::q_token_stride"]
+        [::core::mem::offset_of!(attn_select_args, q_token_stride) - 48usize];
+    ["Offset of field: attn_select_args::q_head_stride"]
+        [::core::mem::offset_of!(attn_select_args, q_head_stride) - 56usize];
+    ["Offset of field: attn_select_args::weights"]
+        [::core::mem::offset_of!(attn_select_args, weights) - 64usize];
+    ["Offset of field: attn_select_args::weights_bytes"]
+        [::core::mem::offset_of!(attn_select_args, weights_bytes) - 72usize];
+    ["Offset of field: attn_select_args::weights_token_stride"]
+        [::core::mem::offset_of!(attn_select_args, weights_token_stride) - 80usize];
+    ["Offset of field: attn_select_args::weights_head_stride"]
+        [::core::mem::offset_of!(attn_select_args, weights_head_stride) - 88usize];
+    ["Offset of field: attn_select_args::indices"]
+        [::core::mem::offset_of!(attn_select_args, indices) - 96usize];
+    ["Offset of field: attn_select_args::indices_bytes"]
+        [::core::mem::offset_of!(attn_select_args, indices_bytes) - 104usize];
+    ["Offset of field: attn_select_args::indices_token_stride"]
+        [::core::mem::offset_of!(attn_select_args, indices_token_stride) - 112usize];
+    ["Offset of field: attn_select_args::indices_head_stride"]
+        [::core::mem::offset_of!(attn_select_args, indices_head_stride) - 120usize];
+    ["Offset of field: attn_select_args::status"]
+        [::core::mem::offset_of!(attn_select_args, status) - 128usize];
+};
+impl Default for attn_select_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+unsafe extern "C" {
+    pub fn attn_select(
+        plan: *const attn_plan,
+        cache: *const attn_cache,
+        args: *const attn_select_args,
         stream: *mut ::core::ffi::c_void,
     ) -> attn_status;
 }

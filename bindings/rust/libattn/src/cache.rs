@@ -8,11 +8,28 @@ use std::ptr;
 use crate::DType::F32;
 use crate::buffer::Region;
 use crate::error::check;
-use crate::ffi::{int, struct_size};
+use crate::ffi::{c_enum, int, struct_size};
 use crate::{
     Backend, Buffer, BufferMut, CopyArgs, Element, Error, GatherArgs, Result, Stream, WriteArgs,
     sys,
 };
+
+c_enum! {
+    /// How a cache stores a token. Packed rows are e4m3 with scales of their own, and are named by
+    /// their bytes.
+    #[derive(Default)]
+    RowFormat {
+        /// Values of the cache's type.
+        #[default]
+        Plain = sys::ATTN_ROW_PLAIN,
+        /// DeepSeek V3.2 and GLM-5: `dim_qk` is 576, or 512 without a RoPE part.
+        Packed656 = sys::ATTN_ROW_PACKED_656,
+        /// DeepSeek V4: `dim_qk` is 512.
+        Packed584 = sys::ATTN_ROW_PACKED_584,
+        /// An indexer's keys of 128 values.
+        Packed132 = sys::ATTN_ROW_PACKED_132,
+    }
+}
 
 /// The memory and shape of a [`Cache`].
 #[derive(Debug, Default)]
@@ -27,6 +44,9 @@ pub struct CacheDesc<'a> {
     pub dim_qk: usize,
     /// Values in a head of V. 0: `dim_qk`.
     pub dim_v: usize,
+    /// With packed rows, `k` is pages of `page_size * row_format` bytes, as [`E4m3`](crate::E4m3),
+    /// and `kv_heads` is 1. There is no `v`, and there are no scales. MLA's `dim_v` is 512.
+    pub row_format: RowFormat,
     /// `[num_pages, page_size, kv_heads, dim_qk]`. Its type is the cache's.
     pub k: BufferMut<'a>,
     /// `[num_pages, page_size, kv_heads, dim_v]`. Absent where V lies in K's buffer.
@@ -53,6 +73,7 @@ impl CacheDesc<'_> {
             kv_heads: int("kv_heads", self.kv_heads)?,
             dim_qk: int("dim_qk", self.dim_qk)?,
             dim_v: int("dim_v", self.dim_v)?,
+            row_format: self.row_format as i32,
             k: k.ptr,
             k_bytes: k.bytes,
             k_page_stride: k.strides.page,
@@ -68,7 +89,6 @@ impl CacheDesc<'_> {
             k_scale_bytes: k_scale.bytes,
             v_scale: v_scale.ptr.cast(),
             v_scale_bytes: v_scale.bytes,
-            reserved: 0,
         })
     }
 

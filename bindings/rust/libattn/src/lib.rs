@@ -60,12 +60,14 @@ mod plan;
 mod recur_plan;
 mod recur_step;
 mod run_args;
+mod select_plan;
+mod select_step;
 mod state;
 mod step;
 
 pub use backend::{Backend, BackendDesc, DeviceInfo, DeviceType, Stream};
 pub use buffer::{Buffer, BufferMut, StatusRecord, Strides, Workspace};
-pub use cache::{Cache, CacheDesc};
+pub use cache::{Cache, CacheDesc, RowFormat};
 pub use cache_args::{CopyArgs, GatherArgs, Norm, Rotary, WriteArgs};
 pub use dtype::{DType, E4m3, E4m3Fnuz, Element};
 pub use error::{Error, ErrorKind, Fault, FaultKind, Result, check_status};
@@ -76,6 +78,8 @@ pub use plan::{Plan, PlanDesc};
 pub use recur_plan::{RecurDesc, RecurPlan};
 pub use recur_step::{RecurArgs, RecurStep, Switches};
 pub use run_args::RunArgs;
+pub use select_plan::{ScoreKind, SelectDesc, SelectPlan};
+pub use select_step::{SelectArgs, SelectStep};
 pub use state::{State, StateDesc};
 pub use step::{Batch, CaptureDesc, Step};
 

@@ -7,7 +7,7 @@ use std::ptr;
 use crate::dtype::or_default;
 use crate::error::check;
 use crate::ffi::{Name, int, static_name, struct_size};
-use crate::{Backend, DType, Result, sys};
+use crate::{Backend, DType, Result, RowFormat, sys};
 
 /// The geometry, types, capacities and masks of a [`Plan`].
 ///
@@ -59,7 +59,7 @@ pub struct PlanDesc<'a> {
     pub spans: bool,
     /// Above 0, each query sees only the blocks in its `block_indices`.
     pub top_k: usize,
-    /// Keys in a block: a multiple of `page_size`. 0: `page_size`.
+    /// Keys in a block: 1 for a list of positions. 0: `page_size`.
     pub block_size: usize,
     /// Batches may carry prefix groups.
     pub shared_prefixes: bool,
@@ -82,6 +82,8 @@ pub struct PlanDesc<'a> {
     /// V is the first `dim_v` values of K, as in MLA. On a GPU a `dim_qk` over 256 with a smaller
     /// `dim_v` implies it.
     pub v_in_k: bool,
+    /// The cache's. Packed rows imply `v_in_k` and a `kv_dtype` of e4m3.
+    pub row_format: RowFormat,
 }
 
 /// The C struct, with the strings that it points at.
@@ -129,8 +131,8 @@ impl PlanDesc<'_> {
             decode_workers: int("decode_workers", self.decode_workers)?,
             split_keys: int("split_keys", self.split_keys)?,
             v_in_k: self.v_in_k.into(),
+            row_format: self.row_format as i32,
             reserved: 0,
-            reserved_2: 0,
         };
         Ok(Lowered { desc, _names: [decode_kernel, prefill_kernel] })
     }
@@ -224,6 +226,7 @@ impl Plan<'_> {
             decode_workers: raw.decode_workers as usize,
             split_keys: raw.split_keys as usize,
             v_in_k: raw.v_in_k != 0,
+            row_format: raw.row_format.try_into()?,
         })
     }
 
