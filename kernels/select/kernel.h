@@ -16,6 +16,7 @@ struct SelectKernel : Kernel {
 };
 
 extern const SelectKernel kSm90Kernel;
+extern const SelectKernel kSm90BlockKernel;
 extern const SelectKernel kPortableKernel;
 extern const SelectKernel kHipKernel;
 extern const SelectKernel kCpuKernel;

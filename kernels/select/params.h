@@ -42,6 +42,10 @@ struct Problem {
   ATTN_HD int32_t candidates_at(int32_t position) const {
     return by_blocks ? span.ceiling(position + 1) : span.quotient(position + 1);
   }
+
+  ATTN_HD bool is_forced(int32_t block, int32_t position) const {
+    return block < first_blocks || block >= candidates_at(greater(position, 0)) - last_blocks;
+  }
 };
 
 // How a kernel wants its work cut.

@@ -130,15 +130,10 @@ class Scorer {
         const Rank best = Block::max(seen ? rank_of(scale * product(row, key)) : 0);
         if (lane != 0) continue;
         Rank& kept = p_.ranks_of(group.first_token + t, row % problem_.heads)[block];
-        kept = is_forced(block, group.position + t) ? kForced
+        kept = problem_.is_forced(block, group.position + t) ? kForced
                                                     : greater(best, first > begin ? kept : 0);
       }
     }
-  }
-
-  ATTN_HD bool is_forced(int32_t block, int32_t position) const {
-    return block < problem_.first_blocks ||
-           block >= problem_.candidates_at(greater(position, 0)) - problem_.last_blocks;
   }
 
   const RunParams& p_;

@@ -60,7 +60,7 @@ instance(mla E4M3 576 kPacked656)
 instance(mla E4M3 512 kPacked656)
 instance(mla E4M3 512 kPacked584)
 
-attn_cuda_sources(attn_sm90 SM90 common/tensor_maps.cu select/score.cu ${instances})
+attn_cuda_sources(attn_sm90 SM90 common/tensor_maps.cu select/blocks.cu select/score.cu ${instances})
 if(TARGET attn_sm90)
   target_compile_options(attn_sm90 PRIVATE -ftz=true -Xptxas=--warn-on-spills)
 endif()

@@ -45,6 +45,11 @@ void for_each_model(const Target& target, const std::function<void(SelectCase)>&
   c.name = "blocks";
   use_block_scores(c);
   test(c);
+  c.name = "blocks of 64";
+  c.plan.page_size = 128;
+  c.plan.block_size = 64;
+  c.plan.top_k = 3;
+  test(c);
 }
 
 std::vector<int32_t> list_of(const Indexer& indexer, int32_t token) {

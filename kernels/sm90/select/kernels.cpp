@@ -1,3 +1,4 @@
+#include "kernels/select/score.h"
 #include "kernels/sm90/kernels.h"
 #include "kernels/select/kernel.h"
 #include "kernels/sm90/select/launch.h"
@@ -23,9 +24,30 @@ Tiling tiling(const Device& device, const Problem& problem) {
   return {sm90::kMaxSets * sm90::kSetRows / problem.heads, sm90::kTileKeys, device.multiprocessors};
 }
 
+void supports_blocks(const Problem& problem, Reasons& reasons) {
+  if (!problem.by_blocks) {
+    reasons.emplace_back("it has only scores of blocks");
+    return;
+  }
+  if (problem.q_dtype != ATTN_DTYPE_BF16 || problem.kv_dtype != ATTN_DTYPE_BF16)
+    reasons.emplace_back("q_dtype and kv_dtype are not both bf16");
+  if (problem.dim != kMaxDim) reasons.push_back(text("dim is ", problem.dim, ", not 128"));
+  const int32_t size = problem.span.value;
+  if (size % sm90::kBlockStep != 0 || problem.page_size.value % size != 0)
+    reasons.push_back(text("block_size is ", size, ", not a multiple of 64 that divides page_size"));
+}
+
+Tiling block_tiling(const Device& device, const Problem& problem) {
+  return {kMaxPlainRows / problem.heads, 1, device.multiprocessors};
+}
+
+bool is_built(const Device& /*device*/) { return ATTN_WITH_SM90 != 0; }
+
 #if ATTN_WITH_SM90
+constexpr Routine<RunParams> kBlockScore{nullptr, {"", sm90::load_block_score}, {"", sm90::launch_block_score}};
 constexpr Routine<RunParams> kScore{nullptr, {"", sm90::load_score}, {"", sm90::launch_score}};
 #else
+constexpr Routine<RunParams> kBlockScore{};
 constexpr Routine<RunParams> kScore{};
 #endif
 
@@ -34,8 +56,14 @@ constexpr Routine<RunParams> kScore{};
 constinit const SelectKernel kSm90Kernel{
     {"sm90_select", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority, supports_hopper},
     supports,
-    [](const Device&) { return ATTN_WITH_SM90 != 0; },
+    is_built,
     tiling,
     kScore};
+constinit const SelectKernel kSm90BlockKernel{
+    {"sm90_block_select", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority, supports_hopper},
+    supports_blocks,
+    is_built,
+    block_tiling,
+    kBlockScore};
 
 }  // namespace attn::select

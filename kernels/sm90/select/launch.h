@@ -1,10 +1,11 @@
-// The entry points and sizes of the Hopper kernel of the lightning indexer.
+// The entry points and sizes of attn_select's Hopper kernels.
 #pragma once
 
 #include "kernels/select/params.h"
 
 namespace attn::select::sm90 {
 
+// The lightning indexer.
 constexpr int kTileKeys = 64;
 constexpr int kWarpKeys = kTileKeys / 4;
 constexpr int kSetRows = 128;  // Queries' heads in one product.
@@ -12,5 +13,11 @@ constexpr int kMaxSets = 4;
 
 void load_score();
 void launch_score(const RunParams& params, void* stream);
+
+// Scores of blocks.
+constexpr int kBlockStep = 64;  // Divides a block's keys.
+
+void load_block_score();
+void launch_block_score(const RunParams& params, void* stream);
 
 }  // namespace attn::select::sm90

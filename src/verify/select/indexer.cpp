@@ -76,7 +76,7 @@ SelectCase random_select_case(const Target& target, uint64_t seed) {
   if (by_blocks) {
     use_block_scores(c);
     plan.q_heads = random.pick({1, 4, 7});
-    plan.block_size = random.pick({0, 1, 16, 100});
+    plan.block_size = random.pick({0, 0, 64, 1, 16, 100});
     plan.top_k = random.between(3, 20);
     plan.first_blocks = random.between(0, 1);
     plan.last_blocks = random.between(0, 2);
@@ -90,8 +90,8 @@ SelectCase random_select_case(const Target& target, uint64_t seed) {
   if (by_blocks || random.chance(0.2)) {
     plan.row_format = ATTN_ROW_PLAIN;
     plan.dim = random.pick({128, 128, 48});
-    plan.q_dtype = random.pick({ATTN_DTYPE_BF16, ATTN_DTYPE_F16});
-    plan.kv_dtype = random.pick({plan.q_dtype, target.fp8()});
+    plan.q_dtype = random.pick({ATTN_DTYPE_BF16, ATTN_DTYPE_BF16, ATTN_DTYPE_F16});
+    plan.kv_dtype = random.pick({plan.q_dtype, plan.q_dtype, target.fp8()});
   }
   const auto orders = {Order::kPacked, Order::kSlice, Order::kHeadMajor};
   c.layout = {.table = random.pick({Table::kDense, Table::kRows, Table::kCsr}),
