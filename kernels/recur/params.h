@@ -40,6 +40,7 @@ struct alignas(16) Header {
   uint64_t signature;
   int32_t requests;       // One past the last request that has tokens.
   int32_t padding_begin;  // The first row after the batch.
+  int32_t long_requests;
 };
 
 // A request that is at fault has no tokens.
@@ -58,6 +59,11 @@ struct Workspace {
   // [max_requests, k_heads, kTicketsPerHead]: counts the blocks that have read those conv rows.
   // Zero between calls.
   int32_t* tickets = nullptr;
+
+  // Only in a plan with a prefill kernel: see chunks.h.
+  int32_t* long_requests = nullptr;  // [max_requests], in any order.
+  int32_t* chunk_owners = nullptr;   // The request of each place that is in use. Others are stale.
+  char* chunks = nullptr;
 };
 
 struct ScheduleParams {

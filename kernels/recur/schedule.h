@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/fault.h"
-#include "kernels/recur/params.h"
+#include "kernels/recur/chunks.h"
 
 namespace attn::recur {
 
@@ -25,11 +25,21 @@ ATTN_HD bool schedule_request(const ScheduleParams& p, int32_t r) {
   return entry.tokens > 0;
 }
 
-ATTN_HD void write_header(const ScheduleParams& p, int32_t requests) {
+// After schedule_request. Returns whether the request is long enough for chunks.
+ATTN_HD bool place_chunks(const ScheduleParams& p, int32_t r) {
+  const Entry entry = p.workspace.entries[r];
+  if (p.workspace.chunks == nullptr || entry.tokens < kMinChunkedTokens) return false;
+  ATTN_ROLLED
+  for (int32_t n = 0; n * kChunkTokens < entry.tokens; ++n)
+    p.workspace.chunk_owners[chunks_before(entry.begin) + n] = r;
+  return true;
+}
+
+ATTN_HD void write_header(const ScheduleParams& p, int32_t requests, int32_t long_requests = 0) {
   const int64_t end = p.q_offsets[p.num_requests];
   const bool sound = end >= 0 && end <= p.problem.max_tokens;
   *p.workspace.header = {p.workspace.signature, requests,
-                         sound ? static_cast<int32_t>(end) : INT32_MAX};
+                         sound ? static_cast<int32_t>(end) : INT32_MAX, long_requests};
 }
 
 }  // namespace attn::recur

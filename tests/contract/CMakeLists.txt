@@ -5,7 +5,7 @@ target_link_libraries(attn_test_runner PUBLIC attn_verify cmocka::cmocka)
 target_compile_options(attn_test_runner PUBLIC -O0)
 
 # These also run on the emulated GPU.
-add_library(attn_recur_tests OBJECT recur_test.cpp recur_errors_test.cpp recur_rules_test.cpp)
+add_library(attn_recur_tests OBJECT recur_test.cpp recur_chunks_test.cpp recur_errors_test.cpp recur_rules_test.cpp)
 target_link_libraries(attn_recur_tests PUBLIC attn_test_runner attn_verify_recur)
 
 add_executable(attn_tests

@@ -4,6 +4,7 @@ set_target_properties(attn_stand_in_runtime PROPERTIES OUTPUT_NAME amdhip64)
 target_link_options(attn_stand_in_runtime PRIVATE LINKER:--exclude-libs,ALL)
 
 attn_hip_module(attn_emulated_module CXX "gfx90a;gfx942" tests/portable/fibers.cpp
+                tests/portable/chunk_instances.cpp
                 tests/portable/instances.cpp tests/portable/instructions.cpp)
 target_include_directories(attn_emulated_module PRIVATE stand_in)
 target_link_libraries(attn_emulated_module PRIVATE attn_stand_in_runtime)

@@ -2,18 +2,14 @@
 #include "kernels/portable/attention.h"
 #include "kernels/portable/wave/wave32.h"
 #include "kernels/portable/wave/wave64.h"
-#include "src/base/hip/runtime.h"
 #include "tests/portable/instructions.h"
+#include "tests/portable/wave_lanes.h"
 
 namespace attn::portable {
 
 template <attn_dtype kElement>
 Instance instance_of(ShapeId shape, bool plain) {
-  int device = 0;
-  hipDeviceProp_t properties{};
-  hip::check(hipGetDevice(&device), "finding the current device");
-  hip::check(hipGetDeviceProperties(&properties, device), "querying the device");
-  return properties.warpSize == 32
+  return emulation::wave_lanes() == 32
              ? instance_for_wave<Wave32<emulation::Ptx, kElement>>(shape, plain)
              : instance_for_wave<Wave64<emulation::Gcn, kElement>>(shape, plain);
 }

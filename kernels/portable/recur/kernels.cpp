@@ -1,5 +1,6 @@
 #include "kernels/portable/recur/kernels.h"
 
+#include "kernels/portable/recur/chunks/chunk.h"
 #include "kernels/portable/recur/launch.h"
 #include "src/base/error.h"
 
@@ -25,6 +26,23 @@ void supports(const Problem& problem, Reasons& reasons) {
   }
 }
 
+void supports_device_in_chunks(const Device& device, Reasons& reasons) {
+  supports_device(device, reasons);
+  if (device.shared_memory_bytes >= kAdvanceStages * kChunkBytes) return;
+  reasons.push_back(text("shared_memory_bytes is ", device.shared_memory_bytes, ", and it needs ",
+                         kAdvanceStages * kChunkBytes));
+}
+
+void supports_in_chunks(const Problem& problem, Reasons& reasons) {
+  if (problem.dim_k != kChunkDim || problem.dim_v != kChunkDim)
+    reasons.push_back(text("head sizes are ", problem.dim_k, " and ", problem.dim_v, ", not 128"));
+  if (problem.dtype == ATTN_DTYPE_F32) reasons.emplace_back("dtype is f32, and it multiplies in fp16");
+  if (problem.max_query_len < kMinChunkedTokens) {
+    reasons.push_back(text("max_query_len is ", problem.max_query_len,
+                           ", and it takes only requests of at least ", kMinChunkedTokens));
+  }
+}
+
 bool is_built(const Device& device) {
   return device.type == ATTN_DEVICE_CUDA ? cuda_code_for(device.arch) != 0
                                          : hip::has_code_for(device.architecture);
@@ -38,8 +56,18 @@ constexpr RecurKernel row(const char* name, attn_device_type type) {
            .launch_on_gpu = ATTN_GPU_FUNCTION(recur::launch_portable)}};
 }
 
+constexpr RecurKernel chunked_row(const char* name, attn_device_type type) {
+  return {{name, ATTN_PHASE_PREFILL, type, kPriority, supports_device_in_chunks},
+          supports_in_chunks,
+          is_built,
+          {.load_on_gpu = ATTN_GPU_FUNCTION(recur::load_chunks),
+           .launch_on_gpu = ATTN_GPU_FUNCTION(recur::launch_chunks)}};
+}
+
 }  // namespace
 
+constinit const RecurKernel kPortableChunks = chunked_row("portable_chunks", ATTN_DEVICE_CUDA);
+constinit const RecurKernel kHipChunks = chunked_row("hip_chunks", ATTN_DEVICE_HIP);
 constinit const RecurKernel kPortableKernel = row("portable_recur", ATTN_DEVICE_CUDA);
 constinit const RecurKernel kHipKernel = row("hip_recur", ATTN_DEVICE_HIP);
 

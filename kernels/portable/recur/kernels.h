@@ -9,5 +9,7 @@ extern const RecurKernel kPortableKernel;
 
 // The same source, compiled for AMD into the HIP module.
 extern const RecurKernel kHipKernel;
+extern const RecurKernel kPortableChunks;
+extern const RecurKernel kHipChunks;
 
 }  // namespace attn::recur

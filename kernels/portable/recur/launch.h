@@ -15,4 +15,7 @@ void launch_schedule(const ScheduleParams& params, void* stream);
 void load_portable();
 void launch_portable(const RunParams& params, void* stream);
 
+void load_chunks();
+void launch_chunks(const RunParams& params, void* stream);
+
 }  // namespace attn::recur

@@ -7,6 +7,7 @@
 #include "kernels/common/dependent_launch.h"
 #include "kernels/portable/recur/feeder.h"
 #include "kernels/portable/recur/state_tile.h"
+#include "kernels/recur/chunks.h"
 #include "src/base/gpu.h"
 
 namespace attn::recur {
@@ -119,10 +120,10 @@ ATTN_DEVICE void serve_batch(const RunParams& p) {
   ATTN_ROLLED
   for (int32_t r = first; has_request;) {
     const Request request = read_request(p, r, entry);
-    if (request.slot != kNoSlot) {
-      serve_request<Tile>(p, request, place, tokens);
-    } else {
+    if (request.slot == kNoSlot) {
       clear_output(p, place, {request.begin, request.begin + request.tokens}, 1);
+    } else if (!is_chunked(p, request)) {
+      serve_request<Tile>(p, request, place, tokens);
     }
     r += step;
     has_request = r < p.num_requests && r < header.requests;

@@ -10,6 +10,7 @@ function(attn_hip_module target language architectures)
   set(sources src/backends/hip/module.cpp kernels/cache/cache.cu kernels/merge/merge.cu
               kernels/portable/launch.cpp kernels/schedule/finish.cu kernels/schedule/schedule.cu
               kernels/portable/recur/recur.cu kernels/portable/recur/schedule.cu
+              kernels/portable/recur/chunks/launch.cpp
               kernels/portable/select/keep_best.cu kernels/portable/select/score.cu ${ARGN})
   list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE ${language})
@@ -34,7 +35,7 @@ if(NOT CMAKE_HIP_ARCHITECTURES MATCHES "^((gfx90a|gfx942);?)+$")
 endif()
 enable_language(HIP)
 attn_hip_module(attn_hip HIP "${CMAKE_HIP_ARCHITECTURES}" kernels/portable/bf16.cu
-                kernels/portable/f16.cu)
+                kernels/portable/f16.cu kernels/portable/recur/chunks/instances.cu)
 # Hoisting constants out of the kernel's loop over items would spill scalar registers.
 target_compile_options(attn_hip PRIVATE "SHELL:-mllvm -disable-machine-licm")
 # A lambda that is not inlined would put the schedule's parameters on a stack.

@@ -97,6 +97,8 @@ const attn::hip::Module* attn_hip_module(uint64_t interface_id) {
       ATTN_EXPORT(recur::launch_schedule),
       ATTN_EXPORT(recur::load_portable),
       ATTN_EXPORT(recur::launch_portable),
+      ATTN_EXPORT(recur::load_chunks),
+      ATTN_EXPORT(recur::launch_chunks),
       ATTN_EXPORT(select::load_schedule),
       ATTN_EXPORT(select::launch_schedule),
       ATTN_EXPORT(select::load_score),

@@ -2,6 +2,7 @@
 
 #include "kernels/cpu/recur/recur.h"
 #include "kernels/portable/recur/launch.h"
+#include "kernels/recur/chunks.h"
 #include "src/ops/recur/step.h"
 
 namespace attn::recur {
@@ -13,12 +14,21 @@ constexpr Routine<ScheduleParams> kSchedule{schedule_on_host,
 
 // Offsets into a workspace, which starts with its header.
 struct Layout {
-  explicit Layout(const Problem& problem)
-      : tickets(entries + problem.max_requests * sizeof(Entry)),
-        end(tickets + sizeof(int32_t) * problem.max_requests * problem.k_heads * kTicketsPerHead) {}
+  Layout(const Problem& problem, const attn_recur_desc& desc) {
+    const uint64_t requests = problem.max_requests;
+    const uint64_t places = desc.prefill_kernel != nullptr ? chunks_before(problem.max_tokens) : 0;
+    tickets = entries + requests * sizeof(Entry);
+    long_requests = tickets + requests * problem.k_heads * kTicketsPerHead * sizeof(int32_t);
+    chunk_owners = long_requests + requests * sizeof(int32_t);
+    chunks = round_up<uint64_t>(chunk_owners + places * sizeof(int32_t), 128);
+    end = chunks + places * problem.v_heads * kChunkBytes;
+  }
 
   uint64_t entries = sizeof(Header);
   uint64_t tickets;
+  uint64_t long_requests;
+  uint64_t chunk_owners;
+  uint64_t chunks;
   uint64_t end;
 };
 
@@ -43,7 +53,7 @@ std::unique_ptr<const Plan> RecurPlan::create(std::shared_ptr<const Backend> bac
 
 RecurPlan::RecurPlan(std::shared_ptr<const Backend> backend, const Choice& choice)
     : Plan(std::move(backend), choice.selection(), schedule_shape(choice.problem()),
-           Layout(choice.problem()).end),
+           Layout(choice.problem(), choice.desc()).end),
       desc_(choice.desc()),
       problem_(choice.problem()),
       kernels_(choice.selection().chosen()) {
@@ -76,10 +86,16 @@ void RecurPlan::run(const State& state, const State* draft_state, const attn_rec
 
 Workspace RecurPlan::workspace_at(Buffers& buffers, void* base, uint64_t bytes) const {
   check_workspace(buffers, base, bytes);
-  const Layout layout(problem_);
+  const Layout layout(problem_, desc_);
   char* const start = static_cast<char*>(base);
-  return {signature(), static_cast<Header*>(base), reinterpret_cast<Entry*>(start + layout.entries),
-          reinterpret_cast<int32_t*>(start + layout.tickets)};
+  const auto integers = [&](uint64_t offset) { return reinterpret_cast<int32_t*>(start + offset); };
+  return {signature(),
+          static_cast<Header*>(base),
+          reinterpret_cast<Entry*>(start + layout.entries),
+          integers(layout.tickets),
+          integers(layout.long_requests),
+          integers(layout.chunk_owners),
+          layout.end > layout.chunks ? start + layout.chunks : nullptr};
 }
 
 }  // namespace attn::recur

@@ -15,7 +15,14 @@ std::vector<attn_kernel_info> recur_kernels_of(Target& target) {
 }
 
 void assign_kernel(const attn_kernel_info& kernel, RecurCase& c) {
-  (kernel.phase == ATTN_PHASE_DECODE ? c.plan.decode_kernel : c.plan.prefill_kernel) = kernel.name;
+  if (kernel.phase == ATTN_PHASE_DECODE) {
+    c.plan.decode_kernel = kernel.name;
+    return;
+  }
+  c.plan.prefill_kernel = kernel.name;
+  c.plan.dim_k = c.plan.dim_v = 128;
+  if (c.plan.dtype == ATTN_DTYPE_F32) c.plan.dtype = ATTN_DTYPE_F16;
+  c.requests.push_back({.tokens = 64 + static_cast<int32_t>(c.seed % 37)});
 }
 
 std::vector<RecurCase> recur_ladder() {

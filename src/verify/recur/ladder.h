@@ -8,7 +8,8 @@ namespace attn::test {
 // Those that run on the target.
 std::vector<attn_kernel_info> recur_kernels_of(Target& target);
 
-// The case's plan then points into `kernel`.
+// The case's plan then points into `kernel`. For a prefill kernel the case also gets a prompt, and
+// the sizes and types that such a kernel takes.
 void assign_kernel(const attn_kernel_info& kernel, RecurCase& c);
 
 // Each adds one thing to those before it, so that the first failure points at its cause.
