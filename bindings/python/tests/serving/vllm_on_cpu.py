@@ -23,6 +23,7 @@ import torch
 from vllm import config as configs
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.models import ModelRegistry
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -40,13 +41,23 @@ import libattn.vllm
 
 PAGES, PAGE_SIZE, MAX_LEN, MAX_TOKENS, MAX_REQUESTS = 200, 16, 512, 512, 6
 MODEL = {
-    "architectures": ["LlamaForCausalLM"],
+    "architectures": ["NoModel"],
     "model_type": "llama",
     "num_hidden_layers": 1,
     "hidden_size": 512,
     "num_attention_heads": 1,
     "max_position_embeddings": MAX_LEN,
 }
+
+
+class NoModel(torch.nn.Module):
+    """What vLLM takes for a language model. It would inspect its own in another process, which
+    imports its server's dependencies."""
+
+    def __init__(self, vllm_config, prefix=""): ...
+    def embed_input_ids(self, input_ids): ...
+    def forward(self, input_ids, positions): ...
+    def compute_logits(self, hidden_states): ...
 
 
 def select_backend(selected, attn_selector_config, num_heads=None):
@@ -61,6 +72,7 @@ def select_backend(selected, attn_selector_config, num_heads=None):
 current_platform.get_attn_backend_cls = select_backend
 current_platform.get_mla_prefill_backend_cls = lambda _: MLAPrefillBackendEnum.CUSTOM.get_class()
 current_platform.check_and_update_config = lambda config: None
+ModelRegistry.register_model("NoModel", NoModel)
 libattn.vllm.register()
 _folder = tempfile.TemporaryDirectory()
 Path(_folder.name, "config.json").write_text(json.dumps(MODEL))
