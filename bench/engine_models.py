@@ -92,7 +92,10 @@ def _distribution(name: str, shape: tuple[int, ...], config: Any) -> tuple[float
     if "k_norm" in name and config.model_type.startswith("gemma4"):
         return 0.1, 0.01  # Its scores have no other scale.
     if "norm" in name:
-        return (0 if config.model_type.startswith("gemma3") else 1), 0.1  # Gemma 3 adds the 1.
+        adds_1 = config.model_type.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+        return (0 if adds_1 else 1), 0.1
+    if "dt_bias" in name:
+        return -4, 1.5  # Memories of a few tokens to a thousand.
     if "embed_tokens" in name:
         return 0, (0.02 if config.tie_word_embeddings else 1)
     if "bias" in name or len(shape) == 1:

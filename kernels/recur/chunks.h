@@ -24,8 +24,8 @@ ATTN_HD bool is_chunked(const RunParams& p, const Request& request) {
 
 // Chunk n of the request. A head's chunks lie end to end.
 ATTN_HD char* chunk_at(const RunParams& p, const Request& request, int32_t head, int32_t n) {
-  const int64_t place = int64_t{head} * chunks_before(p.problem.max_tokens) +
-                        chunks_before(request.begin) + n;
+  const int64_t place =
+      int64_t{head} * chunks_before(p.problem.max_tokens) + chunks_before(request.begin) + n;
   return p.workspace.chunks + place * kChunkBytes;
 }
 

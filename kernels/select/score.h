@@ -130,8 +130,9 @@ class Scorer {
         const Rank best = Block::max(seen ? rank_of(scale * product(row, key)) : 0);
         if (lane != 0) continue;
         Rank& kept = p_.ranks_of(group.first_token + t, row % problem_.heads)[block];
-        kept = problem_.is_forced(block, group.position + t) ? kForced
-                                                    : greater(best, first > begin ? kept : 0);
+        kept = problem_.is_forced(block, group.position + t)
+                   ? kForced
+                   : greater(best, first > begin ? kept : 0);
       }
     }
   }

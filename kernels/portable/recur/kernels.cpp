@@ -36,7 +36,8 @@ void supports_device_in_chunks(const Device& device, Reasons& reasons) {
 void supports_in_chunks(const Problem& problem, Reasons& reasons) {
   if (problem.dim_k != kChunkDim || problem.dim_v != kChunkDim)
     reasons.push_back(text("head sizes are ", problem.dim_k, " and ", problem.dim_v, ", not 128"));
-  if (problem.dtype == ATTN_DTYPE_F32) reasons.emplace_back("dtype is f32, and it multiplies in fp16");
+  if (problem.dtype == ATTN_DTYPE_F32)
+    reasons.emplace_back("dtype is f32, and it multiplies in fp16");
   if (problem.max_query_len < kMinChunkedTokens) {
     reasons.push_back(text("max_query_len is ", problem.max_query_len,
                            ", and it takes only requests of at least ", kMinChunkedTokens));

@@ -47,7 +47,8 @@ class BlockScorer {
     const int begin = block * p_.problem.span.value;
     const int end = lesser(begin + p_.problem.span.value, group_.last_position() + 1);
     const Slot slot = find_key(p_, group_.request, begin);
-    const char* keys = p_.kv.k.at(slot, 0) + lane_id() / 4 * p_.kv.k.token_stride + lane_id() % 4 * kChunk;
+    const char* keys =
+        p_.kv.k.at(slot, 0) + lane_id() / 4 * p_.kv.k.token_stride + lane_id() % 4 * kChunk;
     float best[kRows];
 #pragma unroll
     for (float& value : best) value = -INFINITY;
@@ -137,7 +138,8 @@ __global__ void __launch_bounds__(kWarps* kLanes, 1)
 void load_block_score() { cuda::load(block_score_kernel); }
 
 void launch_block_score(const RunParams& p, void* stream) {
-  cuda::launch_dependent(block_score_kernel, p.workspace.tiling.workers, kWarps * kLanes, 0, stream, p);
+  cuda::launch_dependent(block_score_kernel, p.workspace.tiling.workers, kWarps * kLanes, 0, stream,
+                         p);
 }
 
 }  // namespace attn::select::sm90

@@ -1,6 +1,6 @@
-#include "kernels/select/score.h"
 #include "kernels/sm90/kernels.h"
 #include "kernels/select/kernel.h"
+#include "kernels/select/score.h"
 #include "kernels/sm90/select/launch.h"
 #include "src/base/dtype.h"
 
@@ -34,7 +34,8 @@ void supports_blocks(const Problem& problem, Reasons& reasons) {
   if (problem.dim != kMaxDim) reasons.push_back(text("dim is ", problem.dim, ", not 128"));
   const int32_t size = problem.span.value;
   if (size % sm90::kBlockStep != 0 || problem.page_size.value % size != 0)
-    reasons.push_back(text("block_size is ", size, ", not a multiple of 64 that divides page_size"));
+    reasons.push_back(
+        text("block_size is ", size, ", not a multiple of 64 that divides page_size"));
 }
 
 Tiling block_tiling(const Device& device, const Problem& problem) {
@@ -44,7 +45,8 @@ Tiling block_tiling(const Device& device, const Problem& problem) {
 bool is_built(const Device& /*device*/) { return ATTN_WITH_SM90 != 0; }
 
 #if ATTN_WITH_SM90
-constexpr Routine<RunParams> kBlockScore{nullptr, {"", sm90::load_block_score}, {"", sm90::launch_block_score}};
+constexpr Routine<RunParams> kBlockScore{
+    nullptr, {"", sm90::load_block_score}, {"", sm90::launch_block_score}};
 constexpr Routine<RunParams> kScore{nullptr, {"", sm90::load_score}, {"", sm90::launch_score}};
 #else
 constexpr Routine<RunParams> kBlockScore{};

@@ -82,7 +82,8 @@ Selection judge_all(const Backend& backend, const Problem* problem) {
 }  // namespace
 
 std::span<const RecurKernel* const> kernels() {
-  static constexpr std::array kKernels = {&kPortableKernel, &kHipKernel, &kCpuKernel, &kPortableChunks, &kHipChunks};
+  static constexpr std::array kKernels = {&kPortableKernel, &kHipKernel, &kCpuKernel,
+                                          &kPortableChunks, &kHipChunks};
   return kKernels;
 }
 

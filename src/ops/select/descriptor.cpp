@@ -103,7 +103,8 @@ Selection judge_all(const Backend& backend, const Problem* problem) {
 }  // namespace
 
 std::span<const SelectKernel* const> kernels() {
-  static constexpr std::array kKernels = {&kSm90Kernel, &kSm90BlockKernel, &kPortableKernel, &kHipKernel, &kCpuKernel};
+  static constexpr std::array kKernels = {&kSm90Kernel, &kSm90BlockKernel, &kPortableKernel,
+                                          &kHipKernel, &kCpuKernel};
   return kKernels;
 }
 

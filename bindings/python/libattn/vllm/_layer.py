@@ -1,5 +1,6 @@
 """One dense attention layer: its write, and its run."""
 
+import sys
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class Layer(AttentionImpl):
             raise UnsupportedError(f"libattn does not serve a layer with {', '.join(others)}")
         if self.dcp_world_size > 1 and num_kv_heads > 1:
             raise UnsupportedError("ranks that shard their keys must each have the same KV head")
-        config = get_current_vllm_config()
+        config = self._config = get_current_vllm_config()
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         self.reads_only_its_cache = attn_type not in ENCODERS
@@ -77,6 +78,13 @@ class Layer(AttentionImpl):
         }
         require_served(**self.desc, page_size=16 if self.reads_only_its_cache else 0)
         _fusion.enable(config)
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        # By now the whole model is built, and its linear layers' module is loaded if it has any.
+        if "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn" in sys.modules:
+            from libattn.vllm import _linear
+
+            _linear.adopt_layers(self._config)
 
     def fused_output_quant_supported(self, quant_key: object) -> bool:
         return bool(quant_key == kFp8StaticTensorSym and self.dcp_world_size == 1)

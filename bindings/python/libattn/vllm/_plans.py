@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import max_decode_query_len
 
 from libattn._errors import UnsupportedError
-from libattn._plan import Plan, Step
+from libattn._plan import Plan
 from libattn.vllm._device import backend_on, current_device, status_on
 
 Desc = dict[str, Any]
@@ -47,19 +47,22 @@ class Plans:
     query that it will replay, so the first plan that fits a batch is right in a graph too.
     """
 
-    def __init__(self, device: torch.device, desc: Desc, query_lens: Iterable[int]) -> None:
+    def __init__(
+        self, device: torch.device, desc: Desc, query_lens: Iterable[int], kind: type[Any] = Plan
+    ) -> None:
+        self._has_spans = bool(desc.get("spans"))
         self._plans = {}
         for limit in sorted(set(query_lens)):
             fields: Desc = desc | {"max_query_len": limit}
-            if limit == 1:  # A lone query is its request's last token: a span shows it no more.
+            # A lone query is its request's last token: a span shows it no more.
+            if self._has_spans and limit == 1:
                 fields["spans"] = False
-            self._plans[limit] = Plan(backend_on(device), **fields)
-        self._has_spans = bool(desc.get("spans"))
+            self._plans[limit] = kind(backend_on(device), **fields)
         size = max(plan.workspace_size for plan in self._plans.values())
         self._workspace = torch.empty(size, dtype=torch.uint8, device=device)
         self._status = status_on(self._workspace.device).record
 
-    def schedule(self, max_query_len: int, spans: Desc, **arrays: Any) -> Step:
+    def schedule(self, max_query_len: int, spans: Desc, **arrays: Any) -> Any:
         limit = next((limit for limit in self._plans if limit >= max_query_len), max(self._plans))
         if self._has_spans and limit > 1:
             arrays |= spans
@@ -75,9 +78,9 @@ class Steps:
 
     def __init__(self, max_query_len: int, spans: Desc | None = None, **arrays: Any) -> None:
         self._max_query_len, self._spans, self._arrays = int(max_query_len), spans or {}, arrays
-        self._made: dict[Plans, tuple[Step, object]] = {}
+        self._made: dict[Plans, tuple[Any, object]] = {}
 
-    def step(self, plans: Plans, layer: object = None) -> Step:
+    def step(self, plans: Plans, layer: object = None) -> Any:
         """The step to run. Without a `layer`, the batch must be one that never changes."""
         made = self._made.get(plans)
         if made is None or (layer is not None and made[1] is layer):

@@ -86,6 +86,18 @@ DEEPSEEK_V3_2 = DEEPSEEK_V3 | {
     "index_head_dim": 128,
     "index_topk": 2048,
 }
+QWEN_3_5 = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "hidden_size": 2048,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+HYBRID = {"kv_cache_memory_bytes": 1 << 30, "additional_config": {"gdn_prefill_backend": "triton"}}
 FEWER_EXPERTS = {
     "num_local_experts": 4,
     "intermediate_size": 1024,
@@ -133,6 +145,7 @@ CASES = {
     "deepseek-v3.2": Case(
         "deepseek-v3.2", "FLASHMLA_SPARSE", fused_layers=0, options={"kv_cache_dtype": "fp8_ds_mla"}
     ),
+    "qwen3.5": Case("qwen3.5", fused_layers=0, options=HYBRID),
     "smollm2": Case("smollm2", fused_layers=30, finer_dtype="float32"),
 }
 
@@ -149,6 +162,7 @@ def model_options(name, request, folder):
         "gemma-4": GEMMA_4 | SMALL,
         "deepseek-v3": DEEPSEEK_V3 | SMALL,
         "deepseek-v3.2": DEEPSEEK_V3_2 | SMALL,
+        "qwen3.5": QWEN_3_5 | SMALL,
     }[name]
     engine_models.write(config, folder)
     return {"model": str(folder), "load_format": "random"}
@@ -211,6 +225,7 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     log = (tmp_path / f"{name}-CUSTOM.log").read_text()
     fused = re.findall(r"fused RoPE into the cache writes of (\d+)", log)
     assert sum(map(int, fused)) == case.fused_layers
+    assert ("libattn serves the linear layers" in log) == (case.model == "qwen3.5")
 
     ratio = np.mean(distances) / noise
     if truth:

@@ -84,7 +84,14 @@ def join_ranks(store, ranks=1, rank=0):
 
 
 @contextmanager
-def engine(dtype=torch.bfloat16, cache_dtype="auto", layout="LBNHC", model=None, **compilation):
+def engine(
+    dtype=torch.bfloat16,
+    cache_dtype="auto",
+    layout="LBNHC",
+    model=None,
+    drafter=None,
+    **compilation,
+):
     """Layers that are made inside this belong to the Engine."""
     model_config = configs.ModelConfig(_folder.name, skip_tokenizer_init=True, dtype=dtype)
     model_config.hf_text_config.update(model or {})
@@ -96,6 +103,12 @@ def engine(dtype=torch.bfloat16, cache_dtype="auto", layout="LBNHC", model=None,
             is_encoder_decoder=False,
             max_num_seqs=MAX_REQUESTS,
             max_num_batched_tokens=MAX_TOKENS,
+        ),
+        speculative_config=drafter
+        and configs.SpeculativeConfig(
+            target_model_config=model_config,
+            target_parallel_config=configs.ParallelConfig(),
+            **drafter,
         ),
         attention_config=configs.AttentionConfig(backend="CUSTOM"),
         compilation_config=configs.CompilationConfig(

@@ -28,7 +28,8 @@ class Advancer {
     for (int n = 0; n < kAdvanceStages - 1; ++n) fetch(n, n);
     load_state();
     ATTN_ROLLED
-    for (int n = 0, stage = 0; n < count_; ++n, stage = stage + 1 == kAdvanceStages ? 0 : stage + 1) {
+    for (int n = 0, stage = 0; n < count_;
+         ++n, stage = stage + 1 == kAdvanceStages ? 0 : stage + 1) {
       Wave::template wait_for_copies<kAdvanceStages - 2>();
       __syncthreads();  // This chunk is whole, and all are done with the one before.
       fetch(n + kAdvanceStages - 1, (stage == 0 ? kAdvanceStages : stage) - 1);
@@ -54,7 +55,8 @@ class Advancer {
       const int byte = first + thread() * portable::kChunkBytes;
       if (n >= count_ || byte >= kChunkBytes) continue;
       const uint32_t offset = stage * kChunkBytes + byte;
-      Wave::finish_copy(offset, Wave::start_copy(offset, portable::address_of(chunks_ + n) + byte, true));
+      Wave::finish_copy(offset,
+                        Wave::start_copy(offset, portable::address_of(chunks_ + n) + byte, true));
     }
     Wave::commit_copies();
   }
@@ -67,9 +69,10 @@ class Advancer {
     for (int i = 0; i < kFragments * kRows * 2; ++i) {
       const int fragment = i / 2 / kRows;
       const int r = i / 2 % kRows;
-      const int index = (first_row_ + Wave::row(r)) * kChunkDim + fragment * kFragment +
-                        Wave::column(i % 2 * 2);
-      visit(matrix + index * float_bytes(p_.problem.state_dtype), &state_[fragment][r][i % 2 * 2], r);
+      const int index =
+          (first_row_ + Wave::row(r)) * kChunkDim + fragment * kFragment + Wave::column(i % 2 * 2);
+      visit(matrix + index * float_bytes(p_.problem.state_dtype), &state_[fragment][r][i % 2 * 2],
+            r);
     }
   }
 
@@ -85,7 +88,8 @@ class Advancer {
       squares += step * chunks_[n].largest_v;
     }
     constexpr float kLeastSquares = 1e-30F;  // Below it they may have underflowed.
-    return fminf(sum_over_lanes<kLanes>(linear), sqrtf(sum_over_lanes<kLanes>(squares) + kLeastSquares));
+    return fminf(sum_over_lanes<kLanes>(linear),
+                 sqrtf(sum_over_lanes<kLanes>(squares) + kLeastSquares));
   }
 
   // Each row is kept in a unit of its own, a power of two that keeps it within fp16's range.
@@ -103,9 +107,11 @@ class Advancer {
     });
     const float growth = most_growth();
     for (int r = 0; r < kRows; ++r) {
-      const float value = portable::across_row<Wave>(largest[r], [](float a, float b) { return fmaxf(a, b); });
+      const float value =
+          portable::across_row<Wave>(largest[r], [](float a, float b) { return fmaxf(a, b); });
       const float length = value * sqrtf(kChunkDim) + growth;
-      unit_[r] = float_from_bits(bits_of(clamped(length / kLongest, 0x1p-120F, 0x1p120F)) & kExponent);
+      unit_[r] =
+          float_from_bits(bits_of(clamped(length / kLongest, 0x1p-120F, 0x1p120F)) & kExponent);
       per_unit_[r] = 1 / unit_[r];
     }
     for_each_pair([&](char* /*stored*/, float* values, int r) {
@@ -123,7 +129,9 @@ class Advancer {
   // `base` is where it lies in shared memory, and `first` its first token.
   ATTN_DEVICE void take_chunk(uint32_t base, int32_t first) {
     const Chunk& chunk = *reinterpret_cast<const Chunk*>(Wave::shared() + base);
-    const auto tile = [base](size_t offset) { return HeadTile{base + static_cast<uint32_t>(offset)}; };
+    const auto tile = [base](size_t offset) {
+      return HeadTile{base + static_cast<uint32_t>(offset)};
+    };
     const PairTile pairs{base + static_cast<uint32_t>(offsetof(Chunk, pairs))};
     Fragment known[2] = {};  // Two sums halve the chain.
     Fragment out = {};
@@ -187,7 +195,8 @@ class Advancer {
   }
 
   ATTN_DEVICE static void replace_spoilt(Fragment& x, const int (&spoilt)[kRows], float value) {
-    for_each_value([&](int r, int c, int token) { x[r][c] = token >= spoilt[r] ? value : x[r][c]; });
+    for_each_value(
+        [&](int r, int c, int token) { x[r][c] = token >= spoilt[r] ? value : x[r][c]; });
   }
 
   const RunParams& p_;

@@ -2,8 +2,8 @@
 //
 // The product of two tokens needs the decays between them, and a quotient of running products could
 // overflow. So pairs are taken in four levels, by the highest bit in which their numbers differ. At
-// each level a token decays up to, or on from, the middle of its aligned group of 2, 4, 8 or 16, and
-// one matrix product gives all of the level's pairs.
+// each level a token decays up to, or on from, the middle of its aligned group of 2, 4, 8 or 16,
+// and one matrix product gives all of the level's pairs.
 #pragma once
 
 #include "kernels/common/dependent_launch.h"
@@ -36,7 +36,8 @@ class Preparer {
     decay_rows();
     __syncthreads();
     ATTN_ROLLED
-    for (int level = thread() / Wave::kLanes; level < kLevels; level += kPrepareThreads / Wave::kLanes)
+    for (int level = thread() / Wave::kLanes; level < kLevels;
+         level += kPrepareThreads / Wave::kLanes)
       multiply_pairs(level);
     __syncthreads();
     if (thread() < kChunkTokens) solve();
@@ -52,7 +53,7 @@ class Preparer {
 
   struct Shared {
     union {
-      float rows[3][kChunkTokens][kChunkDim];  // q, k, and the decays in the place of v.
+      float rows[3][kChunkTokens][kChunkDim];   // q, k, and the decays in the place of v.
       char levels[2][kLevels][kHeadTileBytes];  // q and k.
     };
     Square k_by_k;  // Below the diagonal.
@@ -76,10 +77,12 @@ class Preparer {
                          Packed<uint16_t, kChannels> (&stored)[kChunkTokens]) const {
     ATTN_UNROLLED
     for (int t = 0; t < kChunkTokens; ++t)
-      stored[t] = load_as<Packed<uint16_t, kChannels>>(channels.at(first_ + lesser(t, tokens_ - 1)));
+      stored[t] =
+          load_as<Packed<uint16_t, kChannels>>(channels.at(first_ + lesser(t, tokens_ - 1)));
   }
 
-  ATTN_DEVICE void widen(const Packed<uint16_t, kChannels>& stored, float (&values)[kChannels]) const {
+  ATTN_DEVICE void widen(const Packed<uint16_t, kChannels>& stored,
+                         float (&values)[kChannels]) const {
     const bool is_bf16 = p_.problem.dtype == ATTN_DTYPE_BF16;
     for (int n = 0; n < kChannels; ++n)
       values[n] = is_bf16 ? bf16_to_float(stored.part[n]) : f16_to_float(stored.part[n]);
@@ -110,7 +113,8 @@ class Preparer {
           largest = fmaxf(largest, fmaf(value, 0, fabsf(value)));
         }
         store_floats(element(chunk_.v, t, lane() * kChannels),
-                     p_.problem.dtype == ATTN_DTYPE_BF16 ? ATTN_DTYPE_BF16 : ATTN_DTYPE_F16, values);
+                     p_.problem.dtype == ATTN_DTYPE_BF16 ? ATTN_DTYPE_BF16 : ATTN_DTYPE_F16,
+                     values);
         continue;
       }
       float squares = 0;
@@ -154,12 +158,14 @@ class Preparer {
       for (int t = 0; t < kChunkTokens; ++t) {
         float decays[kChannels];
         widen(stored[t], decays);
-        for (int n = 0; n < kChannels; ++n) decays[n] = decay_of(problem, rate, decays[n] + biases[n]);
+        for (int n = 0; n < kChannels; ++n)
+          decays[n] = decay_of(problem, rate, decays[n] + biases[n]);
         store(t, decays);
       }
     } else {
       const float bias = load_float(p_.dt_bias.at(head_), p_.dt_bias.dtype);
-      const float decay = decay_of(problem, rate, load_float(p_.a.at(row, head_), problem.dtype) + bias);
+      const float decay =
+          decay_of(problem, rate, load_float(p_.a.at(row, head_), problem.dtype) + bias);
       ATTN_ROLLED
       for (int t = 0; t < kChunkTokens; ++t) {
         const float all = from_lane(decay, t);
