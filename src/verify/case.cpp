@@ -11,7 +11,7 @@ namespace {
 std::string fields(std::initializer_list<std::pair<const char*, double>> all) {
   std::string line;
   for (const auto& [name, value] : all) {
-    if (value != 0) line += text(" %s=%.7g", name, value);
+    if (value != 0) line += std::format(" {}={:.7g}", name, value);
   }
   return line;
 }
@@ -24,9 +24,10 @@ const char* name_of(Enum value, std::initializer_list<const char*> names) {
 std::string describe_plan(const Case& c) {
   const attn_plan_desc desc = plan_desc_of(c);
   const attn_plan_desc p = ref_with_defaults(&desc);
-  std::string line = text("heads=%d/%d dim=%d/%d q=%s kv=%s out=%s page_size=%d", p.q_heads,
-                          p.kv_heads, p.dim_qk, p.dim_v, ref_dtype_name(p.q_dtype),
-                          ref_dtype_name(p.kv_dtype), ref_dtype_name(p.out_dtype), p.page_size);
+  std::string line =
+      std::format("heads={}/{} dim={}/{} q={} kv={} out={} page_size={}", p.q_heads, p.kv_heads,
+                  p.dim_qk, p.dim_v, ref_dtype_name(p.q_dtype), ref_dtype_name(p.kv_dtype),
+                  ref_dtype_name(p.out_dtype), p.page_size);
   line += fields({{"v_in_k", desc.v_in_k},
                   {"row_format", p.row_format},
                   {"scale", desc.scale},
@@ -43,8 +44,8 @@ std::string describe_plan(const Case& c) {
                   {"block_size", desc.block_size},
                   {"shared_prefixes", p.shared_prefixes},
                   {"batch_invariant", p.batch_invariant}});
-  if (p.cp_size > 1) line += text(" cp=%d/%d by %d", p.cp_rank, p.cp_size, p.cp_interleave);
-  if (c.sinks != ATTN_DTYPE_DEFAULT) line += text(" sinks=%s", ref_dtype_name(c.sinks));
+  if (p.cp_size > 1) line += std::format(" cp={}/{} by {}", p.cp_rank, p.cp_size, p.cp_interleave);
+  if (c.sinks != ATTN_DTYPE_DEFAULT) line += std::format(" sinks={}", ref_dtype_name(c.sinks));
   return line + fields({{"max_requests", p.max_requests},
                         {"max_tokens", p.max_tokens},
                         {"max_query_len", p.max_query_len},
@@ -55,13 +56,13 @@ std::string describe_plan(const Case& c) {
 std::string describe_layout(const Case& c) {
   const Layout& l = c.layout;
   const auto orders = {"packed", "slice", "head-major"};
-  return text("kv=%s %s indices=%s q=%s out=%s fp8-scales=%s",
-              name_of(l.kv, {"nhd", "hnd", "packed-rows", "interleaved", "v-in-k"}),
-              c.plan.page_size > 0
-                  ? name_of(l.table, {"table=dense", "table=rows", "table=csr"})
-                  : name_of(l.ragged, {"ragged=lens", "ragged=offsets", "ragged=both"}),
-              ref_dtype_name(l.index_dtype), name_of(l.q, orders), name_of(l.out, orders),
-              name_of(l.scaling, {"none", "per-tensor", "per-head"})) +
+  return std::format("kv={} {} indices={} q={} out={} fp8-scales={}",
+                     name_of(l.kv, {"nhd", "hnd", "packed-rows", "interleaved", "v-in-k"}),
+                     c.plan.page_size > 0
+                         ? name_of(l.table, {"table=dense", "table=rows", "table=csr"})
+                         : name_of(l.ragged, {"ragged=lens", "ragged=offsets", "ragged=both"}),
+                     ref_dtype_name(l.index_dtype), name_of(l.q, orders), name_of(l.out, orders),
+                     name_of(l.scaling, {"none", "per-tensor", "per-head"})) +
          fields({{"lse", l.lse},
                  {"rope_dim", l.rope_dim},
                  {"rows_before", l.rows_before},
@@ -74,13 +75,13 @@ std::string describe_requests(const Case& c) {
   std::string line;
   for (size_t r = 0; r < std::min(c.requests.size(), kShown); ++r) {
     const Request& request = c.requests[r];
-    line += text(" %d:%d", request.q_len, request.kv_len);
-    if (request.tree_len > 0) line += text("(tree %d)", request.tree_len);
-    for (const auto& span : request.spans) line += text("[%d,%d)", span[0], span[1]);
+    line += std::format(" {}:{}", request.q_len, request.kv_len);
+    if (request.tree_len > 0) line += std::format("(tree {})", request.tree_len);
+    for (const auto& span : request.spans) line += std::format("[{},{})", span[0], span[1]);
   }
-  if (c.requests.size() > kShown) line += text(" ... (%zu in all)", c.requests.size());
+  if (c.requests.size() > kShown) line += std::format(" ... ({} in all)", c.requests.size());
   for (const Prefix& prefix : c.prefixes) {
-    line += text("; %d share %d keys", prefix.requests, prefix.keys);
+    line += std::format("; {} share {} keys", prefix.requests, prefix.keys);
   }
   return line;
 }

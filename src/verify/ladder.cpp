@@ -106,19 +106,19 @@ class Ladder {
 
   void geometry() {
     for (const int32_t group : {1, 3, 5, 7, 8, 16, 40}) {
-      Case& c = add(text("group-%d", group));
+      Case& c = add(std::format("group-{}", group));
       c.plan.kv_heads = group == 1 ? 5 : (group < 8 ? 2 : 1);
       c.plan.q_heads = group * c.plan.kv_heads;
       c.requests = either({{1, 200}, {4, 900}, {1, 70}}, {{70, 70}, {50, 400}});
     }
     for (const int32_t dim : {64, 256, 8, 32, 72, 80, 96, 160, 248}) {
-      add(text("dim-%d", dim)).plan.dim_qk = dim;
+      add(std::format("dim-{}", dim)).plan.dim_qk = dim;
     }
   }
 
   void pages() {
     for (const int32_t size : {0, 256, 64, 16, 24, 5, 1}) {
-      add(size == 0 ? "ragged" : text("page-%d", size)).plan.page_size = size;
+      add(size == 0 ? "ragged" : std::format("page-{}", size)).plan.page_size = size;
     }
     base_.plan.page_size = 0;
     add("ragged-offsets").layout.ragged = Ragged::kOffsets;
@@ -170,7 +170,8 @@ class Ladder {
     add("sinks").sinks = ATTN_DTYPE_F32;
     base_.requests = drafts();
     add("not-causal").plan.causal = 0;
-    for (const int32_t window : {1, 100, 513}) add(text("window-%d", window)).plan.window = window;
+    for (const int32_t window : {1, 100, 513})
+      add(std::format("window-{}", window)).plan.window = window;
     Case& oss = add("window-128-sinks-dim-64");
     oss.plan.q_heads = 16;
     oss.plan.dim_qk = 64;
@@ -205,7 +206,7 @@ class Ladder {
   void long_contexts() {
     const Case plain = base_;
     for (const int32_t interleave : {1, 64}) {
-      attn_plan_desc& plan = add(text("rank-1-of-3-by-%d", interleave)).plan;
+      attn_plan_desc& plan = add(std::format("rank-1-of-3-by-{}", interleave)).plan;
       plan.cp_size = 3;
       plan.cp_rank = 1;
       plan.cp_interleave = interleave;
@@ -249,16 +250,16 @@ class Ladder {
       use_mla(base_, heads);
       base_.multiprocessors = 1;
       base_.requests = either({{1, 64}}, {{20, 64}});
-      add(text("-%d-one-tile", heads));
+      add(std::format("-{}-one-tile", heads));
       base_.requests = either({{1, 1}, {1, 200}, {0, 0}, {1, 700}}, {{20, 20}, {17, 100}});
-      add(text("-%d-in-one-block", heads));
+      add(std::format("-{}-in-one-block", heads));
       base_.multiprocessors = 132;
-      add(text("-%d", heads));
-      add(text("-%d-more-queries", heads)).requests = {{4, 4}, {2, 300}, {3, 129}};
-      add(text("-%d-fp8-kv", heads)).plan.kv_dtype = fp8_;
+      add(std::format("-{}", heads));
+      add(std::format("-{}-more-queries", heads)).requests = {{4, 4}, {2, 300}, {3, 129}};
+      add(std::format("-{}-fp8-kv", heads)).plan.kv_dtype = fp8_;
     }
-    for (const int32_t heads : {8, 32, 64}) add(text("-%d", heads)).plan.q_heads = heads;
-    for (const int32_t size : {16, 1}) add(text("-page-%d", size)).plan.page_size = size;
+    for (const int32_t heads : {8, 32, 64}) add(std::format("-{}", heads)).plan.q_heads = heads;
+    for (const int32_t size : {16, 1}) add(std::format("-page-{}", size)).plan.page_size = size;
     add("-ragged").plan.page_size = 0;
     add("-f16").plan.q_dtype = ATTN_DTYPE_F16;
     add("-q-in-parts").layout.rope_dim = 64;
@@ -266,10 +267,10 @@ class Ladder {
 
     base_.plan.kv_dtype = fp8_;
     for (const attn_dtype type : {int{ATTN_DTYPE_BF16}, int{ATTN_DTYPE_F16}, fp8_}) {
-      base_.name = text("mla-fp8-kv-%s-q", ref_dtype_name(type));
+      base_.name = std::format("mla-fp8-kv-{}-q", ref_dtype_name(type));
       base_.plan.q_dtype = type;
       for (const int32_t size : {16, 5, 0}) {
-        add(size == 0 ? "-ragged" : text("-page-%d", size)).plan.page_size = size;
+        add(size == 0 ? "-ragged" : std::format("-page-{}", size)).plan.page_size = size;
       }
       Case& parts = add("-ragged-in-parts");
       parts.plan.page_size = 0;
@@ -300,7 +301,7 @@ class Ladder {
     parts.plan.page_size = 0;
     parts.layout.rope_dim = 64;
     for (const int32_t dim : {320, 512}) {
-      base_.name = text("mla-dim-%d", dim);
+      base_.name = std::format("mla-dim-{}", dim);
       use_mla(base_, 32, dim);
       add("");
       add("-fp8-kv").plan.kv_dtype = fp8_;
@@ -327,8 +328,8 @@ class Ladder {
                                                             {ATTN_DTYPE_E4M3, ATTN_ROW_PACKED_656},
                                                             {ATTN_DTYPE_E4M3, ATTN_ROW_PACKED_584}};
     for (const auto& [type, format] : kinds) {
-      base_.name = format == ATTN_ROW_PLAIN ? text("mla-lists-%s", ref_dtype_name(type))
-                                            : text("mla-lists-%d", format);
+      base_.name = format == ATTN_ROW_PLAIN ? std::format("mla-lists-{}", ref_dtype_name(type))
+                                            : std::format("mla-lists-{}", format);
       use_mla(base_, 64, format == ATTN_ROW_PACKED_584 ? 512 : 576);
       base_.plan.kv_dtype = type;
       base_.plan.row_format = format;
@@ -338,8 +339,8 @@ class Ladder {
       add("-no-padding").block_padding = 0;
       add("-all-padding").block_padding = 1;
       add("-long-query").requests = {{gpu_ ? 300 : 9, 400}};
-      for (const int32_t heads : {8, 128}) add(text("-%d", heads)).plan.q_heads = heads;
-      for (const int32_t size : {1, 5}) add(text("-page-%d", size)).plan.page_size = size;
+      for (const int32_t heads : {8, 128}) add(std::format("-{}", heads)).plan.q_heads = heads;
+      for (const int32_t size : {1, 5}) add(std::format("-page-{}", size)).plan.page_size = size;
       add("-sinks").sinks = ATTN_DTYPE_F32;
       add("-q-in-parts").layout.rope_dim = 64;
       use_mla(add("-dim-512"), 32, 512);
@@ -355,7 +356,7 @@ class Ladder {
     base_.requests = {{130, 130}, {40, 400}};
     for (const attn_dtype type : {ATTN_DTYPE_BF16, ATTN_DTYPE_F16}) {
       for (const int32_t dim : {64, 72, 80, 96, 128, 192, 256}) {
-        base_.name = text("%s-dim-%d", ref_dtype_name(type), dim);
+        base_.name = std::format("{}-dim-{}", ref_dtype_name(type), dim);
         base_.plan.q_dtype = type;
         base_.plan.dim_qk = dim;
         base_.plan.dim_v = dim == 192 ? 128 : dim;

@@ -51,16 +51,16 @@ std::string queries_where(std::span<const Comparison> tokens, Test test) {
   for (auto run = std::find_if(tokens.begin(), tokens.end(), test); run != tokens.end();) {
     if (shown++ == kRangesShown) return line + ",...";
     const auto end = std::find_if_not(run, tokens.end(), test);
-    line += text("%s%d", line.empty() ? "" : ",", run->query);
-    if (end - run > 1) line += text("-%d", (end - 1)->query);
+    line += std::format("{}{}", line.empty() ? "" : ",", run->query);
+    if (end - run > 1) line += std::format("-{}", (end - 1)->query);
     run = std::find_if(end, tokens.end(), test);
   }
   return line.empty() ? "none" : line;
 }
 
 std::string show_values(const char* label, const double* values, int32_t count) {
-  std::string line = text("      %s", label);
-  for (int32_t i = 0; i < count; ++i) line += text(" %9.4g", values[i]);
+  std::string line = std::format("      {}", label);
+  for (int32_t i = 0; i < count; ++i) line += std::format(" {:9.4g}", values[i]);
   return line + "\n";
 }
 
@@ -70,24 +70,25 @@ std::string show_row(const Row& row, std::span<const Comparison> tokens, double 
   const double limit = row.limit(tolerance);
   while (first < row.dim - kValuesShown && !row.wrong_at(first, limit)) ++first;
   std::string lines =
-      text("    query %d head %d: error %.2g", row.token->query, row.head, row.error());
+      std::format("    query {} head {}: error {:.2g}", row.token->query, row.head, row.error());
 
   const double factor = row.product(row.got()) / row.product(row.want());
   std::vector<double> scaled(row.want(), row.want() + row.dim);
   for (double& value : scaled) value *= factor;
-  lines += text("; %.2g against %.4g * want", ref_error(row.got(), scaled.data(), row.dim), factor);
+  lines += std::format("; {:.2g} against {:.4g} * want",
+                       ref_error(row.got(), scaled.data(), row.dim), factor);
   if (!row.token->got_lse.empty()) {
-    lines +=
-        text("; lse %.6g, want %.6g", row.token->got_lse[row.head], row.token->want_lse[row.head]);
+    lines += std::format("; lse {:.6g}, want {:.6g}", row.token->got_lse[row.head],
+                         row.token->want_lse[row.head]);
   }
   const auto heads = static_cast<int32_t>(row.token->want_lse.size());
   for (size_t i = 0; i < tokens.size() * heads && row.error() > 0.2; ++i) {
     const Row other{&tokens[i / heads], static_cast<int32_t>(i % heads), row.dim};
     if (ref_error(row.got(), other.want(), row.dim) > 2 * tolerance) continue;
-    lines += text("; it is the answer for query %d head %d", other.token->query, other.head);
+    lines += std::format("; it is the answer for query {} head {}", other.token->query, other.head);
     break;
   }
-  return lines + text("; from dim %d:\n", first) +
+  return lines + std::format("; from dim {}:\n", first) +
          show_values("got ", row.got() + first, kValuesShown) +
          show_values("want", row.want() + first, kValuesShown);
 }
@@ -111,9 +112,9 @@ std::string show_spread(const Layer& layer, std::span<const Comparison> tokens, 
     }
   }
   if (kinds == std::array<int32_t, 4>{}) return "";
-  return text(
-      "    mostly heads %s, dims %s; rows: %d unwritten, %d with NaN or inf, %d zero, %d other\n",
-      frequent(heads).c_str(), frequent(dims).c_str(), kinds[0], kinds[1], kinds[2], kinds[3]);
+  return std::format(
+      "    mostly heads {}, dims {}; rows: {} unwritten, {} with NaN or inf, {} zero, {} other\n",
+      frequent(heads), frequent(dims), kinds[0], kinds[1], kinds[2], kinds[3]);
 }
 
 std::string show_request(const Layer& layer, std::span<const Comparison> tokens, double tolerance,
@@ -124,10 +125,10 @@ std::string show_request(const Layer& layer, std::span<const Comparison> tokens,
       queries_where(tokens, [&](const Comparison& c) { return c.error > tolerance; });
   const std::string wrong_lse =
       queries_where(tokens, [](const Comparison& c) { return !c.wrong_lse_heads.empty(); });
-  std::string lines =
-      text("  request %d (%d:%d, from row %d, %zu compared): out wrong in queries %s; lse in %s\n",
-           r, request.q_len, request.kv_len, layer.q_begins[r], tokens.size(), wrong_out.c_str(),
-           layer.lse ? wrong_lse.c_str() : "(absent)");
+  std::string lines = std::format(
+      "  request {} ({}:{}, from row {}, {} compared): out wrong in queries {}; lse in {}\n", r,
+      request.q_len, request.kv_len, layer.q_begins[r], tokens.size(), wrong_out,
+      layer.lse ? wrong_lse.c_str() : "(absent)");
   lines += show_spread(layer, tokens, tolerance);
   if (!with_values) return lines;
 
@@ -146,10 +147,10 @@ std::string ranges(const std::vector<int32_t>& values) {
   std::string line;
   int shown = 0;
   for (size_t begin = 0, end = 1; begin < values.size(); begin = end++) {
-    if (shown++ == kRangesShown) return line + text(",... (%zu in all)", values.size());
+    if (shown++ == kRangesShown) return line + std::format(",... ({} in all)", values.size());
     while (end < values.size() && values[end] == values[end - 1] + 1) ++end;
-    line += text("%s%d", begin == 0 ? "" : ",", values[begin]);
-    if (end - begin > 1) line += text("-%d", values[end - 1]);
+    line += std::format("{}{}", begin == 0 ? "" : ",", values[begin]);
+    if (end - begin > 1) line += std::format("-{}", values[end - 1]);
   }
   return line.empty() ? "none" : line;
 }
@@ -170,7 +171,7 @@ std::string picture(const Layer& layer, const std::vector<Comparison>& compariso
     begin = end;
   }
   if (wrong.empty()) return "";
-  return text("  wrong requests: %s of %zu\n", ranges(wrong).c_str(), layer.spec.requests.size()) +
+  return std::format("  wrong requests: {} of {}\n", ranges(wrong), layer.spec.requests.size()) +
          lines;
 }
 

@@ -94,16 +94,19 @@ std::string problems_of(Target& target, const SelectCase& c) {
 
 std::string describe(const SelectCase& c) {
   const attn_select_desc& plan = c.plan;
-  std::string line = text("  %d heads of %d, row_format %d, page_size %d, top_k %d,", plan.q_heads,
-                          plan.dim, plan.row_format, plan.page_size, plan.top_k);
+  std::string line =
+      std::format("  {} heads of {}, row_format {}, page_size {}, top_k {},", plan.q_heads,
+                  plan.dim, plan.row_format, plan.page_size, plan.top_k);
   if (plan.q_dtype != ATTN_DTYPE_DEFAULT)
-    line += text(" %s over %s,", ref_dtype_name(plan.q_dtype), ref_dtype_name(plan.kv_dtype));
+    line +=
+        std::format(" {} over {},", ref_dtype_name(plan.q_dtype), ref_dtype_name(plan.kv_dtype));
   line += plan.score_kind == ATTN_SCORE_BLOCK_MAX
-              ? text(" block_size %d, first_blocks %d, last_blocks %d,", plan.block_size,
-                     plan.first_blocks, plan.last_blocks)
-              : text(" ratio %d, expand_groups %d,", plan.ratio, plan.expand_groups);
+              ? std::format(" block_size {}, first_blocks {}, last_blocks {},", plan.block_size,
+                            plan.first_blocks, plan.last_blocks)
+              : std::format(" ratio {}, expand_groups {},", plan.ratio, plan.expand_groups);
   line += " queries/positions:";
-  for (const Request& request : c.requests) line += text(" %d/%d", request.q_len, request.kv_len);
+  for (const Request& request : c.requests)
+    line += std::format(" {}/{}", request.q_len, request.kv_len);
   return line + "\n";
 }
 

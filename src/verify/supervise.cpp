@@ -89,7 +89,7 @@ void Progress::skip() { end_job(*this, skipped); }
 void Progress::abandon() { end_job(*this, abandoned); }
 
 void Progress::fail() {
-  assign(failures, text("%s %s", failures.data(), name.data()));
+  assign(failures, std::format("{} {}", failures.data(), name.data()));
   ++group_failures;
   end_job(*this, failed);
 }
@@ -114,7 +114,8 @@ std::shared_ptr<void> shared_bytes(size_t bytes) {
 }
 
 void print_obituary(const Progress& progress, int status) {
-  const std::string cause = hung(status) ? "it hung" : text("the process died (status %d)", status);
+  const std::string cause =
+      hung(status) ? "it hung" : std::format("the process died (status {})", status);
   std::printf("FAIL  %s: %s\n%s", progress.name.data(), cause.c_str(), progress.details.data());
 }
 

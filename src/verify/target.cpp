@@ -101,8 +101,8 @@ char* Target::obtain(uint64_t bytes) {
   }
   auto* base = static_cast<char*>(device_alloc(device_, bytes));
   if (base != nullptr) return base;
-  throw std::runtime_error(
-      text("it needs %.1f GB more; %s", static_cast<double>(bytes) / 1e9, device_error(device_)));
+  throw std::runtime_error(std::format("it needs {:.1f} GB more; {}",
+                                       static_cast<double>(bytes) / 1e9, device_error(device_)));
 }
 
 char* Target::allocate(const char* name, uint64_t bytes, int fill) {
@@ -139,8 +139,8 @@ void Target::inspect_guards(char* memory, const Allocation& allocation) {
     if (device_download(device_, seen.data(), guard, guard_bytes_) != 0) return;
     const uint64_t changed = guard_bytes_ - std::count(seen.begin(), seen.end(), kGuard);
     if (changed == 0) continue;
-    damage_ += text("  %lu bytes %s %s were overwritten\n", changed,
-                    guard < memory ? "before" : "after", allocation.name);
+    damage_ += std::format("  {} bytes {} {} were overwritten\n", changed,
+                           guard < memory ? "before" : "after", allocation.name);
     device_fill(device_, guard, kGuard, guard_bytes_);
   }
 }

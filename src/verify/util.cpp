@@ -5,8 +5,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdarg>
-#include <cstdio>
 #include <thread>
 
 namespace attn::test {
@@ -19,21 +17,12 @@ thread_local bool single_threaded = false;
 // The kernel would grant this much, and kill some process once it was touched.
 void require_host_memory(double bytes) {
   if (bytes <= static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 2) return;
-  throw TooLarge(text("it needs %.1f GB, over half of all memory", bytes / 1e9));
+  throw TooLarge(std::format("it needs {:.1f} GB, over half of all memory", bytes / 1e9));
 }
 
 void require(attn_status status) {
   if (status == ATTN_OK) return;
-  throw std::runtime_error(text("%s: %s", attn_status_name(status), attn_last_error()));
-}
-
-std::string text(const char* format, ...) {  // NOLINT(modernize-avoid-variadic-functions)
-  std::string result(8192, '\0');
-  va_list arguments;
-  va_start(arguments, format);
-  std::vsnprintf(result.data(), result.size(), format, arguments);
-  va_end(arguments);
-  return result.substr(0, result.find('\0'));
+  throw std::runtime_error(std::format("{}: {}", attn_status_name(status), attn_last_error()));
 }
 
 SingleThreaded::SingleThreaded() { single_threaded = true; }

@@ -5,6 +5,7 @@
 #include "src/verify/random.h"
 
 #include <cmath>
+#include <format>
 #include <functional>
 #include <initializer_list>
 #include <stdexcept>
@@ -23,9 +24,6 @@ void require_host_memory(double bytes);
 
 // Throws std::runtime_error, with libattn's message.
 void require(attn_status status);
-
-// printf into a string.
-std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 // While it lives, this thread counts as having one core: others are using the rest.
 struct SingleThreaded {

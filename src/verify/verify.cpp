@@ -76,7 +76,7 @@ std::string rows_where(int32_t begin, int32_t end, int32_t heads, const char* wh
     while (head < heads && !test(token, head)) ++head;
     if (head < heads) rows.push_back(token);
   }
-  return rows.empty() ? "" : text("  %s: rows %s\n", what, ranges(rows).c_str());
+  return rows.empty() ? "" : std::format("  {}: rows {}\n", what, ranges(rows));
 }
 
 // What can be checked in every row, with no reference.
@@ -191,7 +191,7 @@ Verdict verify(Layer& layer, const VerifyOptions& options) {
   }
   for (const Comparison& c : comparisons) verdict.error = std::max(verdict.error, c.error);
   if (layer.status.take().kind != ATTN_FAULT_NONE) {
-    verdict.problems += text("  the status record says: %s\n", attn_last_error());
+    verdict.problems += std::format("  the status record says: {}\n", attn_last_error());
   }
   verdict.problems += layer.target.take_damage();
   verdict.problems += inspect_rows(layer, options.ignored_request);

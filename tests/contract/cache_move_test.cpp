@@ -87,7 +87,7 @@ ATTN_TEST(random_gathers) {
     c.layout.table = random.pick({Table::kDense, Table::kRows, Table::kCsr});
     c.layout.out = random.pick({Order::kPacked, Order::kSlice, Order::kHeadMajor});
     c.layout.index_dtype = random.pick({ATTN_DTYPE_I32, ATTN_DTYPE_I64});
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       Gather gather(target, c, random_transfer_dtype(c, random));
       require(gather.run(target));
       gather.expect_request(0);
@@ -164,7 +164,7 @@ ATTN_TEST(copies_may_compact) {
       sources.push_back(i);
       destinations.push_back(kept++);
     }
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       require(expect_copies(target, c, whole_pages, sources, destinations, status));
       assert_int_equal(status.take().kind, ATTN_FAULT_NONE);
     });

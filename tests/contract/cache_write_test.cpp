@@ -15,7 +15,7 @@ ATTN_TEST(random_writes) {
     c.layout.index_dtype = random.pick({ATTN_DTYPE_I32, ATTN_DTYPE_I64});
     c.layout.rope_dim = c.plan.dim_qk > 64 && random.chance(0.4) ? 64 : 0;
     const std::vector<double> slots = random_slots(c, random);
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       Write write(target, c, dtype, slots);
       if (ref_dtype_bytes(dtype) > 1 && random.chance(0.6)) {
         const int32_t dim = random.pick({c.plan.dim_qk, c.plan.dim_qk / 2, 16, 6});

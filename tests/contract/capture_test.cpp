@@ -79,13 +79,13 @@ void expect_replay_right(Target& target, const CaptureT& capture) {
   const auto comparisons = audit.compare({replayed.outputs}, 1e7);
   for (const Comparison& c : comparisons[0]) {
     expect(!c.wrong(ref_tolerance(&desc)),
-           text("request %d, query %d has error %g", c.request, c.query, c.error));
+           std::format("request {}, query {} has error {:g}", c.request, c.query, c.error));
   }
 }
 
 ATTN_TEST(replay_gives_the_same_bits) {
   for (int seed = 0; seed < repetitions(target, 60, 120); ++seed) {
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       const attn_phase phase = seed % 3 == 0 ? ATTN_PHASE_PREFILL : ATTN_PHASE_DECODE;
       Layer layer(target, random_case(target, phase, seed));
       layer.step();
@@ -105,7 +105,7 @@ ATTN_TEST(replay_pads_output_rows_that_a_gpu_cannot_take_packed) {
 
 ATTN_TEST(without_tensors_a_replay_invents_them) {
   for (int seed = 0; seed < repetitions(target, 20, 20); ++seed) {
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       Layer layer(target, random_case(target, ATTN_PHASE_DECODE, seed));
       CaptureT capture = captured(layer, 0);
       for (const auto& shaped : tensors_of(capture)) assert_true(shaped.tensor->data.empty());

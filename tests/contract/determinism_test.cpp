@@ -20,7 +20,7 @@ ATTN_TEST(same_inputs_give_the_same_bits) {
   for (int seed = 0; seed < repetitions(target, 30, 12); ++seed) {
     const Case c =
         random_case(target, seed % 2 == 0 ? ATTN_PHASE_DECODE : ATTN_PHASE_PREFILL, 500 + seed);
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       Layer layer(target, c);
       layer.step();
       const std::vector<uint8_t> first = bits_of(layer, 0, layer.num_tokens);
@@ -60,7 +60,7 @@ ATTN_TEST(one_schedule_serves_many_runs) {
     for (const int32_t decodes : {0, 1}) {
       Case c{.requests = std::vector<Request>(prompts, {20, 30})};
       c.requests.push_back({decodes, 700});
-      variant(text("%d prompts and %d decodes", prompts, decodes), [&] {
+      variant(std::format("{} prompts and {} decodes", prompts, decodes), [&] {
         Layer layer(target, c);
         layer.step();
         for (int repeat = 0; repeat < 2; ++repeat) {
@@ -98,7 +98,7 @@ void expect_invariant(Target& target, Case c, std::vector<Request> requests) {
       alone.step();
       const int32_t q_len = requests[r].q_len;
       expect(bits_of(alone, 0, q_len) == bits_of(together, together.q_begins[r + 3], q_len),
-             text("request %d:%d has other bits alone", q_len, requests[r].kv_len));
+             std::format("request {}:{} has other bits alone", q_len, requests[r].kv_len));
     }
   });
 }

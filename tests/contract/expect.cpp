@@ -7,8 +7,8 @@ namespace attn::test {
 
 void expect_near(double got, double want, double tolerance, const std::string& what) {
   if (got == want || std::fabs(got - want) <= tolerance) return;
-  expect(false,
-         text("%s is %.9g, but should be %.9g within %.2g", what.c_str(), got, want, tolerance));
+  expect(false, std::format("{} is {:.9g}, but should be {:.9g} within {:.2g}", what, got, want,
+                            tolerance));
 }
 
 void expect_row(const Tensor& tensor, int32_t token, int32_t head,
@@ -22,8 +22,8 @@ void expect_row(const Tensor& tensor, int32_t token, int32_t head,
         got <= ref_round(dtype, (values[d] + margin) / scale)) {
       continue;
     }
-    expect(false, text("%s[%d, %d, %d] stores %g, but should store %g as %s", what, token, head, d,
-                       got, values[d] / scale, ref_dtype_name(dtype)));
+    expect(false, std::format("{}[{}, {}, {}] stores {:g}, but should store {:g} as {}", what,
+                              token, head, d, got, values[d] / scale, ref_dtype_name(dtype)));
     return;
   }
 }
@@ -32,19 +32,19 @@ void expect_error(attn_status got, attn_status want, std::initializer_list<const
   const char* message = got == ATTN_OK ? "" : attn_last_error();
   for (const char* word : words) {
     expect(got == want && std::strstr(message, word) != nullptr,
-           text("got %s (%s), but wanted %s with \"%s\"", attn_status_name(got), message,
-                attn_status_name(want), word));
+           std::format("got {} ({}), but wanted {} with \"{}\"", attn_status_name(got), message,
+                       attn_status_name(want), word));
   }
 }
 
 void expect_fault(Target& target, attn_status returned, StatusRecord& record, attn_fault_kind kind,
                   int64_t index) {
   expect(returned == (target.is_gpu() ? ATTN_OK : ATTN_ERROR_METADATA),
-         text("the call returned \"%s\"", attn_status_name(returned)));
+         std::format("the call returned \"{}\"", attn_status_name(returned)));
   const attn_fault fault = record.take();
   expect(fault.kind == kind && fault.index == index,
-         text("the record holds fault %d at %ld, but should hold %d at %ld", fault.kind,
-              fault.index, kind, index));
+         std::format("the record holds fault {} at {}, but should hold {} at {}", fault.kind,
+                     fault.index, kind, index));
 }
 
 }  // namespace attn::test

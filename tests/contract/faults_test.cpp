@@ -38,7 +38,7 @@ void expect_caught(Target& target, const char* name, Case c, attn_fault_kind kin
   for (const int32_t q_len : {2, 70}) {
     c.requests = {{1, 300}, {40, 100}, {q_len, 500}, {1, 600}, {3, 70}};
     if (c.plan.max_tree_len > 0) c.requests[kVictim].tree_len = q_len;
-    variant(text("%s, %d queries", name, q_len), [&] {
+    variant(std::format("{}, {} queries", name, q_len), [&] {
       Layer layer(target, c);
       const attn_run_args sound = layer.args;
       spoil_it(layer);
@@ -61,10 +61,10 @@ ATTN_TEST(page_ids_out_of_range) {
       return layer.table->first_entry(kVictim) + 300 / page_size;
     };
     expect_caught(
-        target, text("past pages of %d", page_size).c_str(), c, ATTN_FAULT_PAGE,
+        target, std::format("past pages of {}", page_size).c_str(), c, ATTN_FAULT_PAGE,
         [&](Layer& layer) { spoil(layer.table->pages, entry(layer), layer.kv.num_pages); });
     const double id = page_size == 16 ? kHuge : -1;
-    expect_caught(target, text("page id %g", id).c_str(), c, ATTN_FAULT_PAGE,
+    expect_caught(target, std::format("page id {:g}", id).c_str(), c, ATTN_FAULT_PAGE,
                   [&](Layer& layer) { spoil(layer.table->pages, entry(layer), id); });
   }
   Case mla;
@@ -85,7 +85,7 @@ ATTN_TEST(page_table_without_an_entry) {
 
 ATTN_TEST(lengths_over_capacity) {
   for (const double length : {601.0, -1.0, kHuge}) {
-    expect_caught(target, text("KV length %g", length).c_str(), {}, ATTN_FAULT_KV_LEN,
+    expect_caught(target, std::format("KV length {:g}", length).c_str(), {}, ATTN_FAULT_KV_LEN,
                   [=](Layer& layer) { spoil(layer.kv_lens, kVictim, length); });
   }
   Case ragged{.layout = {.ragged = Ragged::kBoth}};
@@ -101,7 +101,7 @@ ATTN_TEST(more_queries_than_the_plan_allows) {
   for (const int32_t limit : {1, 70}) {
     Case c{.requests = {{1, 300}, {limit, 100}, {limit + 1, 500}, {1, 600}}};
     c.plan.max_query_len = limit;
-    variant(text("limit %d", limit), [&] {
+    variant(std::format("limit {}", limit), [&] {
       Layer layer(target, c);
       expect_fault(target, step_anyway(layer), layer.status, ATTN_FAULT_QUERY_LEN, kVictim);
       expect_right(layer, {.ignored_request = kVictim});
@@ -112,7 +112,7 @@ ATTN_TEST(more_queries_than_the_plan_allows) {
 ATTN_TEST(unsound_offsets) {
   for (const double offset : {40.0, -1.0, 1e6, kHuge}) {
     expect_caught(
-        target, text("query offset %g", offset).c_str(), {}, ATTN_FAULT_OFFSETS,
+        target, std::format("query offset {:g}", offset).c_str(), {}, ATTN_FAULT_OFFSETS,
         [=](Layer& layer) { spoil(layer.q_offsets, kVictim + 1, offset); }, Others::kUnspecified);
   }
   expect_caught(
@@ -129,7 +129,7 @@ ATTN_TEST(bad_trees_and_spans) {
   Case c{.tree_positions = true};
   c.plan.max_tree_len = 80;
   for (const int32_t length : {1, 81, -1}) {
-    expect_caught(target, text("tree length %d", length).c_str(), c, ATTN_FAULT_MASK,
+    expect_caught(target, std::format("tree length {}", length).c_str(), c, ATTN_FAULT_MASK,
                   [=](Layer& layer) { spoil(layer.masks.tree_lens, kVictim, length); });
   }
   expect_caught(target, "tree position", c, ATTN_FAULT_MASK,
@@ -156,7 +156,7 @@ ATTN_TEST(bad_prefix_groups) {
   Case c{.prefixes = {{2, 96}, {2, 400}}};
   c.plan.shared_prefixes = 1;
   for (const int32_t end : {1, 6}) {
-    expect_caught(target, text("group end %d", end).c_str(), c, ATTN_FAULT_PREFIX,
+    expect_caught(target, std::format("group end {}", end).c_str(), c, ATTN_FAULT_PREFIX,
                   [=](Layer& layer) { spoil(layer.prefix_offsets, 2, end); });
   }
   expect_caught(target, "prefix length", c, ATTN_FAULT_PREFIX,
@@ -225,7 +225,7 @@ ATTN_TEST(scrambled_metadata_stays_inside_its_buffers) {
   for (int seed = 0; seed < repetitions(target, 60, 40); ++seed) {
     const Case c =
         random_case(target, seed % 2 == 0 ? ATTN_PHASE_DECODE : ATTN_PHASE_PREFILL, 900 + seed);
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       Layer layer(target, c);
       const Masks& m = layer.masks;
       std::vector<ArrayPtr> arrays{layer.q_offsets,      layer.kv_lens,     layer.kv_offsets,

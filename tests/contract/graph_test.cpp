@@ -53,7 +53,7 @@ void expect_replays_right(Target& target, Case c, int32_t max_query_len, int rep
   });
 
   for (int replay = 0; replay < replays; ++replay) {
-    variant(text("replay %d", replay), [&] {
+    variant(std::format("replay {}", replay), [&] {
       Random random(replay);
       const std::vector<Request> requests = random_batch(layer.desc, random);
       const auto groups = static_cast<int32_t>(c.prefixes.size());
@@ -174,7 +174,7 @@ class Chain {
         copy_row(layer.kv.v, slot, head, fresh.v, token);
       });
       layer.download_outputs();
-      variant(text("layer %d", l), [&] { expect_right(layer, {.effort = 0.25}); });
+      variant(std::format("layer {}", l), [&] { expect_right(layer, {.effort = 0.25}); });
     }
   }
 
@@ -205,7 +205,7 @@ ATTN_TEST(each_layer_waits_for_the_one_before) {
            {{1, 4000}, {1, 20}, {2, 900}},
            {{600, 600}, {130, 200}},
            {{1, 3000}, {300, 300}, {1, 9}, {20, 2500}, {4, 700}}}) {
-    variant(text("first request %d:%d", requests[0].q_len, requests[0].kv_len), [&] {
+    variant(std::format("first request {}:{}", requests[0].q_len, requests[0].kv_len), [&] {
       Chain chain(target, {.requests = requests, .multiprocessors = 132});
       Graph writing(target, [&](void* stream) { return chain.step(stream, true); });
       Graph running(target, [&](void* stream) { return chain.step(stream, false); });
@@ -220,7 +220,7 @@ ATTN_TEST(each_layer_waits_for_the_one_before) {
         } else {
           (writes ? writing : running).replay(1 + repeat % 3);
         }
-        expect(chain.last_bits() == first, text("repeat %d gave other bits", repeat));
+        expect(chain.last_bits() == first, std::format("repeat {} gave other bits", repeat));
       }
     });
   }

@@ -64,7 +64,8 @@ ATTN_TEST_THAT_RUNS(kOnce, harness_notices_each_kind_of_wrong_result) {
     layer.step();
     spoil();
     const std::string problems = verify(layer).problems;
-    expect(problems.find(words) != std::string::npos, text("no \"%s\" in:\n", words) + problems);
+    expect(problems.find(words) != std::string::npos,
+           std::format("no \"{}\" in:\n", words) + problems);
   };
   notices("queries 2; lse in none\n    mostly heads 3, dims 64-127", [&] {
     for (int32_t d = 64; d < 128; ++d) out.set(4, 3, d, 9);
@@ -89,7 +90,7 @@ ATTN_TEST_THAT_RUNS(kOnce, jobs_go_on_after_a_hang_a_crash_and_a_lost_device) {
   const Progress result = supervise([](Progress& progress) {
     while (progress.job < 6) {
       const int job = progress.job;
-      progress.begin(text("job%d", job));
+      progress.begin(std::format("job{}", job));
       if (job == 1) std::raise(SIGALRM);
       if (job == 2) std::raise(SIGKILL);
       if (job == 4) {

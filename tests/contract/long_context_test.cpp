@@ -8,7 +8,7 @@ namespace {
 
 // Runs the ranks in turn, and merges them into the outputs of the unsharded case.
 void expect_ranks_merge(Target& target, const Case& whole, int32_t ranks, int32_t interleave) {
-  variant(text("%d ranks by %d", ranks, interleave), [&] {
+  variant(std::format("{} ranks by {}", ranks, interleave), [&] {
     Case c = whole;
     c.sinks = ATTN_DTYPE_DEFAULT;
     c.plan.out_dtype = ATTN_DTYPE_F32;

@@ -122,7 +122,8 @@ void run_tests(const Settings& settings, Progress& progress) {
   for (const bool gpu : {false, true}) {
     if (!(gpu ? settings.gpu : settings.cpu)) continue;
     const std::unique_ptr<Target> target = open_target(gpu, settings);
-    if (target == nullptr && !settings.cpu) throw std::runtime_error(text("--gpu: %s", kNoGpu));
+    if (target == nullptr && !settings.cpu)
+      throw std::runtime_error(std::format("--gpu: {}", kNoGpu));
     const int skipped_before = progress.skipped;
     for (const Test& test : all_tests()) {
       const std::string name = (gpu ? "gpu/" : "cpu/") + test.name;
@@ -163,7 +164,7 @@ void expect_right(Layer& layer, const VerifyOptions& options) {
   if (current.failures > kFailuresShown) return;
   const Verdict verdict = verify(layer, options);
   if (verdict.problems.empty()) return;
-  expect(false, text("error %.1e, tolerance %.0e\n", verdict.error, verdict.tolerance) +
+  expect(false, std::format("error {:.1e}, tolerance {:.0e}\n", verdict.error, verdict.tolerance) +
                     describe(layer.spec) + verdict.problems);
 }
 

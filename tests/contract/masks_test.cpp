@@ -16,9 +16,10 @@ void expect_picture(const Layer& layer, const Picture& rows) {
       for (int32_t key = 0; key < std::ssize(row); ++key) {
         expect_near(layer.out.get(query, head, key), row[key] == 'x' ? 1 / seen : 0,
                     row[key] == 'x' ? 4e-3 / seen : 0,
-                    text("query %d's weight of key %d", query, key));
+                    std::format("query {}'s weight of key {}", query, key));
       }
-      expect_near(layer.lse.get(query, head), std::log(seen), 1e-5, text("query %d's LSE", query));
+      expect_near(layer.lse.get(query, head), std::log(seen), 1e-5,
+                  std::format("query {}'s LSE", query));
     }
   }
 }
@@ -34,7 +35,7 @@ void expect_sees(Target& target, Case c, const Picture& rows,
   c.q = zero;
   c.v = one_hot;
   for (const int32_t heads : {1, 96}) {
-    variant(text("%d heads", heads), [&] {
+    variant(std::format("{} heads", heads), [&] {
       c.plan.q_heads = heads;
       Layer layer(target, c);
       if (prepare) prepare(layer);
@@ -167,7 +168,7 @@ ATTN_TEST(window_holds_in_an_image_that_is_longer) {
   expect_right(target, c, [](Layer& layer) {
     for (int32_t p = 5; p < 1125; ++p) {
       expect_near(std::exp(layer.lse.get(p, 0)), 1125 - std::max(p - 1023, 0), 0.2,
-                  text("the count of query %d", p));
+                  std::format("the count of query {}", p));
     }
   });
 }
@@ -211,7 +212,7 @@ ATTN_TEST(long_contexts_count_each_key_once) {
             const int32_t keys = request.kv_len - request.q_len + i + 1;
             expect_near(std::exp(layer.lse.get(layer.q_begins[r] + i, i % 4)),
                         window > 0 ? std::min(keys, window) : keys, 0.2,
-                        text("the count of request %d, query %d", r, i));
+                        std::format("the count of request {}, query {}", r, i));
           }
         }
       });

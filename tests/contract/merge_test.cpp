@@ -160,7 +160,7 @@ void expect_random_merge(Target& target, Random random) {
 
 ATTN_TEST(random_merges) {
   for (int seed = 0; seed < repetitions(target, 60, 60); ++seed) {
-    variant(text("seed %d", seed), [&] { expect_random_merge(target, Random(seed)); });
+    variant(std::format("seed {}", seed), [&] { expect_random_merge(target, Random(seed)); });
   }
 }
 

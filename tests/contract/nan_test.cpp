@@ -34,8 +34,9 @@ void expect_nan_rows(const Layer& layer, const char* where, const RowTest& sees_
       const int32_t nans = count_nans(layer.out, token, head);
       const double lse = layer.lse.get(token, head);
       expect(wanted ? nans == layer.desc.dim_v && std::isnan(lse) : nans == 0 && std::isfinite(lse),
-             text("with NaN in %s, row %d of head %d has %d NaNs and LSE %g, but should %sbe NaN",
-                  where, token, head, nans, lse, wanted ? "" : "not "));
+             std::format(
+                 "with NaN in {}, row {} of head {} has {} NaNs and LSE {:g}, but should {}be NaN",
+                 where, token, head, nans, lse, wanted ? "" : "not "));
     }
   }
 }
@@ -51,9 +52,9 @@ void expect_nan_shows(Layer& layer) {
     std::vector<int32_t> slots;
     for (int32_t key = begin; key < end; ++key) slots.push_back(layer.placements[0].slot(key));
     step_with_nan(layer, layer.kv.k, slots, 0);
-    expect_nan_rows(layer, text("keys %d to %d", begin, end).c_str(), [&](int32_t i, int32_t head) {
-      return head < group && begin <= kKeys - q_len + i;
-    });
+    expect_nan_rows(
+        layer, std::format("keys {} to {}", begin, end).c_str(),
+        [&](int32_t i, int32_t head) { return head < group && begin <= kKeys - q_len + i; });
   }
 
   step_with_nan(layer, layer.kv.v, {layer.placements[0].slot(700)}, 0);
@@ -61,7 +62,7 @@ void expect_nan_shows(Layer& layer) {
     for (int32_t head = 0; head < layer.desc.q_heads; ++head) {
       const int32_t nans = count_nans(layer.out, token, head);
       expect((nans > 0) == (token < q_len && head < group),
-             text("with NaN in V, row %d of head %d has %d NaNs", token, head, nans));
+             std::format("with NaN in V, row {} of head {} has {} NaNs", token, head, nans));
     }
   }
 }

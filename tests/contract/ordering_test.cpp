@@ -28,7 +28,7 @@ void expect_waits_for(Layer& layer, const char* name, const ArrayPtr& array) {
   contents.bind(from, bytes);
   array->bind(to, bytes);
   for (const int stale : {0x00, 0xFF}) {
-    variant(text("%s was 0x%02X", name, stale), [&] {
+    variant(std::format("{} was 0x{:02X}", name, stale), [&] {
       layer.poison_outputs();
       target.finish([&] {
         device_fill(target.device(), to, stale, bytes);

@@ -12,7 +12,7 @@ constexpr int32_t kPageSize = 5;
 // Calls test(case) for each format, at each of its head sizes.
 void for_each_format(const std::function<void(Case)>& test) {
   for (const auto& [format, dim] : {std::pair{656, 576}, {656, 512}, {584, 512}}) {
-    Case c{.name = text("format %d, size %d", format, dim)};
+    Case c{.name = std::format("format {}, size {}", format, dim)};
     use_mla(c, 16, dim);
     c.plan.row_format = format;
     c.plan.page_size = kPageSize;
@@ -108,7 +108,7 @@ ATTN_TEST(write_reports_a_bad_slot_and_stores_the_others) {
     write.kv.packed->download();
     for (int32_t slot = 0; slot < kCachePages * kPageSize; ++slot) {
       const bool written = !std::isnan(stored_row(write.kv, slot)[0]);
-      expect(written == (slot == 3 || slot == 7), text("slot %d", slot));
+      expect(written == (slot == 3 || slot == 7), std::format("slot {}", slot));
     }
   });
 }
@@ -159,7 +159,7 @@ ATTN_TEST(copy_moves_scales_with_their_rows) {
       require(attn_cache_copy(write.kv.cache.get(), &args, target.stream()));
       write.kv.packed->download();
       for (int32_t slot = 0; slot < std::ssize(wanted); ++slot)
-        expect(stored_row(write.kv, slot) == wanted[slot], text("slot %d", slot));
+        expect(stored_row(write.kv, slot) == wanted[slot], std::format("slot {}", slot));
     }
   });
 }

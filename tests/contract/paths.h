@@ -13,7 +13,7 @@ inline std::vector<Case> every_path(int32_t keys) {
     for (const int32_t q_len : {1, long_query}) {
       for (const int32_t multiprocessors : {1, 132}) {
         set(cases.emplace_back(
-            Case{.name = text("%s, %d queries on %d SMs", name, q_len, multiprocessors),
+            Case{.name = std::format("{}, {} queries on {} SMs", name, q_len, multiprocessors),
                  .requests = {{q_len, keys}, {q_len, 32}},
                  .multiprocessors = multiprocessors}));
       }
@@ -34,7 +34,7 @@ inline std::vector<Case> every_path(int32_t keys) {
 }
 
 inline Case with_types(Case c, attn_dtype q, attn_dtype kv, attn_dtype out = ATTN_DTYPE_DEFAULT) {
-  c.name += text(", %s Q, %s K and V", ref_dtype_name(q), ref_dtype_name(kv));
+  c.name += std::format(", {} Q, {} K and V", ref_dtype_name(q), ref_dtype_name(kv));
   c.plan.q_dtype = q;
   c.plan.kv_dtype = kv;
   c.plan.out_dtype = out;

@@ -9,7 +9,7 @@ namespace {
 void expect_random_cases_right(Target& target, attn_phase phase, int count) {
   for (int seed = 0; seed < count; ++seed) {
     Case c = random_case(target, phase, seed);
-    c.name = text("seed %d", seed);
+    c.name = std::format("seed {}", seed);
     expect_right(target, c);
   }
 }

@@ -21,7 +21,7 @@ void expect_tiny_scales_work(Target& target, Case c, bool zeros) {
   variant(c.name + (zeros ? ", all zero" : ""), [&] {
     Layer layer(target, c);
     for (const double scale : {2e-15, 3e-19, 1e-25}) {
-      variant(text("scales of %g", scale), [&] {
+      variant(std::format("scales of {:g}", scale), [&] {
         set_scale(layer.q, scale);
         set_scale(layer.kv.k, scale);
         if (is_mla(c)) set_scale(layer.kv.v, scale);
@@ -76,7 +76,7 @@ ATTN_TEST_THAT_RUNS(kUnsanitized, error_of_large_fp8_logits_is_bounded_by_their_
     if (path.multiprocessors > 1 || path.plan.softcap > 0 || path.sinks != ATTN_DTYPE_DEFAULT)
       continue;
     for (const double logit : {100.0, -100.0, -1000.0}) {
-      variant(text("logits near %g", logit), [&] {
+      variant(std::format("logits near {:g}", logit), [&] {
         const Case large = with_logits_near(path, logit);
         expect_right(target, with_types(large, ATTN_DTYPE_BF16, target.fp8()));
         const Case c = with_types(large, target.fp8(), target.fp8());

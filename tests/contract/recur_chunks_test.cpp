@@ -88,7 +88,7 @@ ATTN_TEST(takes_values_far_outside_the_range_of_fp16) {
       layer.v.set(token, head, d, size * layer.v.get(token, head, d));
     }
     layer.upload();
-    variant(text("size %g", size), [&] { step_and_expect_right(layer); });
+    variant(std::format("size {:g}", size), [&] { step_and_expect_right(layer); });
   }
 }
 

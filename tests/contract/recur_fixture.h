@@ -10,7 +10,7 @@ namespace attn::test {
 inline void expect_step_right(RecurLayer& layer) {
   const RecurVerdict verdict = verify(layer);
   expect(verdict.problems.empty(),
-         text("error %.1e, tolerance %.0e\n", verdict.error, verdict.tolerance) +
+         std::format("error {:.1e}, tolerance {:.0e}\n", verdict.error, verdict.tolerance) +
              describe(layer.spec) + verdict.problems);
 }
 

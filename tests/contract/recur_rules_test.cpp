@@ -84,10 +84,10 @@ ATTN_TEST(a_requests_bits_do_not_depend_on_its_batch) {
     alone.step();
     const int32_t tokens = single.requests[0].tokens;
     expect(alone.out.bits(0, tokens) == together.out.bits(together.first_row_of(r), tokens),
-           text("request %d's output differs", r));
+           std::format("request {}'s output differs", r));
     expect(alone.state.recurrent(alone.state.array().bytes(), alone.slot_of(r)) ==
                together.state.recurrent(together.state.array().bytes(), together.slot_of(r)),
-           text("request %d's state differs", r));
+           std::format("request {}'s state differs", r));
   }
 }
 

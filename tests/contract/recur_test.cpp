@@ -127,7 +127,8 @@ ATTN_TEST(gives_the_same_results_for_a_prompt_cut_anywhere) {
           errors += std::pow(cut.out.get(t, i / 128, i % 128) - want, 2);
           squares += want * want;
         }
-        expect_near(std::sqrt(errors / squares), 0, 5e-3, text("the change of token %d", done));
+        expect_near(std::sqrt(errors / squares), 0, 5e-3,
+                    std::format("the change of token {}", done));
       }
     }
   }

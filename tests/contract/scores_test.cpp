@@ -9,7 +9,7 @@ constexpr double kBf16 = 5e-3;
 // Calls `run` with a request of `keys` keys for the decode kernel, and one for the prefill kernel.
 void in_both_phases(Case c, int32_t keys, const std::function<void(const Case&)>& run) {
   for (const int32_t q_len : {1, 70}) {
-    c.name = text("%d queries", q_len);
+    c.name = std::format("{} queries", q_len);
     c.requests = {{q_len, keys}};
     run(c);
   }
@@ -28,7 +28,8 @@ void expect_logits(Target& target, Case c, std::array<double, 3> products,
       const double sum = std::exp(logits[0]) + std::exp(logits[1]) + std::exp(logits[2]);
       for (int32_t j = 0; j < 3; ++j) {
         const double weight = std::exp(logits.at(j)) / sum;
-        expect_near(layer.out.get(last, 0, j), weight, 2 * kBf16 * weight, text("weight %d", j));
+        expect_near(layer.out.get(last, 0, j), weight, 2 * kBf16 * weight,
+                    std::format("weight {}", j));
       }
       expect_near(layer.lse.get(last, 0), std::log(sum), kBf16, "the LSE");
     });
@@ -84,7 +85,7 @@ ATTN_TEST(sink_counts_once_however_keys_are_split) {
     c.plan.causal = 0;
     c.v = [](Element) { return 3; };
     in_both_phases(c, 5000, [&](const Case& phase) {
-      variant(text("%s on %d", phase.name.c_str(), multiprocessors), [&] {
+      variant(std::format("{} on {}", phase.name, multiprocessors), [&] {
         Layer layer(target, phase);
         layer.masks.sinks->set(2, std::log(5000));
         layer.masks.sinks->upload();
@@ -133,7 +134,7 @@ ATTN_TEST(any_finite_logits_work) {
     c.plan.scale = 1;
     c.q = [=](Element e) { return e.d == 0 ? root : 0; };
     c.k = [=](Element e) { return e.token == 333 ? best : std::copysign(root, logit); };
-    variant(text("logits near %g", logit), [&] {
+    variant(std::format("logits near {:g}", logit), [&] {
       in_both_phases(c, 900, [&](const Case& phase) {
         expect_right(target, phase, [](Layer& layer) {
           const double value = layer.kv.v.get(layer.placements[0].slot(333), 0, 11);
@@ -202,7 +203,7 @@ ATTN_TEST(fp8_keeps_small_weights_beside_one_large_logit) {
         return e.d == 0 ? (e.token == large ? 2 : 0) : Random(e.token).normal();
       };
       c.v = [=](Element e) { return (e.token == large) == (e.d % 2 == 0) ? 1 : 0; };
-      variant(text("q %s, key %d", ref_dtype_name(c.plan.q_dtype), large), [&] {
+      variant(std::format("q {}, key {}", ref_dtype_name(c.plan.q_dtype), large), [&] {
         in_both_phases(c, 4096, [&](const Case& phase) { expect_right(target, phase); });
       });
     }
@@ -214,8 +215,8 @@ ATTN_TEST_THAT_RUNS(kUnsanitized, fp8_holds_at_131072_keys) {
   for (const bool fp8_q : {false, true}) {
     for (const bool biased : {false, true}) {
       Case c = fp8_case(target, fp8_q);
-      c.name =
-          text("q %s, %s values", ref_dtype_name(c.plan.q_dtype), biased ? "positive" : "normal");
+      c.name = std::format("q {}, {} values", ref_dtype_name(c.plan.q_dtype),
+                           biased ? "positive" : "normal");
       c.plan.kv_heads = 1;
       c.multiprocessors = biased ? 1 : 132;
       c.requests = {{1, 131072}, {target.is_gpu() ? 130 : 17, 131072}};

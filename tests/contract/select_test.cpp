@@ -7,7 +7,7 @@ namespace {
 
 void expect_lists_right(Indexer& indexer) {
   const std::string faults = wrong_lists(indexer);
-  expect(faults.empty(), text("%s:\n", indexer.desc.kernel) + faults);
+  expect(faults.empty(), std::format("{}:\n", indexer.desc.kernel) + faults);
   expect(indexer.status.take().kind == ATTN_FAULT_NONE, "a fault was reported");
 }
 
@@ -164,7 +164,7 @@ ATTN_TEST(bad_metadata_leaves_other_requests_right) {
       const std::string faults = wrong_lists(indexer, 0);
       expect(faults.empty(), faults);
       for (const int32_t index : list_of(indexer, 0))
-        expect(index >= -1 && index < c.requests[0].kv_len, text("index %d", index));
+        expect(index >= -1 && index < c.requests[0].kv_len, std::format("index {}", index));
     };
     const auto lengths = [](Indexer& x) -> Array& { return x.kv_lens; };
     expect_fault_in_first(ATTN_FAULT_KV_LEN, lengths, -1);

@@ -35,10 +35,10 @@ std::string chosen(const char* architecture, const Case& c) {
   std::string decode;
   std::string prefill;
   for (const attn_kernel_info& kernel : explain_all(named_backend(architecture).get(), &desc)) {
-    expect(kernel.reasons[0] != '\0', text("%s has a verdict but no reason", kernel.name));
+    expect(kernel.reasons[0] != '\0', std::format("{} has a verdict but no reason", kernel.name));
     if (kernel.verdict != ATTN_VERDICT_CHOSEN) continue;
     if (kernel.phase == ATTN_PHASE_DECODE) decode += kernel.name;
-    if (kernel.phase == ATTN_PHASE_PREFILL) prefill += text(" %s", kernel.name);
+    if (kernel.phase == ATTN_PHASE_PREFILL) prefill += std::format(" {}", kernel.name);
   }
   return decode + prefill;
 }
@@ -105,7 +105,7 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
        }) {
     const std::string got = chosen(row.architecture, row.plan);
     expect(got == row.kernels,
-           text("%s chose \"%s\", not \"%s\", for\n", row.architecture, got.c_str(), row.kernels) +
+           std::format("{} chose \"{}\", not \"{}\", for\n", row.architecture, got, row.kernels) +
                describe(row.plan));
   }
 }
@@ -147,7 +147,7 @@ ATTN_TEST(named_kernel_never_falls_back) {
   for (const attn_kernel_info& kernel : explain_all(target.backend(), nullptr)) {
     if (kernel.verdict != ATTN_VERDICT_REJECTED) continue;
     Case c = plan_for(2048);
-    expect(!assign_kernel(target, kernel, c).empty(), text("%s was chosen", kernel.name));
+    expect(!assign_kernel(target, kernel, c).empty(), std::format("{} was chosen", kernel.name));
     expect_error(try_plan(target, c), ATTN_ERROR_UNSUPPORTED, {kernel.name, kernel.reasons});
   }
 }

@@ -6,7 +6,7 @@ namespace {
 
 // Rows with gaps between them, in split decode, in prefill and in padding.
 Case with_sizes(int32_t dim_qk, int32_t dim_v, attn_dtype dtype) {
-  Case c{.name = text("%s, sizes %d and %d", ref_dtype_name(dtype), dim_qk, dim_v),
+  Case c{.name = std::format("{}, sizes {} and {}", ref_dtype_name(dtype), dim_qk, dim_v),
          .layout = {.q = Order::kSlice, .out = Order::kSlice, .rows_after = 2},
          .requests = {{1, 400}, {20, 50}},
          .multiprocessors = 8};

@@ -70,7 +70,7 @@ struct TunedDevice {
 };
 
 void expect_holds(const std::string& whole, const char* part) {
-  expect(whole.find(part) != std::string::npos, text("\"%s\" lacks \"%s\"", whole.c_str(), part));
+  expect(whole.find(part) != std::string::npos, std::format("\"{}\" lacks \"{}\"", whole, part));
 }
 
 ATTN_TEST(description_resolves_every_default) {
@@ -90,7 +90,7 @@ ATTN_TEST(description_resolves_every_default) {
 
 ATTN_TEST(description_makes_the_same_plan) {
   for (int seed = 0; seed < 100; ++seed) {
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       const attn_plan_desc given = plan_desc_of(random_case(target, ATTN_PHASE_PREFILL, seed));
       const attn_plan_desc first = described(target.backend(), given);
       const attn_plan_desc second = described(target.backend(), first);
@@ -108,7 +108,8 @@ ATTN_TEST(any_split_settings_give_right_results) {
     Random random(seed);
     c.plan.decode_workers = random.pick({0, 1, 3, 8, 50, 99, INT32_MAX});
     c.plan.split_keys = random.pick({0, 1, 100, 256, 1000, 65536});
-    c.name = text("seed %d, %d workers, %d keys", seed, c.plan.decode_workers, c.plan.split_keys);
+    c.name =
+        std::format("seed {}, {} workers, {} keys", seed, c.plan.decode_workers, c.plan.split_keys);
     expect_right(target, c);
   }
 }
@@ -188,7 +189,8 @@ ATTN_TEST_THAT_RUNS(kOnce, profile_outranks_priority_where_its_kernel_fits) {
   tuned.desc.architecture = "sm_90";
   const auto chosen = [&] {
     for (const attn_kernel_info& kernel : explain_all(tuned.load().get(), &plan)) {
-      if (kernel.verdict == ATTN_VERDICT_CHOSEN) return text("%s: %s", kernel.name, kernel.reasons);
+      if (kernel.verdict == ATTN_VERDICT_CHOSEN)
+        return std::format("{}: {}", kernel.name, kernel.reasons);
     }
     return std::string();
   };

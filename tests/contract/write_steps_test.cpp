@@ -30,7 +30,7 @@ ATTN_TEST(random_norms_and_axes) {
     const attn_dtype dtype = random.pick({ATTN_DTYPE_BF16, ATTN_DTYPE_F16, ATTN_DTYPE_F32});
     std::vector<double> slots = random_slots(c, random);
     slots.resize(std::min<size_t>(slots.size(), 24));
-    variant(text("seed %d", seed), [&] {
+    variant(std::format("seed {}", seed), [&] {
       Write write(target, c, dtype, slots);
       if (random.chance(0.8)) add_random_rotary(write, c.plan.dim_qk, random);
       write.args.norm_eps = random.pick({0.0F, 0.5F});

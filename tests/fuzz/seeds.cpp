@@ -36,7 +36,7 @@ int main(int argc, char** argv) {
   for (int seed = 0; seed < 60; ++seed) {
     Layer layer(target, small_case(target, seed));
     layer.step();
-    const std::string path = text("%s/seed-%d", argv[1], seed);
+    const std::string path = std::format("{}/seed-{}", argv[1], seed);
     const attn_capture_desc desc{sizeof desc, seed % 4 == 0 ? 1 : 0, path.c_str()};
     require(attn_capture(layer.plan.get(), layer.kv.cache.get(), &layer.batch, &layer.args, &desc,
                          nullptr));

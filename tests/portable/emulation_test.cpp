@@ -180,7 +180,7 @@ void check_random_cases(Target& target, uint64_t salt) {
   for (int i = first_seed; i < first_seed + random_cases; ++i) {
     const attn_phase phase = i % 2 == 0 ? ATTN_PHASE_DECODE : ATTN_PHASE_PREFILL;
     Case c = random_case(target, phase, Random::seed_of({salt, static_cast<uint64_t>(i)}));
-    c.name = text("seed %d", i);
+    c.name = std::format("seed {}", i);
     expect_right(target, c);
   }
 }

@@ -73,9 +73,10 @@ class Differential {
     ++(verdict.problems.empty() ? tally.right : tally.wrong);
     if (verdict.problems.empty()) return;
     ++failed_;
-    failures_.push_back(text("%s, with ATTN_STRESS_SEED=%d ATTN_STRESS_CASES=1: error %.1e\n",
-                             kernels_[k].name, seed, verdict.error) +
-                        describe(c) + verdict.problems);
+    failures_.push_back(
+        std::format("{}, with ATTN_STRESS_SEED={} ATTN_STRESS_CASES=1: error {:.1e}\n",
+                    kernels_[k].name, seed, verdict.error) +
+        describe(c) + verdict.problems);
   }
 
   // A thread that hangs cannot be stopped, so that ends the process as the watchdog would.

@@ -18,7 +18,7 @@ ATTN_TEST(random_cases_on_every_kernel) {
     for (int seed = first; seed < first + count; ++seed) {
       // The contract's tests have the low seeds.
       RecurCase c = random_recur_case(~static_cast<uint64_t>(seed), kLongestRequest);
-      c.name = text("%s, with ATTN_STRESS_SEED=%d ATTN_STRESS_CASES=1", kernel.name, seed);
+      c.name = std::format("{}, with ATTN_STRESS_SEED={} ATTN_STRESS_CASES=1", kernel.name, seed);
       assign_kernel(kernel, c);
       expect_right(target, c);
     }

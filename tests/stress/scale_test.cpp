@@ -7,7 +7,7 @@ namespace {
 constexpr int32_t kMillion = 1 << 20;
 
 Case million_tokens(const Target& target, int32_t queries) {
-  Case c{.name = text("%d queries", queries), .requests = {{queries, kMillion}, {1, 40}}};
+  Case c{.name = std::format("{} queries", queries), .requests = {{queries, kMillion}, {1, 40}}};
   c.plan.q_heads = target.is_gpu() ? 4 : 2;
   c.plan.kv_heads = 1;
   c.plan.dim_qk = target.is_gpu() ? 128 : 16;

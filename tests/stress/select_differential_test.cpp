@@ -17,10 +17,11 @@ ATTN_TEST(random_cases_on_every_kernel) {
     for (int seed = first; seed < first + count; ++seed) {
       // `attn check` has the low seeds.
       const SelectCase c = random_select_case_for(target, kernel, ~static_cast<uint64_t>(seed));
-      variant(text("%s, with ATTN_STRESS_SEED=%d ATTN_STRESS_CASES=1", kernel.name, seed), [&] {
-        const std::string problems = problems_of(target, c);
-        expect(problems.empty(), describe(c) + problems);
-      });
+      variant(std::format("{}, with ATTN_STRESS_SEED={} ATTN_STRESS_CASES=1", kernel.name, seed),
+              [&] {
+                const std::string problems = problems_of(target, c);
+                expect(problems.empty(), describe(c) + problems);
+              });
     }
     std::printf("      %-18s %6d cases\n", kernel.name, count);
   }

@@ -39,7 +39,7 @@ RecurCase random_recur_case(uint64_t seed, int32_t max_tokens) {
   const auto any_float = [&] {
     return random.pick<attn_dtype>({ATTN_DTYPE_BF16, ATTN_DTYPE_F16, ATTN_DTYPE_F32});
   };
-  RecurCase c{.name = text("random-%lu", seed), .seed = seed};
+  RecurCase c{.name = std::format("random-{}", seed), .seed = seed};
   attn_recur_desc& plan = c.plan;
   plan.k_heads = random.between(1, 2);
   plan.v_heads = plan.k_heads * random.between(1, 3);
@@ -76,18 +76,18 @@ RecurCase random_recur_case(uint64_t seed, int32_t max_tokens) {
 
 std::string describe(const RecurCase& c) {
   const attn_recur_desc plan = filled_plan(c);
-  std::string line =
-      text("  %d/%d heads of %d/%d, %s, %s state, conv_width %d, channel_gates %d, gate_bound %g,",
-           plan.k_heads, plan.v_heads, plan.dim_k, plan.dim_v, ref_dtype_name(plan.dtype),
-           ref_dtype_name(plan.state_dtype), plan.conv_width, plan.channel_gates, plan.gate_bound);
+  std::string line = std::format(
+      "  {}/{} heads of {}/{}, {}, {} state, conv_width {}, channel_gates {}, gate_bound {:g},",
+      plan.k_heads, plan.v_heads, plan.dim_k, plan.dim_v, ref_dtype_name(plan.dtype),
+      ref_dtype_name(plan.state_dtype), plan.conv_width, plan.channel_gates, plan.gate_bound);
   if (c.layout.paged) line += " paged,";
   if (c.layout.channels_first) line += " channels first,";
   if (c.drafts != Drafts::kNone) line += c.drafts == Drafts::kApart ? " apart," : " in columns,";
   line += " tokens:";
   for (const RecurRequest& request : c.requests) {
-    line += text(" %d%s%s%s%s", request.tokens, request.is_new ? "/new" : "",
-                 request.skipped ? "/skipped" : "", request.accepted > 0 ? "/draft" : "",
-                 request.parents.empty() ? "" : "/tree");
+    line += std::format(" {}{}{}{}{}", request.tokens, request.is_new ? "/new" : "",
+                        request.skipped ? "/skipped" : "", request.accepted > 0 ? "/draft" : "",
+                        request.parents.empty() ? "" : "/tree");
   }
   return line + "\n";
 }

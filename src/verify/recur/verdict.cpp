@@ -70,7 +70,8 @@ class Judge {
     if (!layer_.out.gaps_poisoned()) note("the gaps of out were written");
     for (const Store* store : {&own_, &drafts_}) {
       if (store->slots == nullptr || store->expected == store->slots->array().bytes()) continue;
-      note(text("%s changed where no request stores", store == &own_ ? "state" : "draft_state"));
+      note(std::format("{} changed where no request stores",
+                       store == &own_ ? "state" : "draft_state"));
     }
     return verdict_;
   }
@@ -88,14 +89,14 @@ class Judge {
   void expect_within(double error, const char* what, int32_t r, int32_t token) {
     verdict_.error = std::max(verdict_.error, error);
     if (error <= verdict_.tolerance) return;
-    note(text("request %d, token %d: the %s is off by %.1e", r, token, what, error));
+    note(std::format("request {}, token {}: the {} is off by {:.1e}", r, token, what, error));
   }
 
   void expect_rows(int32_t begin, int32_t end, double value, const char* what) {
     for (int32_t row = begin; row < end; ++row) {
       const std::vector<double> got = row_of({&layer_.out}, row);
       if (relative_error(got, std::vector(got.size(), value)) == 0) continue;
-      note(text("row %d is %s, but does not hold %g", row, what, value));
+      note(std::format("row {} is {}, but does not hold {:g}", row, what, value));
     }
   }
 
@@ -132,7 +133,7 @@ class Judge {
         expect_within(relative_error(store.slots->recurrent(bytes, slot), memory.recurrent),
                       "stored state", r, t);
         if (relative_error(store.slots->history(bytes, conv_slot, from), memory.history) != 0) {
-          note(text("request %d, token %d: the conv rows are not its last inputs", r, t));
+          note(std::format("request {}, token {}: the conv rows are not its last inputs", r, t));
         }
         store.slots->copy_recurrent(store.expected, slot);
         store.slots->copy_history(store.expected, conv_slot, from);

@@ -70,7 +70,7 @@ void use_block_scores(SelectCase& c) {
 
 SelectCase random_select_case(const Target& target, uint64_t seed) {
   Random random(seed);
-  SelectCase c{.name = text("seed %d", static_cast<int>(seed)), .seed = seed};
+  SelectCase c{.name = std::format("seed {}", static_cast<int>(seed)), .seed = seed};
   attn_select_desc& plan = c.plan;
   const bool by_blocks = random.chance(0.3);
   if (by_blocks) {

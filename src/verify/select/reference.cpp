@@ -40,14 +40,16 @@ class ListJudge {
     for (int32_t i = 0; i < std::min(count, desc_.top_k); ++i) {
       const int32_t candidate = listed(i * span) / span;
       if (candidate < (i > 0 ? wanted.back() / span + 1 : 0) || candidate >= count)
-        return text("place %d holds %d, of %d candidates", i * span, listed(i * span), count);
+        return std::format("place {} holds {}, of {} candidates", i * span, listed(i * span),
+                           count);
       kept[candidate] = true;
       for (int32_t n = 0; n < span; ++n) wanted.push_back(candidate * span + n);
     }
     for (int32_t open = count * span; span > 1 && open <= position_; ++open) wanted.push_back(open);
     wanted.resize(indexer_.indices.shape.dim, -1);
     for (int32_t i = 0; i < std::ssize(wanted); ++i) {
-      if (listed(i) != wanted[i]) return text("place %d holds %d, not %d", i, listed(i), wanted[i]);
+      if (listed(i) != wanted[i])
+        return std::format("place {} holds {}, not {}", i, listed(i), wanted[i]);
     }
     return count > desc_.top_k ? misranked(kept, list) : "";
   }
@@ -67,7 +69,7 @@ class ListJudge {
       if (!kept[c]) best_dropped = std::max(best_dropped, score.low);
     }
     if (worst_kept >= best_dropped) return "";
-    return text("it keeps a score of %g, and drops one of %g", worst_kept, best_dropped);
+    return std::format("it keeps a score of {:g}, and drops one of {:g}", worst_kept, best_dropped);
   }
 
   // Tensor cores keep about 14 bits of a sum of FP8 products.
@@ -141,7 +143,8 @@ std::string wrong_lists(const Indexer& indexer, int32_t skipped_request) {
       const std::string fault = judge.fault(list);
       const std::scoped_lock lock(mutex);
       if (fault.empty() || faults.size() > kEnoughText) continue;
-      faults += text("request %d, position %d, list %d: ", request, position, list) + fault + "\n";
+      faults +=
+          std::format("request {}, position {}, list {}: ", request, position, list) + fault + "\n";
     }
   });
   return faults;
