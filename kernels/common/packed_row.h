@@ -35,8 +35,8 @@ struct PackedFormat {
     constexpr float kLargestCode = 448;
     constexpr float kFloor = 1e-4F;
     constexpr uint32_t kMantissa = (1U << 23) - 1;
-    const float least =
-        exponents ? fmaxf(largest, kFloor) / kLargestCode : fmaxf(largest / kLargestCode, kFloor);
+    const float least = scales_apart ? fmaxf(largest, kFloor) / kLargestCode
+                                     : fmaxf(largest / kLargestCode, kFloor);
     return float_from_bits((bits_of(least) + kMantissa) & ~kMantissa);
   }
 };

@@ -11,7 +11,7 @@
 #include "src/verify/ladder.h"
 #include "src/verify/recur/ladder.h"
 #include "src/verify/recur/layer.h"
-#include "src/verify/select_ladder.h"
+#include "src/verify/select/ladder.h"
 #include "src/verify/supervise.h"
 #include "src/verify/verify.h"
 

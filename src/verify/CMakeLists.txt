@@ -15,11 +15,11 @@ endif()
 add_library(attn_verify STATIC
   case.cpp kernels.cpp kv_store.cpp ladder.cpp layer.cpp masks.cpp normal_pool.cpp packed_rows.cpp
   picture.cpp placement.cpp random_case.cpp select/indexer.cpp select/reference.cpp
-  select_ladder.cpp supervise.cpp target.cpp tensor.cpp util.cpp verify.cpp)
+  select/ladder.cpp supervise.cpp target.cpp tensor.cpp util.cpp verify.cpp)
 target_link_libraries(attn_verify PUBLIC attn_reference Threads::Threads)
 # Its time goes to the reference, so it is built to compile quickly.
 set_source_files_properties(case.cpp kernels.cpp ladder.cpp picture.cpp random_case.cpp
-                            select_ladder.cpp supervise.cpp PROPERTIES COMPILE_OPTIONS -O0)
+                            select/ladder.cpp supervise.cpp PROPERTIES COMPILE_OPTIONS -O0)
 target_compile_options(attn_verify PRIVATE -O1)
 
 # The same for the gated delta rule.

@@ -1,7 +1,7 @@
 // Many seeded random cases of attn_select on each of its kernels, against float64.
 #include <cstdio>
 
-#include "src/verify/select_ladder.h"
+#include "src/verify/select/ladder.h"
 
 #include "tests/contract/test.h"
 #include "tests/stress/stress.h"

@@ -97,16 +97,13 @@ ATTN_DEVICE void serve_request(const RunParams& p, const Request& request, const
   feeder.finish();
 }
 
-#ifndef LAB
-#define LAB 0
-#endif
 // A block waits for memory several times in a row, and has its state in flight during only one. So
 // it starts the same rows of a later request on their way to L2, about one wave of blocks ahead.
 class Scout {
  public:
   ATTN_DEVICE Scout(const RunParams& p, int32_t request) : p_(p) {
-    constexpr uint32_t kBlocksAhead = LAB == 2 ? 1024 : 512;
-    if (LAB == 1 || p.has_drafts || request + 1 >= p.num_requests) return;
+    constexpr uint32_t kBlocksAhead = 512;
+    if (p.has_drafts || request + 1 >= p.num_requests) return;
     const auto later =
         request + static_cast<int32_t>(ceil_div(kBlocksAhead, gridDim.x * gridDim.y));
     if (later < p.num_requests) slot_ = p.slot_at(later, 0);

@@ -6,9 +6,6 @@
 #include "kernels/common/dependent_launch.h"
 #include "kernels/sm90/mla/shared.h"
 
-#ifndef LAB
-#define LAB 0
-#endif
 namespace attn::sm90::mla {
 
 // Stands in for absent rows, of up to the largest size.
@@ -92,7 +89,7 @@ class RowFinder {
     constexpr int kHalf = C::kRowBytes / 2;
     const char* half = p_.kv.k.at(slot, run_.head) + lane_id() / kRows % 2 * kHalf;
 #pragma unroll
-    for (int byte = 0; byte < kHalf; byte += LAB == 2 ? 64 : 128) prefetch_line(half + byte);
+    for (int byte = 0; byte < kHalf; byte += 128) prefetch_line(half + byte);
     return slot;
   }
 

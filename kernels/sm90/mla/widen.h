@@ -82,7 +82,7 @@ class WideningLoader {
   template <bool kUpper, bool kNextIsUpper>
   ATTN_DEVICE void pass(int stage, Part part) {
     constexpr int kChunks = 2 * kPanels<kUpper>;
-    constexpr bool kOverlaps = C::kPacked && LAB != 1;
+    constexpr bool kOverlaps = C::kPacked;
     char* const half = shared_.stages[stage].bytes + kUpper * kHalfPanels * LatentTile::kPanelBytes;
     shared_.empty[stage][part].wait(parities_ >> stage & 1);
     if (C::kSparse && part == kOwn) shared_.listed[stage].set(Finder::own_row(), listed_);

@@ -17,13 +17,9 @@ namespace {
 
 using namespace attn::sm90;
 
-#ifndef LAB
-#define LAB 0
-#endif
-constexpr int kGroups = LAB == 1 ? 4 : 3;
+constexpr int kGroups = 3;
 constexpr int kThreads = kGroups * kWarpgroup;
-constexpr int kAhead =
-    LAB == 2 ? 2 : 4;  // A warpgroup's tiles from the one that it reads to the one prefetched.
+constexpr int kAhead = 4;  // A warpgroup's tiles from the one that it reads to the one prefetched.
 
 using QueryTile = Tile<kSetRows, kMaxDim>;
 
@@ -118,13 +114,6 @@ class KeyStream {
 
   ATTN_DEVICE void prefetch(int ahead) const {
     const Slot slot = slot_of(ahead);
-    if (LAB > 0) {
-      if (slot.valid() && elect_one()) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], 2048;" ::"l"(p_.kv.k.at(slot, 0)));
-        prefetch_line(scales_of(slot));
-      }
-      return;
-    }
     const void* row = p_.kv.k.at(slot, 0) + lane_id() * kMaxDim;
     prefetch_line(lane_id() < kWarpKeys ? row : scales_of(slot),
                   slot.valid() && lane_id() <= kWarpKeys);
@@ -159,9 +148,7 @@ ATTN_DEVICE void add_heads(const float (&products)[kValues], const float4* weigh
     for (int i = 0; i < 8; ++i) {
       const float x = products[8 * n + i];
       float& sum = sums[16 * n / kHeads * 2 + i / 2 % 2];
-      float relu = x + fabsf(x);
-      if (LAB == 2) asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(relu) : "f"(x));
-      sum = fmaf(relu, w[i / 4 * 2 + i % 2], sum);
+      sum = fmaf(x + fabsf(x), w[i / 4 * 2 + i % 2], sum);
     }
   }
 }
@@ -181,29 +168,18 @@ ATTN_DEVICE void score_tile(const RunParams& p, int tokens, const Shared& shared
   }
 #pragma unroll 1
   for (int set = 0; set * kSetTokens < tokens; ++set) {
-    constexpr int kParts = LAB == 2 ? 2 : 1;
-    float products[kParts][kSetRows / 2 / kParts];
+    float products[kSetRows / 2];
+    const Operand queries(shared.sets[set]);
     pin(a);
     wgmma_begin();
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const Operand queries = Operand(shared.sets[set]) + part * QueryTile::kPanelBytes / kParts;
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        wgmma<ATTN_DTYPE_E4M3, false>(products[part], a[i], queries + 32 * i, i > 0);
-      wgmma_commit();
-    }
-    const float4* const weights = shared.weights[set][lane_id() % 4];
+    for (int i = 0; i < 4; ++i)
+      wgmma<ATTN_DTYPE_E4M3, false>(products, a[i], queries + 32 * i, i > 0);
+    wgmma_commit();
     float sums[2 * kSetTokens] = {};
-    wgmma_wait<kParts - 1>();
-    pin(products[0]);
-    add_heads<kHeads>(products[0], weights, sums);
-    if constexpr (kParts == 2) {
-      pin(sums);
-      wgmma_wait<0>();
-      pin(products[kParts - 1]);
-      add_heads<kHeads>(products[kParts - 1], weights + kSetRows / 32, sums + kSetTokens);
-    }
+    wgmma_wait<0>();
+    pin(products);
+    add_heads<kHeads>(products, shared.weights[set][lane_id() % 4], sums);
     pin(a);
 #pragma unroll
     for (int pair = 0; pair < kSetTokens; pair += 2) {

@@ -21,7 +21,7 @@ std::vector<int64_t> schedule_shape(const Device& device, const Problem& p) {
 
 }  // namespace
 
-std::unique_ptr<const Plan> SelectPlan::create(std::shared_ptr<const Backend> backend,
+std::unique_ptr<const Plan> SelectPlan::create(const std::shared_ptr<const Backend>& backend,
                                                const attn_select_desc& given) {
   const Choice choice(*backend, given);
   choice.selection().require_served();
@@ -31,7 +31,7 @@ std::unique_ptr<const Plan> SelectPlan::create(std::shared_ptr<const Backend> ba
   return std::unique_ptr<const Plan>(new SelectPlan(backend, choice, kernel, layout));
 }
 
-SelectPlan::SelectPlan(std::shared_ptr<const Backend> backend, const Choice& choice,
+SelectPlan::SelectPlan(const std::shared_ptr<const Backend>& backend, const Choice& choice,
                        const SelectKernel& kernel, const Layout& layout)
     : Plan(backend, choice.selection(), schedule_shape(backend->device(), choice.problem()),
            layout.bytes()),

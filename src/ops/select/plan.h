@@ -10,7 +10,7 @@ namespace attn::select {
 
 class SelectPlan final : public Plan {
  public:
-  static std::unique_ptr<const Plan> create(std::shared_ptr<const Backend> backend,
+  static std::unique_ptr<const Plan> create(const std::shared_ptr<const Backend>& backend,
                                             const attn_select_desc& given);
 
   const attn_select_desc& desc() const { return desc_; }  // With no default left.
@@ -20,7 +20,7 @@ class SelectPlan final : public Plan {
   void run(const Cache& cache, const attn_select_args& args, void* stream) const;
 
  private:
-  SelectPlan(std::shared_ptr<const Backend> backend, const Choice& choice,
+  SelectPlan(const std::shared_ptr<const Backend>& backend, const Choice& choice,
              const SelectKernel& kernel, const Layout& layout);
 
   Workspace workspace_at(Buffers& buffers, void* base, uint64_t bytes) const;

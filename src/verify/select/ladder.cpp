@@ -1,4 +1,4 @@
-#include "src/verify/select_ladder.h"
+#include "src/verify/select/ladder.h"
 
 #include <algorithm>
 #include <string_view>
