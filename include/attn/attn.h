@@ -160,7 +160,7 @@ ATTN_API attn_status attn_backend_info(const attn_backend* backend, attn_device_
 typedef struct attn_cache attn_cache;
 
 /* Packed rows are e4m3 with scales of their own, and those of MLA have 64 more values in bf16.
- * Each format is named by its bytes for a token. docs/api.md has their layouts. */
+ * Each format is named by its bytes for a token. docs/sparse.md has their layouts. */
 typedef int32_t attn_row_format;
 enum {
   ATTN_ROW_PLAIN = 0,
@@ -179,9 +179,7 @@ typedef struct attn_cache_desc {
   int32_t kv_heads;
   int32_t dim_qk;
   int32_t dim_v; /* 0: dim_qk. */
-  /* With packed rows, k is pages of page_size * row_format bytes, dtype is e4m3 and kv_heads is 1.
-   * There is no v, and there are no scales. MLA's dim_v is 512. */
-  attn_row_format row_format;
+  int32_t reserved;
 
   void* k;
   uint64_t k_bytes;
@@ -200,6 +198,11 @@ typedef struct attn_cache_desc {
   uint64_t k_scale_bytes;
   const float* v_scale; /* Where V is part of K, NULL means k_scale. */
   uint64_t v_scale_bytes;
+
+  /* With packed rows, k is pages of page_size * row_format bytes, dtype is e4m3 and kv_heads is 1.
+   * There is no v, and there are no scales. MLA's dim_v is 512. */
+  attn_row_format row_format;
+  int32_t reserved_2;
 } attn_cache_desc;
 
 ATTN_API attn_status attn_cache_create(const attn_backend* backend, const attn_cache_desc* desc,

@@ -15,7 +15,7 @@ using formats::CaptureT;
 using formats::TensorT;
 
 static_assert(sizeof(attn_batch) == 192 && sizeof(attn_run_args) == 408 &&
-                  sizeof(attn_cache_desc) == 144 && sizeof(attn_page_table) == 80,
+                  sizeof(attn_cache_desc) == 152 && sizeof(attn_page_table) == 80,
               "A capture must hold every argument: record the new one, then update its size here.");
 
 constexpr std::array<int32_t, 1> kOnlyPage = {0};

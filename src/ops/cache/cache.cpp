@@ -52,6 +52,8 @@ void Cache::load_kernels(const Backend& backend) {
 Cache::Cache(std::shared_ptr<const Backend> backend, const attn_cache_desc& desc)
     : backend_(std::move(backend)) {
   backend_->require_device();
+  require_reserved(desc.reserved);
+  require_reserved(desc.reserved_2);
   view_.row_format = desc.row_format;
   const bool packed = desc.row_format != ATTN_ROW_PLAIN;
   view_.dtype =

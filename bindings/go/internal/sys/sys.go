@@ -438,8 +438,8 @@ extern void _wrap_attn_cache_desc_dim_qk_set_sys_8db9709a1c44f7d5(uintptr_t arg1
 extern swig_intgo _wrap_attn_cache_desc_dim_qk_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
 extern void _wrap_attn_cache_desc_dim_v_set_sys_8db9709a1c44f7d5(uintptr_t arg1, swig_intgo arg2);
 extern swig_intgo _wrap_attn_cache_desc_dim_v_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
-extern void _wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(uintptr_t arg1, swig_intgo arg2);
-extern swig_intgo _wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
+extern void _wrap_attn_cache_desc_reserved_set_sys_8db9709a1c44f7d5(uintptr_t arg1, swig_intgo arg2);
+extern swig_intgo _wrap_attn_cache_desc_reserved_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
 extern void _wrap_attn_cache_desc_k_set_sys_8db9709a1c44f7d5(uintptr_t arg1, uintptr_t arg2);
 extern uintptr_t _wrap_attn_cache_desc_k_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
 extern void _wrap_attn_cache_desc_k_bytes_set_sys_8db9709a1c44f7d5(uintptr_t arg1, swig_type_9 arg2);
@@ -468,6 +468,10 @@ extern void _wrap_attn_cache_desc_v_scale_set_sys_8db9709a1c44f7d5(uintptr_t arg
 extern uintptr_t _wrap_attn_cache_desc_v_scale_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
 extern void _wrap_attn_cache_desc_v_scale_bytes_set_sys_8db9709a1c44f7d5(uintptr_t arg1, swig_type_27 arg2);
 extern swig_type_28 _wrap_attn_cache_desc_v_scale_bytes_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
+extern void _wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(uintptr_t arg1, swig_intgo arg2);
+extern swig_intgo _wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
+extern void _wrap_attn_cache_desc_reserved_2_set_sys_8db9709a1c44f7d5(uintptr_t arg1, swig_intgo arg2);
+extern swig_intgo _wrap_attn_cache_desc_reserved_2_get_sys_8db9709a1c44f7d5(uintptr_t arg1);
 extern uintptr_t _wrap_new_attn_cache_desc_sys_8db9709a1c44f7d5(void);
 extern void _wrap_delete_attn_cache_desc_sys_8db9709a1c44f7d5(uintptr_t arg1);
 extern swig_intgo _wrap_attn_cache_create_sys_8db9709a1c44f7d5(uintptr_t arg1, uintptr_t arg2, swig_voidp arg3);
@@ -2191,16 +2195,16 @@ func (arg1 SwigcptrAttn_cache_desc) GetDim_v() (_swig_ret int) {
 	return swig_r
 }
 
-func (arg1 SwigcptrAttn_cache_desc) SetRow_format(arg2 int) {
+func (arg1 SwigcptrAttn_cache_desc) SetReserved(arg2 int) {
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
-	C._wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
+	C._wrap_attn_cache_desc_reserved_set_sys_8db9709a1c44f7d5(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
 }
 
-func (arg1 SwigcptrAttn_cache_desc) GetRow_format() (_swig_ret int) {
+func (arg1 SwigcptrAttn_cache_desc) GetReserved() (_swig_ret int) {
 	var swig_r int
 	_swig_i_0 := arg1
-	swig_r = (int)(C._wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(C.uintptr_t(_swig_i_0)))
+	swig_r = (int)(C._wrap_attn_cache_desc_reserved_get_sys_8db9709a1c44f7d5(C.uintptr_t(_swig_i_0)))
 	return swig_r
 }
 
@@ -2386,6 +2390,32 @@ func (arg1 SwigcptrAttn_cache_desc) GetV_scale_bytes() (_swig_ret uint64) {
 	return swig_r
 }
 
+func (arg1 SwigcptrAttn_cache_desc) SetRow_format(arg2 int) {
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	C._wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
+}
+
+func (arg1 SwigcptrAttn_cache_desc) GetRow_format() (_swig_ret int) {
+	var swig_r int
+	_swig_i_0 := arg1
+	swig_r = (int)(C._wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(C.uintptr_t(_swig_i_0)))
+	return swig_r
+}
+
+func (arg1 SwigcptrAttn_cache_desc) SetReserved_2(arg2 int) {
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	C._wrap_attn_cache_desc_reserved_2_set_sys_8db9709a1c44f7d5(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
+}
+
+func (arg1 SwigcptrAttn_cache_desc) GetReserved_2() (_swig_ret int) {
+	var swig_r int
+	_swig_i_0 := arg1
+	swig_r = (int)(C._wrap_attn_cache_desc_reserved_2_get_sys_8db9709a1c44f7d5(C.uintptr_t(_swig_i_0)))
+	return swig_r
+}
+
 func NewAttn_cache_desc() (_swig_ret Attn_cache_desc) {
 	var swig_r Attn_cache_desc
 	swig_r = (Attn_cache_desc)(SwigcptrAttn_cache_desc(C._wrap_new_attn_cache_desc_sys_8db9709a1c44f7d5()))
@@ -2414,8 +2444,8 @@ type Attn_cache_desc interface {
 	GetDim_qk() (_swig_ret int)
 	SetDim_v(arg2 int)
 	GetDim_v() (_swig_ret int)
-	SetRow_format(arg2 int)
-	GetRow_format() (_swig_ret int)
+	SetReserved(arg2 int)
+	GetReserved() (_swig_ret int)
 	SetK(arg2 uintptr)
 	GetK() (_swig_ret uintptr)
 	SetK_bytes(arg2 uint64)
@@ -2444,6 +2474,10 @@ type Attn_cache_desc interface {
 	GetV_scale() (_swig_ret uintptr)
 	SetV_scale_bytes(arg2 uint64)
 	GetV_scale_bytes() (_swig_ret uint64)
+	SetRow_format(arg2 int)
+	GetRow_format() (_swig_ret int)
+	SetReserved_2(arg2 int)
+	GetReserved_2() (_swig_ret int)
 }
 
 func Attn_cache_create(arg1 uintptr, arg2 Attn_cache_desc, arg3 *uintptr) (_swig_ret int) {

@@ -1678,26 +1678,26 @@ intgo _wrap_attn_cache_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
-  attn_row_format arg2 ;
+  int32_t arg2 ;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
-  arg2 = (attn_row_format)_swig_go_1; 
+  arg2 = (int32_t)_swig_go_1; 
   
-  if (arg1) (arg1)->row_format = arg2;
+  if (arg1) (arg1)->reserved = arg2;
   
 }
 
 
-intgo _wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
-  attn_row_format result;
+  int32_t result;
   intgo _swig_go_result;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
   
-  result = (attn_row_format) ((arg1)->row_format);
+  result = (int32_t) ((arg1)->reserved);
   _swig_go_result = result; 
   return _swig_go_result;
 }
@@ -2048,6 +2048,56 @@ long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_8db9709a1c44f7d5(struct at
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
   
   result = (uint64_t) ((arg1)->v_scale_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_cache_desc *arg1 = 0 ;
+  attn_row_format arg2 ;
+  
+  arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
+  arg2 = (attn_row_format)_swig_go_1; 
+  
+  if (arg1) (arg1)->row_format = arg2;
+  
+}
+
+
+intgo _wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+  struct attn_cache_desc *arg1 = 0 ;
+  attn_row_format result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
+  
+  result = (attn_row_format) ((arg1)->row_format);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_cache_desc_reserved_2_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_cache_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->reserved_2 = arg2;
+  
+}
+
+
+intgo _wrap_attn_cache_desc_reserved_2_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+  struct attn_cache_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->reserved_2);
   _swig_go_result = result; 
   return _swig_go_result;
 }

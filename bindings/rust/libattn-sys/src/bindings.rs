@@ -202,7 +202,7 @@ pub struct attn_cache_desc {
     pub kv_heads: i32,
     pub dim_qk: i32,
     pub dim_v: i32,
-    pub row_format: attn_row_format,
+    pub reserved: i32,
     pub k: *mut ::core::ffi::c_void,
     pub k_bytes: u64,
     pub k_page_stride: i64,
@@ -217,10 +217,12 @@ pub struct attn_cache_desc {
     pub k_scale_bytes: u64,
     pub v_scale: *const f32,
     pub v_scale_bytes: u64,
+    pub row_format: attn_row_format,
+    pub reserved_2: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of attn_cache_desc"][::core::mem::size_of::<attn_cache_desc>() - 144usize];
+    ["Size of attn_cache_desc"][::core::mem::size_of::<attn_cache_desc>() - 152usize];
     ["Alignment of attn_cache_desc"][::core::mem::align_of::<attn_cache_desc>() - 8usize];
     ["Offset of field: attn_cache_desc::struct_size"]
         [::core::mem::offset_of!(attn_cache_desc, struct_size) - 0usize];
@@ -236,8 +238,8 @@ const _: () = {
         [::core::mem::offset_of!(attn_cache_desc, dim_qk) - 20usize];
     ["Offset of field: attn_cache_desc::dim_v"]
         [::core::mem::offset_of!(attn_cache_desc, dim_v) - 24usize];
-    ["Offset of field: attn_cache_desc::row_format"]
-        [::core::mem::offset_of!(attn_cache_desc, row_format) - 28usize];
+    ["Offset of field: attn_cache_desc::reserved"]
+        [::core::mem::offset_of!(attn_cache_desc, reserved) - 28usize];
     ["Offset of field: attn_cache_desc::k"][::core::mem::offset_of!(attn_cache_desc, k) - 32usize];
     ["Offset of field: attn_cache_desc::k_bytes"]
         [::core::mem::offset_of!(attn_cache_desc, k_bytes) - 40usize];
@@ -264,6 +266,10 @@ const _: () = {
         [::core::mem::offset_of!(attn_cache_desc, v_scale) - 128usize];
     ["Offset of field: attn_cache_desc::v_scale_bytes"]
         [::core::mem::offset_of!(attn_cache_desc, v_scale_bytes) - 136usize];
+    ["Offset of field: attn_cache_desc::row_format"]
+        [::core::mem::offset_of!(attn_cache_desc, row_format) - 144usize];
+    ["Offset of field: attn_cache_desc::reserved_2"]
+        [::core::mem::offset_of!(attn_cache_desc, reserved_2) - 148usize];
 };
 impl Default for attn_cache_desc {
     fn default() -> Self {

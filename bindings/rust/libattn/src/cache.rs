@@ -68,6 +68,8 @@ impl CacheDesc<'_> {
         let v_scale = backend.array("v_scale", self.v_scale.0, Some(F32))?;
         Ok(sys::attn_cache_desc {
             struct_size: struct_size::<sys::attn_cache_desc>(),
+            reserved: 0,
+            reserved_2: 0,
             num_pages: int("num_pages", self.num_pages)?,
             page_size: int("page_size", self.page_size)?,
             kv_heads: int("kv_heads", self.kv_heads)?,
