@@ -97,33 +97,6 @@ ATTN_DEVICE void serve_request(const RunParams& p, const Request& request, const
   feeder.finish();
 }
 
-// A block waits for memory several times in a row, and has its state in flight during only one. So
-// it starts the same rows of a later request on their way to L2, about one wave of blocks ahead.
-class Scout {
- public:
-  ATTN_DEVICE Scout(const RunParams& p, int32_t request) : p_(p) {
-    constexpr uint32_t kBlocksAhead = 512;
-    if (p.has_drafts || request + 1 >= p.num_requests) return;
-    const auto later =
-        request + static_cast<int32_t>(ceil_div(kBlocksAhead, gridDim.x * gridDim.y));
-    if (later < p.num_requests) slot_ = p.slot_at(later, 0);
-  }
-
-  ATTN_DEVICE void prefetch_state(const Place& place) const {
-    constexpr int32_t kLineBytes = 128;
-    const int32_t row_bytes = p_.problem.dim_k * float_bytes(p_.problem.state_dtype);
-    const int32_t byte = static_cast<int32_t>(threadIdx.x) * kLineBytes;
-    if (slot_ < p_.state.first_slot || slot_ >= p_.state.num_slots) return;
-    const char* const head = p_.state.recurrent.at(static_cast<int32_t>(slot_), place.head);
-    if (byte < rows_of(p_.problem, place) * row_bytes)
-      prefetch(head + place.first_row * row_bytes + byte);
-  }
-
- private:
-  const RunParams& p_;
-  int64_t slot_ = kNoSlot;
-};
-
 // Blocks take rows of a state along x, value heads along y, and requests along z.
 template <class Tile>
 ATTN_DEVICE void serve_batch(const RunParams& p) {
@@ -146,9 +119,7 @@ ATTN_DEVICE void serve_batch(const RunParams& p) {
   TokenPair tokens;
   ATTN_ROLLED
   for (int32_t r = first; has_request;) {
-    const Scout scout(p, r);
     const Request request = read_request(p, r, entry);
-    scout.prefetch_state(place);
     if (request.slot == kNoSlot) {
       clear_output(p, place, {request.begin, request.begin + request.tokens}, 1);
     } else if (!is_chunked(p, request)) {

@@ -19,7 +19,7 @@ class WideningLoader {
     const auto next_rows = [&] { aim(finder, run.head); };
     next_rows();
     if constexpr (C::kPacked) unpacker_.template fetch</*kUpper=*/false>();
-    fetch</*kUpper=*/false>(0, kMostChunks);
+    fetch</*kUpper=*/false>();
     // Stage 0 takes its lower half first, and stage 1 its upper half.
 #pragma unroll 1
     for (int left = uniform(run.tiles);; left -= 2) {
@@ -66,23 +66,21 @@ class WideningLoader {
 
   static constexpr int kMostChunks = 2 * (kHalfPanels + C::kRopePanels);
 
-  // Starts to read some of the lane's chunks of a half.
+  // Starts to read the lane's chunks of a half.
   template <bool kUpper>
-  ATTN_DEVICE void fetch(int first, int end) {
+  ATTN_DEVICE void fetch() {
 #pragma unroll
-    for (int n = first; n < lesser(end, 2 * kPanels<kUpper>); ++n) {
+    for (int n = 0; n < 2 * kPanels<kUpper>; ++n) {
       const int byte = ((kUpper ? kHalfPanels : 0) + n / 2) * kPanelCodes;
       const bool second = kTwoParts && byte >= p_.kv.k_dim;
       codes_[n] = load_once(rows_[n % 2] + (second ? to_second_part_[n % 2] : 0) + byte);
     }
   }
 
-  // Stores the half that the registers hold, and starts to read the next. Packed rows take so long
-  // that each chunk's registers are filled again at once.
+  // Stores the half that the registers hold, and starts to read the next.
   template <bool kUpper, bool kNextIsUpper>
   ATTN_DEVICE void pass(int stage, Part part) {
     constexpr int kChunks = 2 * kPanels<kUpper>;
-    constexpr bool kOverlaps = C::kPacked;
     char* const half = shared_.stages[stage].bytes + kUpper * kHalfPanels * LatentTile::kPanelBytes;
     shared_.empty[stage][part].wait(parities_ >> stage & 1);
     if (C::kSparse && part == kOwn) shared_.listed[stage].set(Finder::own_row(), listed_);
@@ -100,10 +98,9 @@ class WideningLoader {
       char* const rows = half + n / 2 * LatentTile::kPanelBytes + n % 2 * kLanes * kPanelRow;
       store_as(rows + place_, values({codes.x, codes.y}));
       store_as(rows + (place_ ^ kChunk), values({codes.z, codes.w}));
-      if (kOverlaps) fetch<kNextIsUpper>(n, n + 1);
     }
     shared_.full[stage][part].arrive_as_warp();  // The computing warps have more time for a fence.
-    fetch<kNextIsUpper>(kOverlaps ? kChunks : 0, kMostChunks);
+    fetch<kNextIsUpper>();
   }
 
   const RunParams& p_;

@@ -1,6 +1,6 @@
 """One dense attention layer: its write, and its run."""
 
-import sys
+import os
 from typing import Any
 
 import torch
@@ -80,8 +80,7 @@ class Layer(AttentionImpl):
         _fusion.enable(config)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        # By now the whole model is built, and its linear layers' module is loaded if it has any.
-        if "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn" in sys.modules:
+        if os.environ.get("ATTN_VLLM_LINEAR") == "1":  # By now the whole model is built.
             from libattn.vllm import _linear
 
             _linear.adopt_layers(self._config)

@@ -188,6 +188,7 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     monkeypatch.syspath_prepend(BENCH)
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("ATTN_VLLM_LINEAR", str(int(name == "qwen3.5")))
     monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")  # So that each run rewrites the graph.
     from engine_process import EngineProcess
 

@@ -31,6 +31,11 @@ MODEL = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _asked_for(monkeypatch):
+    monkeypatch.setenv("ATTN_VLLM_LINEAR", "1")
+
+
 def build_layers(vllm, **model):
     """Two linear layers, and then the full one that tells libattn of the model."""
     vllm.config.cache_config.mamba_block_size = vllm_on_cpu.PAGE_SIZE
@@ -148,3 +153,9 @@ def test_other_layers_stay_with_vllm(model):
         assert {type(layer) for layer in build_layers(vllm, **model)} == {
             QwenGatedDeltaNetAttention
         }
+
+
+def test_all_stay_with_vllm_by_default(monkeypatch):
+    monkeypatch.delenv("ATTN_VLLM_LINEAR")
+    with vllm_on_cpu.engine() as vllm:
+        assert {type(layer) for layer in build_layers(vllm)} == {QwenGatedDeltaNetAttention}
