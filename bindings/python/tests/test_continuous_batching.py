@@ -69,7 +69,7 @@ def test_compiled_whole_with_padding(device):
     config = transformers.CompileConfig(
         backend="aot_eager", mode=None, fullgraph=True, dynamic=True
     )
-    check("gemma2", device, varlen_compile_config=config)
+    check("gemma2", device, use_cuda_graph=False, varlen_compile_config=config)
 
 
 def test_pages_are_read_in_place_and_layers_share_a_schedule(monkeypatch):

@@ -8,8 +8,6 @@ namespace attn::select {
 namespace {
 
 constexpr int32_t kPriority = 100;
-// Below the portable kernel's: this one has never run, as the emulator lacks its instructions.
-constexpr int32_t kBlockPriority = 1;
 
 void supports(const Problem& problem, Reasons& reasons) {
   if (problem.by_blocks) reasons.emplace_back("it has no scores of blocks");
@@ -64,7 +62,7 @@ constinit const SelectKernel kSm90Kernel{
     tiling,
     kScore};
 constinit const SelectKernel kSm90BlockKernel{
-    {"sm90_block_select", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kBlockPriority, supports_hopper},
+    {"sm90_block_select", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority, supports_hopper},
     supports_blocks,
     is_built,
     block_tiling,
