@@ -31,7 +31,8 @@ def check_status() -> None:
 
     An engine finds that out by itself, a few steps late.
     """
-    from libattn.vllm._device import current_device, status_on
+    from libattn._serving import status_on
+    from libattn.vllm._device import current_device
 
     _errors.check_status(status_on(current_device()).record)
 

@@ -16,9 +16,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from libattn._errors import UnsupportedError
-from libattn.vllm._cache import FP8
-from libattn.vllm._device import status_on
-from libattn.vllm._plans import Desc, Plans, Steps, capacities
+from libattn._serving import FP8, Desc, Plans, Steps, status_on
+from libattn.vllm._plans import capacities
 from libattn.vllm._spans import Spans
 
 ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)

@@ -9,9 +9,10 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder
 
 from libattn._errors import UnsupportedError
 from libattn._plan import Step
+from libattn._serving import FP8, CacheView, Desc, Plans
 from libattn.vllm import _mla_prefill
-from libattn.vllm._cache import FP8, PACKED_LATENTS, CacheView, cache_dtype
-from libattn.vllm._plans import Desc, Plans, capacities, require_served
+from libattn.vllm._cache import PACKED_LATENTS, cache_dtype
+from libattn.vllm._plans import capacities, require_served
 
 _Base = Any if TYPE_CHECKING else object
 

@@ -14,10 +14,11 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from libattn import distributed
 from libattn._errors import UnsupportedError
 from libattn._plan import Step
+from libattn._serving import FP8, CacheView, Desc
 from libattn.vllm import _fusion
 from libattn.vllm._batch import ENCODERS, Batch
-from libattn.vllm._cache import FP8, CacheView, cache_dtype
-from libattn.vllm._plans import Desc, require_served
+from libattn.vllm._cache import cache_dtype
+from libattn.vllm._plans import require_served
 
 # The head sizes at which prefill is faster in FP8 arithmetic. The others keep a 16-bit Q.
 _FP8_HEAD_SIZES = range(128, 257)

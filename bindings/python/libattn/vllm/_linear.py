@@ -22,8 +22,9 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID, mamba_get_block_tabl
 
 from libattn._errors import InvalidArgumentError, UnsupportedError
 from libattn._recur import RecurPlan, State
-from libattn.vllm._device import backend_on, current_device, status_on
-from libattn.vllm._plans import Desc, Plans, Steps, capacities
+from libattn._serving import Desc, Plans, Steps, backend_on, status_on
+from libattn.vllm._device import current_device
+from libattn.vllm._plans import capacities
 
 _logger = init_logger("vllm.libattn")
 

@@ -21,9 +21,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from libattn._errors import UnsupportedError
-from libattn.vllm._device import status_on
+from libattn._serving import Plans, Steps, status_on
 from libattn.vllm._latents import LatentLayer, plans_by_layer
-from libattn.vllm._plans import Plans, Steps
 
 
 @dataclass

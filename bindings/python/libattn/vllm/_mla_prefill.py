@@ -12,8 +12,8 @@ from vllm.v1.attention.backends.mla.prefill.registry import (
 )
 
 from libattn._plan import Step
-from libattn.vllm._device import status_on
-from libattn.vllm._plans import Desc, Plans, Steps, capacities, require_served
+from libattn._serving import Desc, Plans, Steps, status_on
+from libattn.vllm._plans import capacities, require_served
 
 Keys: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # Whole, or the RoPE part apart.
 

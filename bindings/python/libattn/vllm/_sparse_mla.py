@@ -14,9 +14,9 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from libattn.vllm._device import status_on
+from libattn._serving import Plans, Steps, status_on
 from libattn.vllm._latents import LatentLayer, plans_by_layer
-from libattn.vllm._plans import Plans, Steps, capacities
+from libattn.vllm._plans import capacities
 
 
 @dataclass

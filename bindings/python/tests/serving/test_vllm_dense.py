@@ -13,8 +13,8 @@ from vllm.model_executor.layers import attention as layers
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import libattn
+from libattn._serving import status_on
 from libattn.distributed import local_positions
-from libattn.vllm._device import status_on
 
 HEADS, KV_HEADS, DIM, SCALE = 4, 2, 64, 0.2
 FP8 = torch.float8_e4m3fn
