@@ -3,6 +3,7 @@ package attn
 import (
 	"math"
 	"runtime"
+	"slices"
 	"strings"
 	"unsafe"
 )
@@ -13,6 +14,7 @@ type call struct {
 	onGPU    bool
 	pins     runtime.Pinner
 	cleanups []func()
+	used     []*handle
 	err      error // The first bad argument.
 }
 
@@ -53,6 +55,11 @@ func (c *call) use(name string, h *handle) uintptr {
 		c.fail("%s is missing", name)
 		return 0
 	}
+	// A second lock would wait for a Close that waits for the first.
+	if slices.Contains(c.used, h) {
+		return h.address
+	}
+	c.used = append(c.used, h)
 	h.mu.RLock()
 	c.cleanups = append(c.cleanups, h.mu.RUnlock)
 	if h.destroy == nil {

@@ -142,6 +142,8 @@ func fill(value reflect.Value, next *int) {
 		*field = Device[float32](uintptr(n), *next).WithStrides(Strides{n + 1, n + 2, n + 3})
 	case **Workspace:
 		*field = DeviceWorkspace(uintptr(n), *next)
+	case **Cache:
+		*field = &Cache{handle: newHandle(uintptr(n), func(uintptr) int { return sys.ATTN_OK })}
 	case **State:
 		*field = &State{handle: newHandle(uintptr(n), func(uintptr) int { return sys.ATTN_OK })}
 	case *[]Partial:

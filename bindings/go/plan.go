@@ -76,6 +76,15 @@ type PlanDesc struct {
 	VInK bool
 	// The cache's. Packed rows imply VInK and a KVDType of e4m3.
 	RowFormat RowFormat
+	// With TopK: runs may carry the length of each list.
+	IndexLens bool
+	// With TopK: lists name slots. No mask and no page table applies.
+	IndicesAreSlots bool
+	// DeepSeek V4. Above 0, a query sees its causal window of the cache, and the entries
+	// e < (p + 1) / ExtraRatio of an extra cache: with TopK, those in its list.
+	ExtraRatio int
+	// Entries in a page of the extra cache. 0: PageSize.
+	ExtraPageSize int
 }
 
 func (d *PlanDesc) lower(c *call) sys.Attn_plan_desc {
@@ -114,45 +123,53 @@ func (d *PlanDesc) lower(c *call) sys.Attn_plan_desc {
 	s.SetSplit_keys(c.int32("split_keys", d.SplitKeys))
 	s.SetV_in_k(flag(d.VInK))
 	s.SetRow_format(c.int32("row_format", int(d.RowFormat)))
+	s.SetIndex_lens(flag(d.IndexLens))
+	s.SetIndices_are_slots(flag(d.IndicesAreSlots))
+	s.SetExtra_ratio(c.int32("extra_ratio", d.ExtraRatio))
+	s.SetExtra_page_size(c.int32("extra_page_size", d.ExtraPageSize))
 	return s
 }
 
 func readPlanDesc(s sys.Attn_plan_desc) PlanDesc {
 	return PlanDesc{
-		QHeads:         s.GetQ_heads(),
-		KVHeads:        s.GetKv_heads(),
-		DimQK:          s.GetDim_qk(),
-		DimV:           s.GetDim_v(),
-		QDType:         DType(s.GetQ_dtype()),
-		KVDType:        DType(s.GetKv_dtype()),
-		OutDType:       DType(s.GetOut_dtype()),
-		PageSize:       s.GetPage_size(),
-		MaxRequests:    s.GetMax_requests(),
-		MaxTokens:      s.GetMax_tokens(),
-		MaxQueryLen:    s.GetMax_query_len(),
-		MaxKVLen:       s.GetMax_kv_len(),
-		Scale:          s.GetScale(),
-		Softcap:        s.GetSoftcap(),
-		Alibi:          s.GetAlibi() != 0,
-		Causal:         s.GetCausal() != 0,
-		Window:         s.GetWindow(),
-		WindowRight:    s.GetWindow_right(),
-		ChunkSize:      s.GetChunk_size(),
-		MaxTreeLen:     s.GetMax_tree_len(),
-		Spans:          s.GetSpans() != 0,
-		TopK:           s.GetTop_k(),
-		BlockSize:      s.GetBlock_size(),
-		SharedPrefixes: s.GetShared_prefixes() != 0,
-		BatchInvariant: s.GetBatch_invariant() != 0,
-		CPSize:         s.GetCp_size(),
-		CPRank:         s.GetCp_rank(),
-		CPInterleave:   s.GetCp_interleave(),
-		DecodeKernel:   sys.String_at(s.GetDecode_kernel()),
-		PrefillKernel:  sys.String_at(s.GetPrefill_kernel()),
-		DecodeWorkers:  s.GetDecode_workers(),
-		SplitKeys:      s.GetSplit_keys(),
-		VInK:           s.GetV_in_k() != 0,
-		RowFormat:      RowFormat(s.GetRow_format()),
+		QHeads:          s.GetQ_heads(),
+		KVHeads:         s.GetKv_heads(),
+		DimQK:           s.GetDim_qk(),
+		DimV:            s.GetDim_v(),
+		QDType:          DType(s.GetQ_dtype()),
+		KVDType:         DType(s.GetKv_dtype()),
+		OutDType:        DType(s.GetOut_dtype()),
+		PageSize:        s.GetPage_size(),
+		MaxRequests:     s.GetMax_requests(),
+		MaxTokens:       s.GetMax_tokens(),
+		MaxQueryLen:     s.GetMax_query_len(),
+		MaxKVLen:        s.GetMax_kv_len(),
+		Scale:           s.GetScale(),
+		Softcap:         s.GetSoftcap(),
+		Alibi:           s.GetAlibi() != 0,
+		Causal:          s.GetCausal() != 0,
+		Window:          s.GetWindow(),
+		WindowRight:     s.GetWindow_right(),
+		ChunkSize:       s.GetChunk_size(),
+		MaxTreeLen:      s.GetMax_tree_len(),
+		Spans:           s.GetSpans() != 0,
+		TopK:            s.GetTop_k(),
+		BlockSize:       s.GetBlock_size(),
+		SharedPrefixes:  s.GetShared_prefixes() != 0,
+		BatchInvariant:  s.GetBatch_invariant() != 0,
+		CPSize:          s.GetCp_size(),
+		CPRank:          s.GetCp_rank(),
+		CPInterleave:    s.GetCp_interleave(),
+		DecodeKernel:    sys.String_at(s.GetDecode_kernel()),
+		PrefillKernel:   sys.String_at(s.GetPrefill_kernel()),
+		DecodeWorkers:   s.GetDecode_workers(),
+		SplitKeys:       s.GetSplit_keys(),
+		VInK:            s.GetV_in_k() != 0,
+		RowFormat:       RowFormat(s.GetRow_format()),
+		IndexLens:       s.GetIndex_lens() != 0,
+		IndicesAreSlots: s.GetIndices_are_slots() != 0,
+		ExtraRatio:      s.GetExtra_ratio(),
+		ExtraPageSize:   s.GetExtra_page_size(),
 	}
 }
 

@@ -44,6 +44,12 @@ type RunArgs struct {
 	AlibiSlopes Buffer
 	// [NumTokens, KVHeads, TopK], for plans with TopK. -1 is padding.
 	BlockIndices Buffer
+	// Optional [NumTokens, KVHeads], for plans with IndexLens: 0 to TopK.
+	IndexLens Buffer
+	// For plans with ExtraRatio.
+	ExtraCache *Cache
+	// Each request's pages of the extra cache, unless lists name its slots.
+	ExtraPageTable PageTable
 	// Optional: one uint64, zeroed, where bad metadata is reported. See CheckStatus.
 	Status Buffer
 }
@@ -77,6 +83,14 @@ func (a *RunArgs) lower(c *call, plan *Plan, workspace uintptr) sys.Attn_run_arg
 	c.array("alibi_slopes", a.AlibiSlopes, F32, s.SetAlibi_slopes, s.SetAlibi_slopes_bytes)
 	c.tensor("block_indices", a.BlockIndices, I32, s.SetBlock_indices, s.SetBlock_indices_bytes,
 		s.SetBlock_indices_token_stride, s.SetBlock_indices_head_stride)
+	c.tensor("index_lens", a.IndexLens, I32, s.SetIndex_lens, s.SetIndex_lens_bytes,
+		s.SetIndex_lens_token_stride, s.SetIndex_lens_head_stride)
+	if a.ExtraCache != nil {
+		s.SetExtra_cache(c.use("extra_cache", a.ExtraCache.handle))
+	}
+	if a.ExtraPageTable != (PageTable{}) {
+		s.SetExtra_page_table(a.ExtraPageTable.lower(c))
+	}
 	s.SetStatus(c.status(a.Status))
 	s.SetWorkspace(workspace)
 	s.SetWorkspace_bytes(a.Workspace.memory.bytes)

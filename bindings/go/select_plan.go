@@ -41,6 +41,8 @@ type SelectDesc struct {
 	LastBlocks int
 	// Default: $ATTN_SELECT_KERNEL, or else the best that fits.
 	Kernel string
+	// ScoreReluSum only: lists name the slots of their entries.
+	IndicesAreSlots bool
 }
 
 func (d *SelectDesc) lower(c *call) sys.Attn_select_desc {
@@ -63,29 +65,31 @@ func (d *SelectDesc) lower(c *call) sys.Attn_select_desc {
 	s.SetFirst_blocks(c.int32("first_blocks", d.FirstBlocks))
 	s.SetLast_blocks(c.int32("last_blocks", d.LastBlocks))
 	s.SetKernel(c.text("kernel", d.Kernel))
+	s.SetIndices_are_slots(flag(d.IndicesAreSlots))
 	return s
 }
 
 func readSelectDesc(s sys.Attn_select_desc) SelectDesc {
 	return SelectDesc{
-		ScoreKind:    ScoreKind(s.GetScore_kind()),
-		QHeads:       s.GetQ_heads(),
-		Dim:          s.GetDim(),
-		QDType:       DType(s.GetQ_dtype()),
-		KVDType:      DType(s.GetKv_dtype()),
-		RowFormat:    RowFormat(s.GetRow_format()),
-		PageSize:     s.GetPage_size(),
-		MaxRequests:  s.GetMax_requests(),
-		MaxTokens:    s.GetMax_tokens(),
-		MaxQueryLen:  s.GetMax_query_len(),
-		MaxKVLen:     s.GetMax_kv_len(),
-		TopK:         s.GetTop_k(),
-		Ratio:        s.GetRatio(),
-		ExpandGroups: s.GetExpand_groups() != 0,
-		BlockSize:    s.GetBlock_size(),
-		FirstBlocks:  s.GetFirst_blocks(),
-		LastBlocks:   s.GetLast_blocks(),
-		Kernel:       sys.String_at(s.GetKernel()),
+		ScoreKind:       ScoreKind(s.GetScore_kind()),
+		QHeads:          s.GetQ_heads(),
+		Dim:             s.GetDim(),
+		QDType:          DType(s.GetQ_dtype()),
+		KVDType:         DType(s.GetKv_dtype()),
+		RowFormat:       RowFormat(s.GetRow_format()),
+		PageSize:        s.GetPage_size(),
+		MaxRequests:     s.GetMax_requests(),
+		MaxTokens:       s.GetMax_tokens(),
+		MaxQueryLen:     s.GetMax_query_len(),
+		MaxKVLen:        s.GetMax_kv_len(),
+		TopK:            s.GetTop_k(),
+		Ratio:           s.GetRatio(),
+		ExpandGroups:    s.GetExpand_groups() != 0,
+		BlockSize:       s.GetBlock_size(),
+		FirstBlocks:     s.GetFirst_blocks(),
+		LastBlocks:      s.GetLast_blocks(),
+		Kernel:          sys.String_at(s.GetKernel()),
+		IndicesAreSlots: s.GetIndices_are_slots() != 0,
 	}
 }
 

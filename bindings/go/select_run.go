@@ -17,6 +17,8 @@ type SelectArgs struct {
 	// [NumTokens, lists, places], as a run takes its BlockIndices: the best candidates in rising
 	// order, and then -1. Ties go to the lower index, and NaN beats every number.
 	Indices Buffer
+	// Optional [NumTokens, lists]: the places of a list before its padding.
+	IndexLens Buffer
 	// Optional: one uint64, zeroed, where bad metadata is reported. See CheckStatus.
 	Status Buffer
 }
@@ -30,6 +32,8 @@ func (a *SelectArgs) lower(c *call, qDType DType, workspace uintptr) sys.Attn_se
 		s.SetWeights_token_stride, s.SetWeights_head_stride)
 	c.tensor("indices", a.Indices, I32, s.SetIndices, s.SetIndices_bytes,
 		s.SetIndices_token_stride, s.SetIndices_head_stride)
+	c.tensor("index_lens", a.IndexLens, I32, s.SetIndex_lens, s.SetIndex_lens_bytes,
+		s.SetIndex_lens_token_stride, s.SetIndex_lens_head_stride)
 	s.SetStatus(c.status(a.Status))
 	s.SetWorkspace(workspace)
 	s.SetWorkspace_bytes(a.Workspace.memory.bytes)

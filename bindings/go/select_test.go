@@ -81,6 +81,23 @@ func TestAttentionSeesTheKeysThatTheIndexerLists(t *testing.T) {
 	wantClose(t, err, out, repeated[float32](4, 512))
 }
 
+func TestOneSoftmaxCoversAWindowAndListedEntries(t *testing.T) {
+	plan := must(cpu().NewPlan(attn.PlanDesc{
+		QHeads: 1, DimQK: 512, QDType: attn.F32, RowFormat: attn.RowPacked584, PageSize: 4,
+		MaxRequests: 1, MaxTokens: 1, MaxKVLen: 4, Causal: true, Window: 1,
+		TopK: 2, IndexLens: true, ExtraRatio: 2,
+	}))
+	workspace, out := attn.HostWorkspace(plan.WorkspaceSize()), make([]float32, 512)
+	succeed(t, plan.Schedule(fourKeys, workspace, attn.DefaultStream))
+	err := plan.Run(packed(t, attn.RowPacked584, 512, [4]float32{64, 64, 64, 6}), attn.RunArgs{
+		Workspace: workspace, NumTokens: 1, PageTable: onePage, ExtraPageTable: onePage,
+		ExtraCache: packed(t, attn.RowPacked584, 512, [4]float32{32, 2, 32, 32}),
+		Q:          attn.Host(make([]float32, 512)), Out: attn.Host(out),
+		BlockIndices: attn.Host([]int32{1, 0}), IndexLens: attn.Host([]int32{1}),
+	}, attn.DefaultStream)
+	wantClose(t, err, out, repeated[float32](4, 512))
+}
+
 func TestSelectRefusesBadArguments(t *testing.T) {
 	plan, keys := must(cpu().NewSelectPlan(selectDesc)), packed(t, attn.RowPacked132, 128, [4]float32{})
 	wantError(t, plan.Run(keys, selectArgs(t, plan, make([]int32, 1)), 0), attn.ErrInvalid, "indices_bytes is 4")

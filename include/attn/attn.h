@@ -75,7 +75,7 @@ enum {
   ATTN_FAULT_SLOT = 5,       /* A slot is past the end of the cache or the state. */
   ATTN_FAULT_POSITION = 6,   /* A position is outside the rotary table. */
   ATTN_FAULT_MASK = 7,       /* A tree length, tree position or span list is out of range. */
-  ATTN_FAULT_BLOCK = 8,      /* A block index is below -1. */
+  ATTN_FAULT_BLOCK = 8,      /* A block index is below -1, or a list's length is out of range. */
   ATTN_FAULT_PREFIX = 9,     /* Prefix groups are out of range or out of order. */
   ATTN_FAULT_WORKSPACE = 10, /* The workspace was last scheduled by another plan, or never. */
   ATTN_FAULT_DRAFT = 11      /* A draft's length, accepted count or parent is out of range. */
@@ -404,7 +404,7 @@ typedef struct attn_plan_desc {
   int32_t spans;        /* Switch: batches may carry spans. */
 
   int32_t top_k;      /* Above 0, each query sees only the blocks in its block_indices. */
-  int32_t block_size; /* Keys in a block: 1 for a list of positions. 0: page_size. */
+  int32_t block_size; /* Keys in a block: 1 for a list of positions. 0: page_size, but see below. */
 
   int32_t shared_prefixes; /* Switch: batches may carry prefix groups. */
   int32_t batch_invariant; /* Switch: a request's bits do not depend on its batch. */
@@ -429,6 +429,15 @@ typedef struct attn_plan_desc {
    * once. On a GPU a dim_qk over 256 with a smaller dim_v implies it. */
   int32_t v_in_k;
   attn_row_format row_format; /* The cache's. Packed rows imply v_in_k and a kv_dtype of e4m3. */
+
+  /* With top_k. Slots and an extra cache both need a block_size of 1, which is then the default. */
+  int32_t index_lens;        /* Switch: runs may carry the length of each list. */
+  int32_t indices_are_slots; /* Switch: lists name slots. No mask and no page table applies. */
+
+  /* DeepSeek V4. Above 0, a query sees its causal window of the cache, and in the same softmax the
+   * entries e < floor((p + 1) / extra_ratio) of an extra cache: with top_k, those in its list. */
+  int32_t extra_ratio;
+  int32_t extra_page_size; /* 0: page_size. */
 } attn_plan_desc;
 
 /* Chooses and loads kernels. Call it outside graph capture. */
@@ -534,7 +543,7 @@ typedef struct attn_run_args {
   int32_t num_tokens;
   void* workspace;
   uint64_t workspace_bytes;
-  const attn_page_table* page_table; /* Paged plans only. */
+  const attn_page_table* page_table; /* Paged plans only, unless lists name the cache's slots. */
 
   const void* q; /* [num_tokens, q_heads, dim_qk], less rope_dim when q_rope is given. */
   uint64_t q_bytes;
@@ -599,6 +608,17 @@ typedef struct attn_run_args {
   int64_t block_indices_head_stride;
 
   uint64_t* status; /* Optional status record. */
+
+  /* Optional [num_tokens, kv_heads], for plans with index_lens: 0 to top_k. The rest of each list
+   * is not read. */
+  const int32_t* index_lens;
+  uint64_t index_lens_bytes;
+  int64_t index_lens_token_stride;
+  int64_t index_lens_head_stride;
+
+  /* For plans with extra_ratio. Its rows are like those of `cache`, and neither has scales. */
+  const attn_cache* extra_cache;
+  const attn_page_table* extra_page_table; /* NULL where lists name its slots. */
 } attn_run_args;
 
 /* Computes one layer's attention for the scheduled batch. `cache` is NULL for a ragged plan. */
@@ -648,6 +668,11 @@ typedef struct attn_select_desc {
   int32_t last_blocks;  /* So are these, of which the query's own is the last. */
 
   const char* kernel; /* NULL: $ATTN_SELECT_KERNEL, or else the best that fits. */
+
+  /* Switch: lists name the slots of their entries, for an attention cache that has the same pages.
+   * ATTN_SCORE_RELU_SUM only, and not with expand_groups. */
+  int32_t indices_are_slots;
+  int32_t reserved;
 } attn_select_desc;
 
 /* As attn_plan_create. The plan serves attn_plan_workspace_size, attn_schedule and attn_select. Of
@@ -687,6 +712,11 @@ typedef struct attn_select_args {
   int64_t indices_head_stride;
 
   uint64_t* status; /* Optional status record. */
+
+  int32_t* index_lens; /* Optional [num_tokens, lists]: the places of a list before its padding. */
+  uint64_t index_lens_bytes;
+  int64_t index_lens_token_stride;
+  int64_t index_lens_head_stride;
 } attn_select_args;
 
 /* Scores the keys in `cache` for each query of the scheduled batch, and lists the best. */

@@ -1,6 +1,7 @@
 // Finds a request's keys in memory. Nothing here trusts what it reads from the device.
 #pragma once
 
+#include "kernels/common/convert.h"
 #include "kernels/common/fault.h"
 #include "kernels/common/params.h"
 
@@ -43,6 +44,38 @@ ATTN_HD int64_t page_entry(const RunParams& p, TableRow row, int32_t key) {
   if (column >= row.size) return -1;
   return p.problem.paged ? p.table.pages[row.begin + column] : 0;
 }
+
+// A page_entry that may still be on its way from memory. Nothing waits for it before page().
+class PendingEntry {
+ public:
+  PendingEntry() = default;
+  ATTN_HD explicit PendingEntry(int32_t page) : low_(page), high_(0) {}
+
+  ATTN_HD PendingEntry(const PageTable& table, TableRow row, int32_t column) {
+    if (column < row.size) read(table.pages, row.begin + column);
+  }
+
+  ATTN_HD PendingEntry(const RunParams& p, TableRow row, int32_t key) {
+    const int32_t column = p.problem.page_size.quotient(key);
+    if (column >= row.size) return;
+    low_ = high_ = 0;
+    if (p.problem.paged) read(p.table.pages, row.begin + column);
+  }
+
+  // An int32 is not sign-extended: a negative one becomes too large, and fails the same check.
+  ATTN_HD int64_t page() const { return static_cast<int64_t>(uint64_t{high_} << 32 | low_); }
+
+ private:
+  ATTN_HD void read(const IndexArray& pages, int64_t index) {
+    const uint32_t* words = static_cast<const uint32_t*>(pages.data) + index * (pages.wide ? 2 : 1);
+    low_ = load_as<uint32_t>(words);
+    high_ = 0;
+    if (pages.wide) high_ = load_as<uint32_t>(words + 1);
+  }
+
+  uint32_t low_ = ~0U;
+  uint32_t high_ = ~0U;
+};
 
 // Checks a page_entry. A bad one gives an invalid slot.
 ATTN_HD Slot checked_slot(const RunParams& p, TableRow row, int32_t key, int64_t page) {

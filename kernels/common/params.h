@@ -48,6 +48,10 @@ struct RunParams {
   bool keep_padding = false;
   uint64_t* status = nullptr;
 
+  Rows index_lens;  // Optional.
+  KvView extra_kv;
+  PageTable extra_table;
+
   // Whether the workspace holds a schedule that this run can follow. If not, kernels do no work,
   // and the finish kernel reports why.
   ATTN_HD bool can_follow(const Header& header) const {

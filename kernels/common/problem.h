@@ -90,8 +90,23 @@ struct Problem {
   Shard shard;
   attn_row_format row_format = ATTN_ROW_PLAIN;
 
+  // A sparse token's keys are a list: see key_list.h.
+  int32_t window_keys = 0;  // Its first places, which are the window. 0: masks apply to it instead.
+  bool index_lens = false;
+  bool indices_are_slots = false;
+  bool has_extra = false;
+  Divisor extra_ratio;
+  Divisor extra_page_size;
+
   ATTN_HD constexpr bool packed() const { return row_format != ATTN_ROW_PLAIN; }
-  ATTN_HD constexpr bool sparse() const { return top_k > 0; }
+  ATTN_HD constexpr bool sparse() const { return top_k > 0 || window_keys > 0; }
+  // Of a sparse plan: whether its keys are subject to the masks.
+  ATTN_HD constexpr bool lists_positions() const { return window_keys == 0 && !indices_are_slots; }
+
+  // The entries of the extra cache that a position sees.
+  ATTN_HD int32_t entries_at(int32_t position) const {
+    return has_extra ? extra_ratio.quotient(greater(position + 1, 0)) : 0;
+  }
 
   // Whether the keys that a query sees lie at fixed distances from its position.
   ATTN_HD bool has_sliding_keys() const { return !chunked && shard.size.value == 1; }

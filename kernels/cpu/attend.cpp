@@ -46,7 +46,7 @@ class ItemAttention {
   }
 
   void run() {
-    KeyWalk walk(p_, item_, heads_, reaches_[0].possible);
+    KeyWalk walk(p_, item_, heads_);
     while (walk.advance()) {
       if (p_.problem.packed()) {
         attend_packed_tile(walk);
@@ -150,7 +150,9 @@ class ItemAttention {
   void attend_packed_tile(const KeyWalk& walk) {
     const PackedFormat format = packed_format(p_.problem.row_format);
     int32_t count = 0;
-    for (const Slot slot : walk.slots()) keys_.unpack(count++, PackedRow(format, p_.kv, slot));
+    for (const ListedRow& row : walk.found()) {
+      keys_.unpack(count++, PackedRow(format, row.cache(p_), row.slot));
+    }
     const TileRows k = keys_.tile(count);
     TileRows v = k;
     v.dim = p_.problem.dim_v;
@@ -160,11 +162,12 @@ class ItemAttention {
   void attend_panel(std::span<const int32_t> keys, int32_t head, int32_t n, TileRows k,
                     TileRows v) const {
     // Drop the keys at either end that no row of the panel sees.
+    const bool masked = p_.problem.lists_positions();
     const ItemMask::Reach reach = reaches_[n];
-    while (!keys.empty() && !reach.possible.contains(keys.back())) {
+    while (masked && !keys.empty() && !reach.possible.contains(keys.back())) {
       keys = keys.first(keys.size() - 1);
     }
-    for (; !keys.empty() && !reach.possible.contains(keys.front()); ++k.rows, ++v.rows) {
+    for (; masked && !keys.empty() && !reach.possible.contains(keys.front()); ++k.rows, ++v.rows) {
       keys = keys.subspan(1);
     }
     if (keys.empty()) return;
@@ -176,8 +179,8 @@ class ItemAttention {
     form_.score(panel, k, scores_);
     if (p_.problem.softcap > 0) cap_scores(scores, panel.rows, k.count);
     if (p_.problem.alibi) mask_.add_alibi(rows_of(n), head, keys, scores);
-    if (p_.problem.sparse() || !reach.sure.contains(keys.front()) ||
-        !reach.sure.contains(keys.back())) {
+    if (masked && (p_.problem.sparse() || !reach.sure.contains(keys.front()) ||
+                   !reach.sure.contains(keys.back()))) {
       mask_.hide(rows_of(n), keys, scores);
     }
     form_.accumulate(panel, scores_, v);

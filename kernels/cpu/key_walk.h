@@ -1,7 +1,7 @@
 // Finds an item's K and V rows in memory, one tile of keys at a time.
 #pragma once
 
-#include "kernels/common/paging.h"
+#include "kernels/common/key_list.h"
 #include "kernels/cpu/float_rows.h"
 
 #include <algorithm>
@@ -22,13 +22,12 @@ struct HeadRows {
 // bad page, or padding among selected blocks.
 class KeyWalk {
  public:
-  // `visible` bounds the keys of a sparse item.
-  KeyWalk(const RunParams& p, const Item& item, Range heads, Range visible)
+  KeyWalk(const RunParams& p, const Item& item, Range heads)
       : p_(p),
         item_(item),
         heads_(heads),
-        visible_(visible),
         row_(table_row(p, item)),
+        list_(p, item, heads.begin),
         index_(item.keys.begin) {
     find(following());
   }
@@ -43,7 +42,7 @@ class KeyWalk {
   // Rising, unless the plan is sparse.
   std::span<const int32_t> keys() const { return std::span(tile().keys).first(tile().count); }
 
-  std::span<const Slot> slots() const { return std::span(tile().slots).first(tile().count); }
+  std::span<const ListedRow> found() const { return std::span(tile().found).first(tile().count); }
 
   void list(int32_t head, HeadRows& rows) const { list(tile(), head, rows); }
 
@@ -59,29 +58,29 @@ class KeyWalk {
   struct Tile {
     int32_t count = 0;
     std::array<int32_t, kTileKeys> keys;
-    std::array<Slot, kTileKeys> slots;
+    std::array<ListedRow, kTileKeys> found;
     HeadRows rows;  // Of head 0.
   };
 
   const Tile& tile() const { return tiles_[current_]; }
   Tile& following() { return tiles_[1 - current_]; }
 
-  int32_t key_at(int32_t index) const {
-    if (!p_.problem.sparse()) return index;
-    const int32_t* blocks = selected_blocks(p_, item_, heads_.begin);
-    return selected_key(p_, item_, visible_, blocks[p_.problem.block_size.quotient(index)], index);
+  std::pair<int32_t, ListedRow> key_at(int32_t index) const {
+    if (!p_.problem.sparse()) return {index, {find_slot(p_, item_.request, row_, index)}};
+    const KeyLookup lookup = list_.look_up(p_, item_, index);
+    return {lookup.key, KeyList::row(p_, item_, lookup)};
   }
 
   void find(Tile& tile) {
     int32_t count = 0;
-    for (; count < kTileKeys && index_ < item_.keys.end; ++index_) {
-      const int32_t key = key_at(index_);
-      const Slot slot = key < 0 ? Slot{} : find_slot(p_, item_.request, row_, key);
+    for (; count < kTileKeys && index_ < list_.end(); ++index_) {
+      const auto [key, found] = key_at(index_);
+      const Slot slot = found.slot;
       if (!slot.valid()) continue;
       tile.keys[count] = key;
-      tile.slots[count] = slot;
-      tile.rows.k[count] = p_.kv.k.at(slot, 0);
-      tile.rows.v[count] = p_.kv.v.at(slot, 0);
+      tile.found[count] = found;
+      tile.rows.k[count] = found.cache(p_).k.at(slot, 0);
+      tile.rows.v[count] = found.cache(p_).v.at(slot, 0);
       tile.rows.k_rope[count++] = p_.kv.k_rope ? p_.kv.k_rope.at(slot, 0) : nullptr;
     }
     tile.count = count;
@@ -104,8 +103,8 @@ class KeyWalk {
   const RunParams& p_;
   const Item& item_;
   Range heads_;
-  Range visible_;
   TableRow row_;
+  KeyList list_;
 
   int32_t index_;  // The next of item.keys.
   std::array<Tile, 2> tiles_;

@@ -92,10 +92,10 @@ ATTN_DEVICE void attend_to_keys(const Task<C>& task, const KeyMap<C>& map, KeyLo
 template <class C>
 ATTN_DEVICE int32_t attend(const Task<C>& task, const Launch& launch, bool decode) {
   using Wave = typename C::Wave;
-  const KeyMap<C> map(task);
   const QueryLoader<C> queries(task, Stage<C>{static_cast<uint32_t>(launch.stages)}.k());
   // A plain instance sets up from the schedule alone, so it can wait later.
   if constexpr (!C::kPlain) wait_for_prior_kernel();
+  const KeyMap<C> map(task);
   const ScoreRules<C> rules(task, map);
   Softmax<C> softmax(task);
   if constexpr (C::kPlain && C::kDecodes) {

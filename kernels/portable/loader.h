@@ -2,8 +2,8 @@
 // the item's, keys outside it or on a bad page, and the padding of a head.
 #pragma once
 
+#include "kernels/common/key_list.h"
 #include "kernels/common/packed_row.h"
-#include "kernels/common/paging.h"
 #include "kernels/portable/copier.h"
 
 namespace attn::portable {
@@ -14,23 +14,22 @@ class KeyMap {
  public:
   ATTN_DEVICE explicit KeyMap(const Task<C>& task) : end_(task.item.keys.end) {
     if (!task.sparse()) return;
-    visible_ = task.item.stored;
-    blocks_ = selected_blocks(task.p, task.item, task.head);
+    list_ = KeyList(task.p, task.item, task.head);
+    end_ = list_.end();
   }
 
   ATTN_DEVICE int32_t end() const { return end_; }
+  ATTN_DEVICE const KeyList& list() const { return list_; }
 
   ATTN_DEVICE int32_t key(const Task<C>& task, int32_t index) const {
     if (index >= end_) return -1;
     if (!task.sparse()) return index;
-    const int32_t block = blocks_[task.p.problem.block_size.quotient(index)];
-    return selected_key(task.p, task.item, visible_, block, index);
+    return KeyList::key(task.p, task.item, index, list_.entry(task.p, task.item, index));
   }
 
  private:
   int32_t end_;
-  Range visible_;
-  const int32_t* blocks_ = nullptr;
+  KeyList list_;
 };
 
 // Each wave brings an equal share of the rows.
@@ -87,31 +86,6 @@ struct Stage {
   ATTN_DEVICE typename C::VTile v() const { return {k().from(C::kVInK ? 0 : C::kKeys).base}; }
 };
 
-// A page_entry that may still be on its way from memory. Nothing waits for it before page().
-class PendingEntry {
- public:
-  PendingEntry() = default;
-
-  ATTN_DEVICE PendingEntry(const RunParams& p, TableRow row, int32_t key) {
-    const int32_t column = p.problem.page_size.quotient(key);
-    if (column >= row.size) return;
-    low_ = high_ = 0;
-    if (!p.problem.paged) return;
-    const IndexArray& pages = p.table.pages;
-    const uint32_t* words =
-        static_cast<const uint32_t*>(pages.data) + (row.begin + column) * (pages.wide ? 2 : 1);
-    low_ = words[0];
-    if (pages.wide) high_ = words[1];
-  }
-
-  // An int32 is not sign-extended: a negative one becomes too large, and fails the same check.
-  ATTN_DEVICE int64_t page() const { return static_cast<int64_t>(uint64_t{high_} << 32 | low_); }
-
- private:
-  uint32_t low_ = ~0U;
-  uint32_t high_ = ~0U;
-};
-
 // Brings all of an item's keys into L2. The page table may still be being written, so a bad entry
 // is no fault here.
 template <class C>
@@ -138,26 +112,31 @@ class KeyLoader {
   // Prepares the copy of the keys from index `first` on.
   ATTN_DEVICE void look_up(int32_t first) {
     const auto lane = static_cast<int32_t>(C::Wave::lane());
-    key_ = lane < kCount ? map_.key(task_, first + task_.wave * kCount + lane) : -1;
-    if (key_ >= 0) entry_ = PendingEntry(task_.p, table_, key_);
+    const int32_t index = first + task_.wave * kCount + lane;
+    if (task_.sparse()) {
+      next_ = map_.list().look_up(task_.p, task_.item, lane < kCount ? index : map_.end());
+      return;
+    }
+    next_.key = lane < kCount ? map_.key(task_, index) : -1;
+    if (next_.key >= 0) next_.entry = PendingEntry(task_.p, table_, next_.key);
   }
 
   ATTN_DEVICE void copy(Stage<C> stage) const {
     const RunParams& p = task_.p;
-    const Slot slot =
-        key_ >= 0 ? slot_in(p, task_.item.request, table_, key_, entry_.page()) : Slot{};
+    const ListedRow found = next_row();
+    const Slot slot = found.slot;
     const KCopier k_copier(stage.k(), task_.wave);
     if constexpr (C::kPlain) {
       k_copier.copy_twins(slot.valid() ? address_of(p.kv.k.at(slot, task_.head)) : 0, stage.v(),
                           address_of(p.kv.v.data) - address_of(p.kv.k.data));
       return;
     }
-    if (is_packed()) return unpack(stage.k(), slot);
+    if (is_packed()) return unpack(stage.k(), found);
     RowSource k;
     RowSource v;
     if (slot.valid()) {
-      k.first = address_of(p.kv.k.at(slot, task_.head));
-      v.first = address_of(p.kv.v.at(slot, task_.head));
+      k.first = address_of(found.cache(p).k.at(slot, task_.head));
+      v.first = address_of(found.cache(p).v.at(slot, task_.head));
       if (p.kv.k_rope) k.second = address_of(p.kv.k_rope.at(slot, task_.head));
     }
     const Problem& problem = p.problem;
@@ -178,13 +157,19 @@ class KeyLoader {
   using KCopier = RowCopier<typename C::Wave, kCount, C::kDimQk>;
   using VCopier = RowCopier<typename C::Wave, kCount, C::kDimV>;
 
+  ATTN_DEVICE ListedRow next_row() const {
+    if (task_.sparse()) return KeyList::row(task_.p, task_.item, next_);
+    if (next_.key < 0) return {};
+    return {slot_in(task_.p, task_.item.request, table_, next_.key, next_.entry.page())};
+  }
+
   ATTN_DEVICE bool is_packed() const {
     return C::kVInK && C::kDimV == PackedFormat::kDimV && C::Wave::kType == ATTN_DTYPE_BF16 &&
            task_.p.problem.packed();
   }
 
-  // Packed rows go through registers. Lane i has the slot of the wave's row i.
-  ATTN_DEVICE void unpack(typename C::KTile tile, Slot own) const {
+  // Packed rows go through registers. Lane i has found the wave's row i.
+  ATTN_DEVICE void unpack(typename C::KTile tile, ListedRow own) const {
     using Wave = typename C::Wave;
     constexpr int kChunks = C::kDimQk / 8;
     const RunParams& p = task_.p;
@@ -193,12 +178,14 @@ class KeyLoader {
       const int index = first + static_cast<int>(Wave::lane());
       const int row = lesser(index / kChunks, kCount - 1);
       const int chunk = index % kChunks;
-      const Slot slot{static_cast<int32_t>(Wave::shuffle(own.page, row)),
-                      static_cast<int32_t>(Wave::shuffle(own.token, row))};
+      const auto of_row = [row](int32_t x) { return static_cast<int32_t>(Wave::shuffle(x, row)); };
+      const ListedRow from{{of_row(own.slot.page), of_row(own.slot.token)}, of_row(own.extra) != 0};
       if (index >= kCount * kChunks) continue;
       float values[8] = {};
-      if (slot.valid() && 8 * chunk < p.problem.dim_qk)
-        PackedRow(packed_format(p.problem.row_format), p.kv, slot).load(8 * chunk, values);
+      if (from.slot.valid() && 8 * chunk < p.problem.dim_qk) {
+        PackedRow(packed_format(p.problem.row_format), from.cache(p), from.slot)
+            .load(8 * chunk, values);
+      }
       store_values(Wave::shared() + tile.at(task_.wave * kCount + row, chunk), ATTN_DTYPE_BF16, 0,
                    values);
     }
@@ -207,8 +194,7 @@ class KeyLoader {
   const Task<C>& task_;
   const KeyMap<C>& map_;
   TableRow table_;
-  int32_t key_ = -1;
-  PendingEntry entry_;
+  KeyLookup next_;
 };
 
 }  // namespace attn::portable

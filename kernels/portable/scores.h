@@ -129,7 +129,7 @@ class ScoreRules {
 #pragma unroll 1
     for (int c = 0; c < kColumns; ++c) {
       const int32_t key = map_.key(task_, first + column(c));
-      if (key >= 0 && token.sees(problem(), key)) seen |= 1U << c;
+      if (key >= 0 && (!problem().lists_positions() || token.sees(problem(), key))) seen |= 1U << c;
     }
     return seen;
   }

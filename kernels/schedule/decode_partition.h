@@ -287,7 +287,8 @@ class DecodePartition {
                          problem.group.quotient(unit.rows.end - 1) + 1};
       const Range seen = keys_for(problem, p_.masks, item, tokens);
       item.stored = problem.sparse() ? intersection(item.stored, seen) : item.stored;
-      item.keys = problem.sparse() ? item.keys : intersection(item.keys, seen);
+      const int32_t position = item.kv_len - item.q_len + tokens.begin;
+      item.keys = intersection(item.keys, problem.sparse() ? list_places(problem, position) : seen);
     }
     if (unit.splits.count > 0) {
       const int32_t piece = unit.split + team - unit.first_team;

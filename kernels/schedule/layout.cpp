@@ -21,7 +21,7 @@ int32_t team_size_for(int32_t kv_heads, int32_t workers) {
 
 // The most keys that one decode request can have.
 int32_t most_decode_keys(const Problem& problem, int32_t query_limit) {
-  if (problem.sparse()) return sparse_keys(problem);
+  if (problem.sparse()) return list_places(problem, problem.max_kv_len - 1).size();
   const int32_t keys = problem.shard.keys_before(problem.max_kv_len);
   // Spans and trees reach past a window, and so does a query that sees later keys.
   if (problem.window == 0 || !problem.causal || problem.spans || problem.max_tree_len > 0)

@@ -107,7 +107,8 @@ class Ledger {
   // The keys that its items divide among them.
   ATTN_HD Range keys(int32_t e) const {
     Range keys = entries_[e].stored;
-    if (p_.problem.sparse() && !keys.empty()) keys = {0, sparse_keys(p_.problem)};
+    if (p_.problem.sparse() && !keys.empty())
+      keys = list_places(p_.problem, entries_[e].kv_len - 1);
     if (prefix_of(e) >= 0) keys.begin = entries_[prefix_of(e)].stored.end;
     return keys;
   }

@@ -30,9 +30,13 @@ ATTN_HD bool follows_prefix_hints(const Problem& problem, const Workspace& ws) {
          !problem.batch_invariant && problem.window == 0 && !problem.chunked && !problem.alibi;
 }
 
-// The keys of a sparse token's selected blocks, laid end to end.
-ATTN_HD int32_t sparse_keys(const Problem& problem) {
-  return problem.top_k * problem.block_size.value;
+// The places that may hold keys in the list of a sparse token. They include an earlier token's.
+ATTN_HD Range list_places(const Problem& problem, int32_t position) {
+  const int32_t window = problem.window_keys;
+  if (window > 0 && position < 0) return {};
+  const int32_t listed =
+      problem.top_k > 0 ? problem.top_k * problem.block_size.value : problem.entries_at(position);
+  return {window > 0 ? greater(window - 1 - position, 0) : 0, window + listed};
 }
 
 // Row tiles of a decode request. A sparse tile holds rows of one token only.

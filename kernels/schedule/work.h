@@ -48,8 +48,8 @@ struct alignas(16) Item {
   int32_t row_begin;
   int32_t row_count;
   // May be empty: the rows must be written all the same. Every key here holds real data, and no key
-  // outside may reach a result. In a sparse plan the rows are one token's, and these count through
-  // its selected blocks, laid end to end.
+  // outside may reach a result. In a sparse plan the rows are one token's, and these are places in
+  // its list: see key_list.h.
   Range keys;
 
   int32_t head_begin;

@@ -34,6 +34,7 @@ struct Problem {
   bool expands = false;
   int32_t first_blocks = 0;
   int32_t last_blocks = 0;
+  bool indices_are_slots = false;
 
   ATTN_HD int32_t lists() const { return by_blocks ? heads : 1; }
   ATTN_HD int32_t list_width() const { return expands ? (top_k + 1) * span.value - 1 : top_k; }
@@ -128,6 +129,7 @@ struct RunParams {
   KvView kv;
   PageTable table;
   Rows indices;
+  Rows index_lens;  // Optional.
   uint64_t* status = nullptr;
 
   ATTN_HD Range tokens() const {

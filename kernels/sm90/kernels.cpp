@@ -35,8 +35,15 @@ void supports_types(const Problem& problem, Reasons& reasons) {
   }
 }
 
+void supports_plain_lists(const Problem& problem, Reasons& reasons) {
+  if (problem.index_lens) reasons.emplace_back("it takes no index_lens");
+  if (problem.indices_are_slots) reasons.emplace_back("it takes no lists of slots");
+  if (problem.has_extra) reasons.emplace_back("it takes no extra cache");
+}
+
 void supports_decode(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
   supports_types(problem, reasons);
+  supports_plain_lists(problem, reasons);
   supports_gpu_head_sizes(problem, reasons);
   if (problem.packed()) reasons.emplace_back("row_format is set, and it reads plain rows");
   if (const int32_t dim = greater(problem.dim_qk, problem.dim_v); dim > sm90::kTwinDim) {
@@ -59,7 +66,8 @@ void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& rea
     reasons.emplace_back("v_in_k is not set");
   }
   supports_gpu_row_format(problem, reasons);
-  if (problem.packed() && !problem.sparse())
+  supports_plain_lists(problem, reasons);
+  if (problem.packed() && problem.top_k == 0)
     reasons.emplace_back("row_format is set, which it serves only with top_k");
   if (problem.general_scores()) reasons.emplace_back("it has no soft cap, ALiBi, trees or spans");
   if (problem.sparse() && (!problem.paged || problem.dim_v != 512))

@@ -87,6 +87,25 @@ Args read_with_table(const Args* given, attn_page_table& table) {
   return args;
 }
 
+// The arguments of a run, with what they point at read too. It points into itself.
+struct AttentionRun {
+  AttentionRun(const attn_cache* cache, const attn_run_args* given)
+      : args(read_with_table(given, table)),
+        caches{cache != nullptr ? &cache->cache : nullptr,
+               args.extra_cache != nullptr ? &args.extra_cache->cache : nullptr} {
+    if (args.extra_page_table == nullptr) return;
+    extra_table = read("extra_page_table", args.extra_page_table);
+    args.extra_page_table = &extra_table;
+  }
+  AttentionRun(const AttentionRun&) = delete;
+  AttentionRun& operator=(const AttentionRun&) = delete;
+
+  attn_page_table table{};
+  attn_page_table extra_table{};
+  attn_run_args args;
+  attn::Caches caches;
+};
+
 }  // namespace
 
 int32_t attn_version() { return ATTN_VERSION; }
@@ -204,18 +223,17 @@ attn_status attn_schedule(const attn_plan* plan, const attn_batch* batch, void* 
 attn_status attn_run(const attn_plan* plan, const attn_cache* cache, const attn_run_args* args,
                      void* stream) {
   return guarded(__func__, [&] {
-    attn_page_table table;
-    attention(plan).run(cache != nullptr ? &cache->cache : nullptr, read_with_table(args, table),
-                        stream);
+    const AttentionRun run(cache, args);
+    attention(plan).run(run.caches, run.args, stream);
   });
 }
 
 attn_status attn_capture(const attn_plan* plan, const attn_cache* cache, const attn_batch* batch,
                          const attn_run_args* args, const attn_capture_desc* desc, void* stream) {
   return guarded(__func__, [&] {
-    attn_page_table table;
-    attn::capture(attention(plan), cache != nullptr ? &cache->cache : nullptr, read("batch", batch),
-                  read_with_table(args, table), read("desc", desc), stream);
+    const AttentionRun run(cache, args);
+    attn::capture(attention(plan), run.caches, read("batch", batch), run.args, read("desc", desc),
+                  stream);
   });
 }
 

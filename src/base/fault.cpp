@@ -22,7 +22,7 @@ constexpr auto kDescriptions = std::to_array<Description>({
     {"token, pair or request", "its slot is past the end of the cache or the state"},
     {"token", "its position is outside the cos_sin table"},
     {"request", "its tree length, a tree position or its list of spans is out of range"},
-    {"request", "a block index is below -1"},
+    {"request", "a block index is below -1, or a list's length is out of range"},
     {"request", "prefix groups are out of range or out of order"},
     {nullptr, "the workspace was last scheduled by another plan, or never: call attn_schedule"},
     {"request", "its draft's length, accepted count or one of its parents is out of range"},

@@ -71,7 +71,11 @@ struct PlanField {
   X(cp_interleave,   kCount,  kSchedule, kExact,      "positions in a rank's turn") \
   X(softcap,         kFactor, kRuns,     kWhetherSet, "soft cap on scores") \
   X(v_in_k,          kSwitch, kRuns,     kNothing,    "V is part of K, as in MLA") \
-  X(row_format,      kCount,  kRuns,     kExact,      "packed latent rows: 656 or 584")
+  X(row_format,      kCount,  kRuns,     kExact,      "packed latent rows: 656 or 584") \
+  X(index_lens,      kSwitch, kRuns,     kExact,      "lists come with their lengths") \
+  X(indices_are_slots, kSwitch, kRuns,   kExact,      "lists name slots, not positions") \
+  X(extra_ratio,     kCount,  kSchedule, kExact,      "positions in an extra cache's entry") \
+  X(extra_page_size, kCount,  kRuns,     kExact,      "its page size (default: the cache's)")
 // clang-format on
 
 #define ATTN_ROW(name, kind, shapes, tuning, help) \

@@ -17,7 +17,7 @@ Profile::Profile(const std::string& /*path*/, const attn_device_info& /*device*/
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static)
 const Tuning* Profile::find(const attn_plan_desc& /*plan*/) const { return nullptr; }
 
-void capture(const AttentionPlan& /*plan*/, const Cache* /*cache*/, const attn_batch& /*batch*/,
+void capture(const AttentionPlan& /*plan*/, const Caches& /*caches*/, const attn_batch& /*batch*/,
              const attn_run_args& /*args*/, const attn_capture_desc& /*desc*/, void* /*stream*/) {
   fail(ATTN_ERROR_UNSUPPORTED, kWhyNot);
 }

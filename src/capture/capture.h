@@ -5,7 +5,7 @@
 
 namespace attn {
 
-void capture(const AttentionPlan& plan, const Cache* cache, const attn_batch& batch,
+void capture(const AttentionPlan& plan, const Caches& caches, const attn_batch& batch,
              const attn_run_args& args, const attn_capture_desc& desc, void* stream);
 
 }  // namespace attn

@@ -51,21 +51,38 @@ class Requests {
   ScheduleParams params_;
 };
 
-// The runs of keys that a request reads.
-std::vector<Range> used_keys(const RunParams& run, const Item& item,
-                             const std::vector<int32_t>& block_indices) {
-  const Problem& problem = run.problem;
-  if (item.stored.empty() || item.q_begin + item.q_len > run.num_tokens) return {};
-  if (!problem.sparse()) return {item.stored};
-  const int64_t per_token = int64_t{problem.kv_heads} * problem.top_k;
+// One of a run's two caches.
+struct PagedKeys {
+  PageTable table;
+  int32_t num_pages;
+  Divisor page_size;
+  bool is_extra;
+};
+
+// The entries of a request's lists that are read.
+std::vector<int32_t*> listed_by(const Problem& problem, const Item& item, formats::CaptureT& c) {
+  std::vector<int32_t*> entries;
+  const int64_t heads = problem.kv_heads;
+  for (int64_t list = item.q_begin * heads; list < (item.q_begin + item.q_len) * heads; ++list) {
+    const int32_t length =
+        c.index_lens.empty() ? problem.top_k : lesser(c.index_lens[list], problem.top_k);
+    for (int32_t i = 0; i < length; ++i) {
+      int32_t& entry = c.block_indices[list * problem.top_k + i];
+      if (entry >= 0) entries.push_back(&entry);
+    }
+  }
+  return entries;
+}
+
+// The runs of `stored` that those entries name.
+std::vector<Range> keys_of(const Problem& problem, const std::vector<int32_t*>& blocks,
+                           int32_t kv_len, Range stored) {
   std::vector<Range> keys;
-  for (const int32_t block :
-       std::span(block_indices).subspan(item.q_begin * per_token, item.q_len * per_token)) {
-    if (block < 0 || block > problem.block_size.quotient(item.kv_len)) continue;
-    const int32_t size = problem.block_size.value;
-    const Range held = intersection(item.stored, {problem.shard.keys_before(block * size),
-                                                  problem.shard.keys_before((block + 1) * size)});
-    if (!held.empty()) keys.push_back(held);
+  const int32_t size = problem.block_size.value;
+  for (const int32_t* block : blocks) {
+    if (*block > problem.block_size.quotient(kv_len)) continue;
+    keys.push_back(intersection(stored, {problem.shard.keys_before(*block * size),
+                                         problem.shard.keys_before((*block + 1) * size)}));
   }
   return keys;
 }
@@ -88,6 +105,63 @@ class Renumbering {
   std::vector<int32_t>& original_ids_;
   std::unordered_map<int64_t, int32_t> ids_;
 };
+
+// A slot past the end of the cache stays past it.
+void renumber_slot(int32_t& slot, Divisor page_size, Renumbering& renumber) {
+  const int64_t page = renumber(page_size.quotient(slot));
+  const int64_t moved = page * page_size.value + page_size.remainder(slot);
+  slot = page < 0 ? INT32_MAX : static_cast<int32_t>(lesser<int64_t>(moved, INT32_MAX));
+}
+
+std::unique_ptr<formats::PagesT> pages_of(DeviceReader& reader, const RunParams& run,
+                                          const PagedKeys& cache, formats::CaptureT& capture) {
+  const Problem& problem = run.problem;
+  const int32_t count = capture.batch->num_requests;
+  // The table with its row lookups on the host. Its entries stay on the device.
+  PageTable table = cache.table;
+  const auto rows = reader.indices(table.rows, 0, lesser<int64_t>(table.rows.size, count));
+  const auto starts =
+      reader.indices(table.offsets, 0, lesser<int64_t>(table.offsets.size, count + 1));
+  if (!rows.empty()) table.rows = view_of(rows);
+  if (!starts.empty()) table.offsets = view_of(starts);
+
+  auto pages = std::make_unique<formats::PagesT>();
+  Renumbering renumber(cache.num_pages, pages->original_ids);
+  const Requests requests(run, *capture.batch);
+  const bool is_listed = problem.top_k > 0 && cache.is_extra == problem.has_extra;
+  std::vector<int64_t> offsets = {0};
+  std::vector<int64_t> entries;
+  for (int32_t r = 0; r < count; ++r) {
+    const Item item = requests[r];
+    const Range stored =
+        cache.is_extra ? Range{0, problem.entries_at(item.kv_len - 1)} : item.stored;
+    const TableRow row = table_row(table, r);
+    const int32_t columns = lesser(cache.page_size.ceiling(greater(stored.end, 0)), row.size);
+    const std::vector<int64_t> given = reader.indices(table.pages, row.begin, columns);
+    const auto first = std::ssize(entries);
+    entries.resize(first + columns, -1);
+    offsets.push_back(std::ssize(entries));
+    if (item.stored.empty() || item.q_begin + item.q_len > run.num_tokens) continue;
+
+    std::vector<Range> used = {stored};
+    if (is_listed && problem.indices_are_slots) {
+      for (int32_t* slot : listed_by(problem, item, capture))
+        renumber_slot(*slot, cache.page_size, renumber);
+      continue;
+    }
+    if (is_listed) used = keys_of(problem, listed_by(problem, item, capture), item.kv_len, stored);
+    for (const Range keys : used) {
+      const int32_t end = keys.empty() ? 0 : lesser(cache.page_size.ceiling(keys.end), columns);
+      for (int32_t column = cache.page_size.quotient(keys.begin); column < end; ++column) {
+        entries[first + column] = renumber(given[column]);
+      }
+    }
+  }
+  reader.reserve(offsets.size() * sizeof(int64_t) + pages->original_ids.size() * sizeof(int32_t));
+  pages->offsets = make_indices(table.pages.wide, std::move(offsets));
+  pages->entries = make_indices(table.pages.wide, std::move(entries));
+  return pages;
+}
 
 }  // namespace
 
@@ -118,42 +192,12 @@ std::unique_ptr<BatchT> record_batch(DeviceReader& reader, const ScheduleParams&
   return batch;
 }
 
-std::unique_ptr<formats::PagesT> record_pages(DeviceReader& reader, const RunParams& run,
-                                              const formats::CaptureT& capture) {
-  const int32_t count = capture.batch->num_requests;
-  // The table with its row lookups on the host. Its entries stay on the device.
-  PageTable table = run.table;
-  const auto rows = reader.indices(table.rows, 0, lesser<int64_t>(table.rows.size, count));
-  const auto starts =
-      reader.indices(table.offsets, 0, lesser<int64_t>(table.offsets.size, count + 1));
-  if (!rows.empty()) table.rows = view_of(rows);
-  if (!starts.empty()) table.offsets = view_of(starts);
-
-  auto pages = std::make_unique<formats::PagesT>();
-  Renumbering renumber(run.kv.num_pages, pages->original_ids);
-  const Requests requests(run, *capture.batch);
-  const Divisor page_size = run.problem.page_size;
-  std::vector<int64_t> offsets = {0};
-  std::vector<int64_t> entries;
-  for (int32_t r = 0; r < count; ++r) {
-    const Item item = requests[r];
-    const TableRow row = table_row(table, r);
-    const int32_t columns =
-        lesser(ceil_div(greater(item.stored.end, 0), page_size.value), row.size);
-    const std::vector<int64_t> given = reader.indices(table.pages, row.begin, columns);
-    entries.resize(entries.size() + columns, -1);
-    for (const Range keys : used_keys(run, item, capture.block_indices)) {
-      const int32_t end = lesser(page_size.quotient(keys.end - 1) + 1, columns);
-      for (int32_t column = page_size.quotient(keys.begin); column < end; ++column) {
-        entries[offsets.back() + column] = renumber(given[column]);
-      }
-    }
-    offsets.push_back(std::ssize(entries));
-  }
-  reader.reserve(offsets.size() * sizeof(int64_t) + pages->original_ids.size() * sizeof(int32_t));
-  pages->offsets = make_indices(table.pages.wide, std::move(offsets));
-  pages->entries = make_indices(table.pages.wide, std::move(entries));
-  return pages;
+void record_pages(DeviceReader& reader, const RunParams& run, formats::CaptureT& capture) {
+  const Problem& p = run.problem;
+  capture.pages = pages_of(reader, run, {run.table, run.kv.num_pages, p.page_size, false}, capture);
+  if (!p.has_extra) return;
+  const PagedKeys extra{run.extra_table, run.extra_kv.num_pages, p.extra_page_size, true};
+  capture.extra_pages = pages_of(reader, run, extra, capture);
 }
 
 }  // namespace attn

@@ -10,8 +10,7 @@ namespace attn {
 std::unique_ptr<formats::BatchT> record_batch(DeviceReader& reader, const ScheduleParams& p,
                                               int32_t num_tokens);
 
-// `capture` already has its batch and its block indices.
-std::unique_ptr<formats::PagesT> record_pages(DeviceReader& reader, const RunParams& run,
-                                              const formats::CaptureT& capture);
+// Of both caches. `capture` already has its batch and its lists, whose slots this renumbers.
+void record_pages(DeviceReader& reader, const RunParams& run, formats::CaptureT& capture);
 
 }  // namespace attn

@@ -7,10 +7,11 @@
 
 namespace attn {
 
+constexpr int32_t kMaxPackedPageSize = 1 << 20;  // Keeps a page's bytes inside int32.
+
 // Of a descriptor with its defaults filled in. `dtype_field` names its type of K.
 template <class Desc>
 void check_row_format(const Desc& d, const char* dtype_field, attn_dtype dtype) {
-  constexpr int32_t kMaxPageSize = 1 << 20;  // Keeps a page's bytes inside int32.
   if (d.row_format == ATTN_ROW_PLAIN) return;
   const bool is_mla = d.row_format == ATTN_ROW_PACKED_656 || d.row_format == ATTN_ROW_PACKED_584;
   require(is_mla || d.row_format == ATTN_ROW_PACKED_132, "row_format is ", d.row_format,
@@ -25,7 +26,8 @@ void check_row_format(const Desc& d, const char* dtype_field, attn_dtype dtype) 
   needs(d.dim_qk == dim || d.dim_qk == dim_v, "dim_qk", d.dim_qk, dim,
         dim > dim_v ? " or 512" : "");
   needs(d.dim_v == dim_v, "dim_v", d.dim_v, dim_v);
-  needs(d.page_size > 0 && d.page_size <= kMaxPageSize, "page_size", d.page_size, "1 to 2^20");
+  needs(d.page_size > 0 && d.page_size <= kMaxPackedPageSize, "page_size", d.page_size,
+        "1 to 2^20");
 }
 
 }  // namespace attn

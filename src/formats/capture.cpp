@@ -20,10 +20,11 @@ class CaptureChecker : public Checker {
   // The verifier checks the alignment of a vector's length, and not that of wider elements.
   void check_alignment(const Capture& root) const {
     const Batch& batch = *root.batch();
-    const Pages* pages = root.pages();
-    for (const Indices* indices : {batch.q_offsets(), batch.kv_lens(), batch.kv_offsets(),
-                                   pages != nullptr ? pages->offsets() : nullptr,
-                                   pages != nullptr ? pages->entries() : nullptr}) {
+    std::vector arrays = {batch.q_offsets(), batch.kv_lens(), batch.kv_offsets()};
+    for (const Pages* pages : {root.pages(), root.extra_pages()}) {
+      if (pages != nullptr) arrays.insert(arrays.end(), {pages->offsets(), pages->entries()});
+    }
+    for (const Indices* indices : arrays) {
       if (indices == nullptr || flatbuffers::VectorLength(indices->values()) == 0) continue;
       require(reinterpret_cast<uintptr_t>(indices->values()->Data()) % alignof(int64_t) == 0,
               "an array is misaligned");
@@ -34,7 +35,8 @@ class CaptureChecker : public Checker {
     check_plan(*capture.plan);
     require(capture.num_tokens >= 0 && capture.kv_tokens >= 0, "a count of tokens is negative");
     check_batch(capture);
-    check_pages(capture);
+    check_pages(capture, capture.pages.get(), capture.plan->page_size);
+    check_pages(capture, capture.extra_pages.get(), capture.plan->extra_page_size);
     check_widths(capture);
     for (const ShapedTensor& shaped : tensors_of(capture)) {
       const TensorT& tensor = *shaped.tensor;
@@ -69,8 +71,9 @@ class CaptureChecker : public Checker {
     for (const int32_t size : {plan.q_heads, plan.kv_heads, plan.dim_qk, plan.dim_v}) {
       require(size > 0 && size <= kMaxHeadSize, "a head count or size is ", size);
     }
-    for (const int32_t size : {plan.page_size, plan.max_tree_len, plan.top_k}) {
-      require(size >= 0 && size <= kMaxKvLen, "page_size, max_tree_len or top_k is ", size);
+    for (const int32_t size :
+         {plan.page_size, plan.extra_page_size, plan.max_tree_len, plan.top_k}) {
+      require(size >= 0 && size <= kMaxKvLen, "a page size, max_tree_len or top_k is ", size);
     }
     for (const Dtype dtype : {plan.q_dtype, plan.kv_dtype, plan.out_dtype}) {
       require(is_between(dtype, Dtype::bf16, Dtype::e4m3fnuz), "a tensor's type is unknown");
@@ -91,9 +94,8 @@ class CaptureChecker : public Checker {
     check_optional("span_offsets", batch.span_offsets, requests + 1);
   }
 
-  void check_pages(const CaptureT& capture) const {
-    const PagesT* pages = capture.pages.get();
-    require((pages != nullptr) == (capture.plan->page_size > 0), "page_size and pages disagree");
+  void check_pages(const CaptureT& capture, const PagesT* pages, int32_t page_size) const {
+    require((pages != nullptr) == (page_size > 0), "page_size and pages disagree");
     if (pages == nullptr) return;
     check_indices("the page table's offsets", pages->offsets.get(),
                   capture.batch->num_requests + uint64_t{1});
@@ -120,6 +122,10 @@ class CaptureChecker : public Checker {
                 (!c.q_rope || !c.k_rope || c.q_rope->width == c.k_rope->width) &&
                 c.out->width == plan.dim_v && (!c.lse || c.lse->width == 1),
             "the widths of its tensors do not fit its plan");
+    require((plan.extra_ratio > 0) == (c.extra_pages != nullptr) &&
+                (c.extra_pages ? c.pages && width_of(c.extra_k) == c.k->width && c.v->width == 0
+                               : !c.extra_k),
+            "its extra cache does not fit its plan");
   }
 
   void check_score_arrays(const CaptureT& capture) const {
@@ -131,6 +137,7 @@ class CaptureChecker : public Checker {
     const uint64_t rows = uint64_t{1} * capture.num_tokens * plan.kv_heads;
     check_size("block_indices", capture.block_indices,
                std::min<uint64_t>(rows, UINT32_MAX) * plan.top_k);
+    check_optional("index_lens", capture.index_lens, rows);
   }
 };
 
@@ -147,14 +154,18 @@ std::vector<ShapedTensor> tensors_of(const CaptureT& c) {
   const auto q_dtype = static_cast<attn_dtype>(plan.q_dtype);
   const auto kv_dtype = static_cast<attn_dtype>(plan.kv_dtype);
   const auto out_dtype = static_cast<attn_dtype>(plan.out_dtype);
-  const bool paged = c.pages != nullptr;
-  const int64_t keys = paged ? std::ssize(c.pages->original_ids) * plan.page_size : c.kv_tokens;
+  const auto keys = [&](const char* name, TensorT* tensor, const PagesT* pages, int32_t page_size) {
+    const int64_t tokens =
+        pages != nullptr ? std::ssize(pages->original_ids) * page_size : c.kv_tokens;
+    return ShapedTensor{name, tensor, true, kv_dtype, tokens, plan.kv_heads, pages, page_size};
+  };
   std::vector<ShapedTensor> all = {
       {"q", c.q.get(), true, q_dtype, c.num_tokens, plan.q_heads},
       {"q_rope", c.q_rope.get(), true, q_dtype, c.num_tokens, plan.q_heads},
-      {"k", c.k.get(), true, kv_dtype, keys, plan.kv_heads, paged},
-      {"k_rope", c.k_rope.get(), true, kv_dtype, keys, plan.kv_heads, paged},
-      {"v", c.v.get(), true, kv_dtype, keys, plan.kv_heads, paged},
+      keys("k", c.k.get(), c.pages.get(), plan.page_size),
+      keys("k_rope", c.k_rope.get(), c.pages.get(), plan.page_size),
+      keys("v", c.v.get(), c.pages.get(), plan.page_size),
+      keys("extra_k", c.extra_k.get(), c.extra_pages.get(), plan.extra_page_size),
       {"out", c.out.get(), false, out_dtype, c.num_tokens, plan.q_heads},
       {"lse", c.lse.get(), false, ATTN_DTYPE_F32, c.num_tokens, plan.q_heads}};
   std::erase_if(all, [](const ShapedTensor& shaped) { return shaped.tensor == nullptr; });

@@ -15,7 +15,8 @@ struct ShapedTensor {
   attn_dtype dtype;
   int64_t tokens;
   int32_t heads;
-  bool is_paged = false;  // Its tokens are those of each recorded page in turn.
+  const PagesT* pages = nullptr;  // If given, its tokens are those of each of these in turn.
+  int32_t page_size = 0;
 
   // Saturates far above any memory's size.
   uint64_t bytes() const;

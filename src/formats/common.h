@@ -9,8 +9,8 @@
 
 namespace attn::formats {
 
-// It rises only for a change that older readers would misread.
-constexpr uint32_t kFormatVersion = 1;
+// It rises only for a change that older readers would misread. Format 2 has more fields in a plan.
+constexpr uint32_t kFormatVersion = 2;
 
 std::unique_ptr<OriginT> origin_of(const attn_device_info& device);
 std::unique_ptr<PlanT> plan_of(const attn_plan_desc& desc);

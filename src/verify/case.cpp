@@ -42,6 +42,10 @@ std::string describe_plan(const Case& c) {
                   {"spans", p.spans},
                   {"top_k", p.top_k},
                   {"block_size", desc.block_size},
+                  {"index_lens", p.index_lens},
+                  {"indices_are_slots", p.indices_are_slots},
+                  {"extra_ratio", p.extra_ratio},
+                  {"extra_page_size", p.extra_page_size},
                   {"shared_prefixes", p.shared_prefixes},
                   {"batch_invariant", p.batch_invariant}});
   if (p.cp_size > 1) line += std::format(" cp={}/{} by {}", p.cp_rank, p.cp_size, p.cp_interleave);
@@ -104,6 +108,18 @@ void use_mla_prefill(Case& c) {
   c.plan.dim_v = 128;
   c.plan.scale = 0.0722F;
   c.plan.page_size = 0;
+}
+
+attn_plan_desc window_part(attn_plan_desc plan) {
+  if (plan.extra_ratio > 0) plan.top_k = 0;
+  return plan;
+}
+
+attn_plan_desc extra_part(attn_plan_desc plan) {
+  plan = ref_with_defaults(&plan);
+  plan.page_size = plan.extra_page_size;
+  plan.window = 0;
+  return plan;
 }
 
 attn_plan_desc plan_desc_of(const Case& c) {

@@ -94,6 +94,11 @@ struct Case {
 void use_mla(Case& c, int32_t heads, int32_t dim_qk = 576);
 void use_mla_prefill(Case& c);
 
+// A plan with an extra cache is stored as two plans would be: one with its window, and one that has
+// the extra cache's entries for keys.
+attn_plan_desc window_part(attn_plan_desc plan);
+attn_plan_desc extra_part(attn_plan_desc plan);
+
 // The case's plan as the library is to be given it: with capacities, but no other default.
 attn_plan_desc plan_desc_of(const Case& c);
 

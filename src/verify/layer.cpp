@@ -39,6 +39,22 @@ KvStore create_store(Target& target, const Case& c, const attn_plan_desc& desc) 
   return {target, c, 1, pages};
 }
 
+std::unique_ptr<ExtraCache> create_extra(Target& target, Case c) {
+  const int32_t ratio = c.plan.extra_ratio;
+  if (ratio == 0) return nullptr;
+  c.plan = extra_part(c.plan);
+  int32_t columns = 1;
+  for (Request& request : c.requests) {
+    request.kv_len /= ratio;
+    columns = std::max(columns, pages_for(c.plan, request.kv_len));
+  }
+  c.layout.spare_pages = std::max(c.layout.spare_pages, 0);
+  const auto requests = static_cast<int32_t>(c.requests.size());
+  return std::make_unique<ExtraCache>(
+      create_store(target, c, c.plan),
+      std::make_unique<PageTable>(target, c.layout, requests, columns));
+}
+
 void fill_row(const Tensor& tensor, int32_t token, const Values& values, Element element,
               uint64_t seed) {
   if (!values) {
@@ -64,6 +80,7 @@ Layer::Layer(Target& target, const Case& c)
       out(target, "out", desc.out_dtype, {num_tokens, desc.q_heads, desc.dim_v}, c.layout.out,
           c.layers),
       kv(create_store(target, c, desc)),
+      extra(create_extra(target, c)),
       masks(target, c, num_tokens),
       status(target) {
   const Layout& layout = c.layout;
@@ -135,11 +152,11 @@ void Layer::bind() {
   q.bind_scales(args.q_scale, args.q_scale_bytes);
   out.bind_scales(args.out_scale, args.out_scale_bytes);
   masks.bind(batch, args);
-  if (table) {
-    args.page_table = &table->table;
-  } else {
-    kv.bind_ragged(args);
-  }
+  const bool slots = desc.indices_are_slots != 0;
+  if (!table) kv.bind_ragged(args);
+  if (table && (!slots || extra)) args.page_table = &table->table;
+  if (extra) args.extra_cache = extra->kv.cache.get();
+  if (extra && !slots) args.extra_page_table = &extra->table->table;
 }
 
 void Layer::load(const std::vector<Request>& requests, const std::vector<Prefix>& prefixes,
@@ -155,10 +172,12 @@ void Layer::load(const std::vector<Request>& requests, const std::vector<Prefix>
     q_begins.push_back(q_begins[r] + request.q_len);
     if (kv_lens) kv_lens->set(r, request.kv_len);
     masks.draw(spec, r, q_begins[r]);
-    placements.emplace_back(desc, masks.reference(request, r, q_begins[r]));
+    placements.emplace_back(window_part(desc), masks.reference(request, r, q_begins[r]));
   }
   for (int32_t r = 0; r <= batch.num_requests; ++r) q_offsets->set(r, q_begins[r]);
   place_keys();
+  if (extra) place_entries();
+  if (desc.indices_are_slots != 0) name_slots();
 
   fill_values();
   for (const ArrayPtr& array : {q_offsets, kv_lens, kv_offsets, prefix_offsets, prefix_lens}) {
@@ -208,17 +227,43 @@ void Layer::place_pages() {
   table->fill(lists, free_pages.front(), random);
 }
 
+void Layer::place_entries() {
+  Random random(Random::seed_of({spec.seed, 'e'}));
+  std::vector<int32_t> free_pages = random.permutation(extra->kv.num_pages);
+  std::vector<std::vector<int32_t>> lists;
+  extra->placements.clear();
+  for (int32_t r = 0; r < batch.num_requests; ++r) {
+    ref_request request = masks.reference(spec.requests[r], r, q_begins[r]);
+    request.kv_len /= desc.extra_ratio;
+    Placement& placement = extra->placements.emplace_back(extra_part(desc), request);
+    placement.place_paged({}, free_pages, false);
+    lists.push_back(placement.pages());
+  }
+  extra->table->fill(lists, free_pages.front(), random);
+}
+
+void Layer::name_slots() const {
+  for (int32_t r = 0; r < batch.num_requests; ++r) {
+    const Placement& placement = (extra ? extra->placements : placements)[r];
+    masks.name_slots(q_begins[r], q_begins[r + 1],
+                     [&](int32_t key) { return placement.slot(key); });
+  }
+}
+
 void Layer::fill_values() const {
   if (spec.layers > 0) {
     q.draw(Random::seed_of({spec.seed, 'Q'}));
     kv.draw(spec.seed);
+    if (extra) extra->kv.draw(Random::seed_of({spec.seed, 'E'}));
     return;
   }
   q.poison();
   kv.poison();
+  if (extra) extra->kv.poison();
   parallel_for(batch.num_requests, [&](int64_t r) { fill_request(static_cast<int32_t>(r)); });
   q.upload();
   kv.upload();
+  if (extra) extra->kv.upload();
 }
 
 // A value depends on its request's seed, its position and its head, and not on where it lies.
@@ -233,6 +278,10 @@ void Layer::fill_request(int32_t r) const {
     const Element element{r, position, head, 0};
     fill_row(kv.k, slot, spec.k, element, request.seed + 1);
     if (!kv.v_in_k) fill_row(kv.v, slot, spec.v, element, request.seed + 2);
+  });
+  if (!extra) return;
+  extra->placements[r].for_each_owned([&](int32_t entry, int32_t head, int32_t slot) {
+    fill_row(extra->kv.k, slot, spec.k, {r, entry, head, 0}, request.seed + 3);
   });
 }
 

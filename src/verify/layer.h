@@ -7,6 +7,13 @@
 
 namespace attn::test {
 
+// The extra cache of a plan that has one.
+struct ExtraCache {
+  KvStore kv;
+  std::unique_ptr<PageTable> table;
+  std::vector<Placement> placements;
+};
+
 // Members are public so that tests may change what the library is given.
 struct Layer {
   Target& target;
@@ -19,6 +26,7 @@ struct Layer {
   Tensor out;
   Tensor lse;
   KvStore kv;
+  std::unique_ptr<ExtraCache> extra;
   Masks masks;
   std::unique_ptr<PageTable> table;  // Null when ragged.
   ArrayPtr q_offsets;
@@ -55,6 +63,8 @@ struct Layer {
   void bind();
   void place_keys();
   void place_pages();
+  void place_entries();
+  void name_slots() const;
   void fill_values() const;
   void fill_request(int32_t r) const;
 };

@@ -34,6 +34,11 @@ Masks::Masks(Target& target, const Case& c, int32_t num_tokens)
                            {num_tokens, plan_.kv_heads, plan_.top_k}, c.layout.out);
     packed_blocks_.resize(int64_t{num_tokens} * plan_.kv_heads * plan_.top_k);
   }
+  if (plan_.top_k > 0 && plan_.index_lens != 0) {
+    index_lens =
+        Tensor(target, "index_lens", ATTN_DTYPE_I32, {num_tokens, plan_.kv_heads, 1}, c.layout.out);
+    packed_lens_.resize(int64_t{num_tokens} * plan_.kv_heads);
+  }
 
   Random random(Random::seed_of({c.seed, 's'}));
   for (int32_t head = 1; head <= plan_.q_heads; ++head) {
@@ -81,8 +86,9 @@ void Masks::draw_tree(const Request& request, int32_t r, int32_t q_begin, Random
 
 void Masks::draw_blocks(const Case& c, const Request& request, int32_t q_begin, Random random) {
   for (int32_t query = 0; query < request.q_len; ++query) {
-    const KeyRange keys =
+    KeyRange keys =
         c.layers > 0 ? visible_keys(plan_, request, query) : KeyRange{0, request.kv_len};
+    if (plan_.extra_ratio > 0) keys = {0, keys.end / plan_.extra_ratio};
     const int32_t first = keys.begin / plan_.block_size;
     const int32_t blocks = divide_up(keys.end, plan_.block_size) - first;
     for (int32_t head = 0; head < plan_.kv_heads; ++head) {
@@ -91,6 +97,12 @@ void Masks::draw_blocks(const Case& c, const Request& request, int32_t q_begin, 
         const bool padding = order[i] >= blocks || random.chance(c.block_padding);
         select(q_begin + query, head, i, padding ? -1 : first + order[i]);
       }
+      if (!index_lens) continue;
+      const bool whole = c.layers > 0 || random.chance(0.2);
+      const int32_t length = whole ? plan_.top_k : random.between(0, plan_.top_k);
+      cut(q_begin + query, head, length);
+      // What follows is not read: a key that may hold NaN, or one that would be a fault.
+      for (int32_t i = length; i < plan_.top_k; i += 2) select(q_begin + query, head, i, INT32_MIN);
     }
   }
 }
@@ -100,9 +112,27 @@ void Masks::select(int32_t token, int32_t kv_head, int32_t i, int32_t block) {
   block_indices.set(token, kv_head, i, block);
 }
 
+void Masks::cut(int32_t token, int32_t kv_head, int32_t length) {
+  packed_lens_[int64_t{token} * plan_.kv_heads + kv_head] = length;
+  index_lens.set(token, kv_head, 0, length);
+}
+
+void Masks::name_slots(int32_t begin, int32_t end,
+                       const std::function<int32_t(int32_t)>& slot_of) const {
+  for (int32_t token = begin; token < end; ++token) {
+    for (int32_t head = 0; head < plan_.kv_heads; ++head) {
+      const int64_t list = int64_t{token} * plan_.kv_heads + head;
+      for (int32_t i = 0; i < (index_lens ? packed_lens_[list] : plan_.top_k); ++i) {
+        const int32_t key = packed_blocks_[list * plan_.top_k + i];
+        if (key >= 0) block_indices.set(token, head, i, slot_of(key));
+      }
+    }
+  }
+}
+
 void Masks::upload() const {
-  for (const ArrayPtr& array :
-       {tree_mask, tree_lens, tree_positions, span_offsets, spans, block_indices.array}) {
+  for (const ArrayPtr& array : {tree_mask, tree_lens, tree_positions, span_offsets, spans,
+                                block_indices.array, index_lens.array}) {
     if (array) array->upload();
   }
 }
@@ -119,6 +149,7 @@ void Masks::bind(attn_batch& batch, attn_run_args& args) const {
     args.sinks_dtype = sinks->dtype();
   }
   ATTN_BIND(args, block_indices, block_indices);
+  ATTN_BIND(args, index_lens, index_lens);
 }
 
 ref_request Masks::reference(const Request& request, int32_t r, int32_t q_begin) const {
@@ -131,6 +162,7 @@ ref_request Masks::reference(const Request& request, int32_t r, int32_t q_begin)
   result.num_spans = static_cast<int32_t>(request.spans.size());
   result.spans = reinterpret_cast<const int32_t*>(request.spans.data());
   result.block_indices = packed_blocks_.data() + int64_t{q_begin} * plan_.kv_heads * plan_.top_k;
+  if (index_lens) result.index_lens = packed_lens_.data() + int64_t{q_begin} * plan_.kv_heads;
   return result;
 }
 

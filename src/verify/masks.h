@@ -19,12 +19,16 @@ struct Masks {
   ArrayPtr sinks;
   ArrayPtr slopes;
   Tensor block_indices;
+  Tensor index_lens;
 
   Masks(Target& target, const Case& c, int32_t num_tokens);
 
   // Draws those of request `r`, in the host's copies. Requests must be drawn in order.
   void draw(const Case& c, int32_t r, int32_t q_begin);
   void select(int32_t token, int32_t kv_head, int32_t i, int32_t block);
+  void cut(int32_t token, int32_t kv_head, int32_t length);
+  // Gives the library slots in place of those tokens' keys. The reference keeps the keys.
+  void name_slots(int32_t begin, int32_t end, const std::function<int32_t(int32_t)>& slot_of) const;
   void upload() const;
   void bind(attn_batch& batch, attn_run_args& args) const;
 
@@ -38,6 +42,7 @@ struct Masks {
   attn_plan_desc plan_;
   int64_t tree_words_;
   std::vector<int32_t> packed_blocks_;
+  std::vector<int32_t> packed_lens_;
   std::vector<double> sink_values_;
   std::vector<double> slope_values_;
 };

@@ -29,7 +29,9 @@ Placement::Placement(const attn_plan_desc& plan, const ref_request& request)
   selected_.resize(divide_up(kv_len_, plan.block_size) * heads);
   for (int64_t i = 0; i < request.q_len * heads * plan.top_k; ++i) {
     const int32_t block = request.block_indices[i];
-    if (block >= 0) selected_[block * heads + i / plan.top_k % heads] = 1;
+    const bool read =
+        request.index_lens == nullptr || i % plan.top_k < request.index_lens[i / plan.top_k];
+    if (read && block >= 0) selected_[block * heads + i / plan.top_k % heads] = 1;
   }
 }
 

@@ -128,6 +128,26 @@ void draw_latent_features(Case& c, Random& random) {
   plan.kv_dtype = ATTN_DTYPE_E4M3;
 }
 
+// Lengths, slots and an extra cache. The last two bring keys that have no position.
+void draw_list_features(Case& c, Random& random) {
+  attn_plan_desc& plan = c.plan;
+  if (plan.top_k > 0 && random.chance(0.3)) plan.index_lens = 1;
+  if (plan.page_size == 0) return;
+  const bool extra = plan.v_in_k != 0 && plan.kv_heads == 1 && random.chance(0.35);
+  const bool slots = plan.top_k > 0 && random.chance(0.25);
+  if (!extra && !slots) return;
+  plan.window_right = plan.chunk_size = plan.max_tree_len = plan.spans = plan.alibi = 0;
+  plan.cp_size = plan.cp_rank = plan.block_size = 0;
+  c.tree_positions = false;
+  plan.indices_are_slots = slots ? 1 : 0;
+  plan.causal = extra ? 1 : 0;
+  plan.window = extra ? random.pick({128, random.length(300)}) : 0;
+  if (!extra) return;
+  plan.extra_ratio = random.pick({1, 3, 4, 4, 128});
+  plan.extra_page_size = random.pick({0, 1, 2, 2, 64});
+  c.layout.scaling = Scaling::kNone;
+}
+
 void draw_layout(const Target& target, Case& c, Random& random) {
   Layout& layout = c.layout;
   const auto orders = {Order::kPacked, Order::kPacked, Order::kSlice, Order::kHeadMajor};
@@ -221,6 +241,8 @@ Case random_case(Target& target, attn_phase phase, uint64_t seed) {
   draw_scores(c, random);
   draw_long_context_features(c, random);
   draw_latent_features(c, random);
+  Random lists(Random::seed_of({seed, 'l'}));
+  draw_list_features(c, lists);
   draw_layout(target, c, random);
   draw_requests(target, phase, c, random);
   if (c.plan.shared_prefixes != 0) {

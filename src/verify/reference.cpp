@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <span>
 #include <vector>
 
 namespace {
@@ -29,11 +30,43 @@ int64_t placed(const attn_plan_desc& plan, const ref_request& request, int32_t q
   return position;
 }
 
+// Without the places past its length.
+std::span<const int32_t> list_of(const attn_plan_desc& plan, const ref_request& request,
+                                 int64_t query, int32_t kv_head) {
+  const int64_t list = query * plan.kv_heads + kv_head;
+  const int32_t length = request.index_lens != nullptr ? request.index_lens[list] : plan.top_k;
+  return {request.block_indices + list * plan.top_k,
+          static_cast<size_t>(std::clamp(length, 0, plan.top_k))};
+}
+
 bool selected(const attn_plan_desc& plan, const ref_request& request, int64_t query,
               int32_t kv_head, int32_t j) {
-  if (plan.top_k == 0) return true;
-  const int32_t* blocks = request.block_indices + (query * plan.kv_heads + kv_head) * plan.top_k;
-  return std::count(blocks, blocks + plan.top_k, j / plan.block_size) > 0;
+  if (plan.top_k == 0 || plan.extra_ratio > 0) return true;
+  if (plan.indices_are_slots != 0) return false;
+  return std::ranges::count(list_of(plan, request, query, kv_head), j / plan.block_size) > 0;
+}
+
+struct Key {
+  const void* context;
+  int32_t number;
+};
+
+std::vector<Key> keys_seen(const attn_plan_desc& plan, const ref_request& request, int32_t query,
+                           int32_t kv_head) {
+  std::vector<Key> keys;
+  for (int32_t j = 0; j < request.kv_len; ++j) {
+    if (ref_sees(&plan, &request, query, kv_head, j) != 0) keys.push_back({request.context, j});
+  }
+  const int32_t p = request.kv_len - request.q_len + query;
+  const bool slots = plan.indices_are_slots != 0;
+  if (plan.extra_ratio > 0 ? p < 0 : !slots || request.kv_len == 0) return keys;
+  const int32_t entries = slots ? INT32_MAX : (p + 1) / plan.extra_ratio;
+  for (int32_t e = 0; plan.top_k == 0 && e < entries; ++e)
+    keys.push_back({request.listed_context, e});
+  for (const int32_t e : list_of(plan, request, query, kv_head)) {
+    if (e >= 0 && e < entries) keys.push_back({request.listed_context, e});
+  }
+  return keys;
 }
 
 bool share_a_span(const ref_request& request, int32_t p, int32_t j) {
@@ -97,7 +130,8 @@ attn_plan_desc ref_with_defaults(const attn_plan_desc* plan) {
   fill(full.kv_dtype, full.row_format != ATTN_ROW_PLAIN ? ATTN_DTYPE_E4M3 : full.q_dtype);
   fill(full.out_dtype, ref_dtype_bytes(full.q_dtype) == 1 ? ATTN_DTYPE_BF16 : full.q_dtype);
   fill(full.max_query_len, full.max_tokens);
-  fill(full.block_size, full.page_size);
+  if (full.extra_ratio > 0) fill(full.extra_page_size, full.page_size);
+  fill(full.block_size, full.extra_ratio > 0 || full.indices_are_slots != 0 ? 1 : full.page_size);
   fill(full.cp_size, 1);
   fill(full.cp_interleave, 1);
   if (full.scale == 0) full.scale = static_cast<float>(1 / std::sqrt(full.dim_qk));
@@ -132,16 +166,14 @@ int32_t ref_attend(const attn_plan_desc* plan, const ref_request* request, int32
   if (magnitude == nullptr) magnitude = unwanted.data();
   std::fill_n(out, full.q_heads * dim_v, 0.0);
   std::fill_n(magnitude, full.q_heads * dim_v, 0.0);
-  int32_t fewest = request->kv_len;
+  int32_t fewest = INT32_MAX;
 
   for (int32_t kv_head = 0; kv_head < full.kv_heads; ++kv_head) {
     const int64_t first = kv_head * group;
-    std::vector<int32_t> keys;
+    const std::vector<Key> keys = keys_seen(full, *request, query, kv_head);
     std::vector<std::vector<double>> weights(group);
-    for (int32_t j = 0; j < request->kv_len; ++j) {
-      if (ref_sees(&full, request, query, kv_head, j) == 0) continue;
-      keys.push_back(j);
-      request->fetch_k(request->context, j, kv_head, row.data());
+    for (const auto [context, j] : keys) {
+      request->fetch_k(context, j, kv_head, row.data());
       for (int64_t head = first; head < first + group; ++head) {
         const double product = dot(q + head * full.dim_qk, row.data(), full.dim_qk);
         weights[head - first].push_back(score(full, *request, head, query, j, product));
@@ -153,7 +185,7 @@ int32_t ref_attend(const attn_plan_desc* plan, const ref_request* request, int32
       if (lse != nullptr) lse[head] = head_lse;
     }
     for (size_t key = 0; key < keys.size(); ++key) {
-      request->fetch_v(request->context, keys[key], kv_head, row.data());
+      request->fetch_v(keys[key].context, keys[key].number, kv_head, row.data());
       for (int64_t head = first; head < first + group; ++head) {
         const double weight = weights[head - first][key];
         for (int64_t d = 0; d < dim_v; ++d) {

@@ -30,6 +30,9 @@ typedef struct ref_request {
   const int32_t* tree_positions; /* [tree_len] */
   const int32_t* spans;          /* [num_spans, 2] */
   const int32_t* block_indices;  /* [q_len, kv_heads, top_k] */
+  const int32_t* index_lens;     /* [q_len, kv_heads] */
+  /* Slots, and entries of the extra cache, are fetched with this, by their number. */
+  const void* listed_context;
 } ref_request;
 
 /* `plan` with every default filled in. */

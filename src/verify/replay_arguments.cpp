@@ -38,14 +38,14 @@ void fill_normal(const ShapedTensor& shaped, const std::vector<float>& scales, R
 void fill_packed(const ShapedTensor& shaped, const formats::PlanT& plan, Random& random) {
   std::vector<uint8_t>& data = shaped.tensor->data;
   data.resize(shaped.bytes());
-  const auto page_bytes = static_cast<size_t>(plan.page_size) * plan.row_format;
+  const auto page_bytes = static_cast<size_t>(shaped.page_size) * plan.row_format;
   std::vector<double> row(plan.dim_qk);
   // Packing is slow, so the first pages repeat.
   const size_t drawn = std::min(data.size(), 16 * page_bytes);
   for (size_t page = 0; page < drawn; page += page_bytes) {
-    for (int32_t token = 0; token < plan.page_size; token++) {
+    for (int32_t token = 0; token < shaped.page_size; token++) {
       std::ranges::generate(row, [&] { return random.normal(); });
-      PackedSlot{plan.row_format, &data[page], plan.page_size, token}.store(row);
+      PackedSlot{plan.row_format, &data[page], shaped.page_size, token}.store(row);
     }
   }
   for (size_t i = drawn; i < data.size(); i++) data[i] = data[i - drawn];
@@ -107,35 +107,43 @@ void bind_batch(const Binder& bind, const formats::BatchT& from, attn_batch& bat
 
 // A cache and the arguments of a ragged run give these the same names.
 template <typename Struct>
-void bind_keys(const Binder& bind, const CaptureT& capture, Struct& to) {
-  bind.input(ATTN_FIELD(to, k), capture.k.get());
+void bind_keys(const Binder& bind, const CaptureT& capture, const formats::TensorT& k, Struct& to) {
+  bind.input(ATTN_FIELD(to, k), &k);
   bind.input(ATTN_FIELD(to, v), capture.v.get());
-  bind.array(ATTN_FIELD(to, k_scale), capture.k->scales);
+  bind.array(ATTN_FIELD(to, k_scale), k.scales);
   bind.array(ATTN_FIELD(to, v_scale), capture.v->scales);
 }
 
-void bind_cache(const Binder& bind, const CaptureT& capture, attn_cache_desc& cache) {
+void bind_cache(const Binder& bind, const CaptureT& capture, const ShapedTensor& k,
+                attn_cache_desc& cache) {
   const formats::PlanT& plan = *capture.plan;
   cache.dtype = static_cast<attn_dtype>(plan.kv_dtype);
-  cache.num_pages = static_cast<int32_t>(capture.pages->original_ids.size());
-  cache.page_size = plan.page_size;
+  cache.num_pages = static_cast<int32_t>(k.pages->original_ids.size());
+  cache.page_size = k.page_size;
   cache.kv_heads = plan.kv_heads;
   cache.dim_qk = plan.dim_qk;
   cache.dim_v = plan.dim_v;
   cache.row_format = plan.row_format;
-  bind_keys(bind, capture, cache);
+  bind_keys(bind, capture, *k.tensor, cache);
   if (cache.num_pages > 0) return;
   // A cache has at least one page, even for a run that reads none.
   cache.num_pages = 1;
-  const uint64_t column =
-      uint64_t{1} * plan.page_size * plan.kv_heads * ref_dtype_bytes(cache.dtype);
+  const uint64_t column = uint64_t{1} * k.page_size * plan.kv_heads * ref_dtype_bytes(cache.dtype);
   bind.bytes(ATTN_FIELD(cache, k), nullptr, column * capture.k->width);
   if (cache.v != nullptr) bind.bytes(ATTN_FIELD(cache, v), nullptr, column * plan.dim_v);
+}
+
+const attn_page_table* bind_table(const Binder& bind, const formats::PagesT& pages,
+                                  attn_page_table& table) {
+  table.pages_dtype = bind.indices(ATTN_FIELD(table, pages), pages.entries.get());
+  table.offsets_dtype = bind.indices(ATTN_FIELD(table, offsets), pages.offsets.get());
+  return &table;
 }
 
 void bind_scores(const Binder& bind, const CaptureT& capture, attn_run_args& run) {
   bind.array(ATTN_FIELD(run, alibi_slopes), capture.alibi_slopes);
   bind.array(ATTN_FIELD(run, block_indices), capture.block_indices);
+  bind.array(ATTN_FIELD(run, index_lens), capture.index_lens);
   if (capture.sinks.empty()) return;
   run.sinks_dtype = static_cast<attn_dtype>(capture.sinks_dtype);
   std::vector<uint8_t> sinks(capture.sinks.size() * ref_dtype_bytes(run.sinks_dtype));
@@ -151,7 +159,8 @@ void invent_inputs(CaptureT& capture) {
   Random random(1);
   for (const ShapedTensor& shaped : tensors_of(capture)) {
     if (!shaped.is_input) continue;
-    if (shaped.tensor == capture.k.get() && capture.plan->row_format != ATTN_ROW_PLAIN) {
+    if (shaped.pages != nullptr && shaped.tensor->width > 0 &&
+        capture.plan->row_format != ATTN_ROW_PLAIN) {
       fill_packed(shaped, *capture.plan, random);
       continue;
     }
@@ -183,16 +192,18 @@ Arguments::Arguments(const CaptureT& capture, const Place& place) {
     if (shaped.tensor == capture.out.get()) place_out(shaped, place);
     if (shaped.tensor == capture.lse.get())
       bind.bytes(ATTN_FIELD(run, lse), nullptr, shaped.bytes());
+    if (shaped.tensor == capture.k.get() && capture.pages) bind_cache(bind, capture, shaped, cache);
+    if (shaped.tensor == capture.extra_k.get()) bind_cache(bind, capture, shaped, extra_cache);
   }
 
   if (capture.pages) {
-    bind_cache(bind, capture, cache);
-    table.pages_dtype = bind.indices(ATTN_FIELD(table, pages), capture.pages->entries.get());
-    table.offsets_dtype = bind.indices(ATTN_FIELD(table, offsets), capture.pages->offsets.get());
-    run.page_table = &table;
+    const bool slots = capture.plan->indices_are_slots;
+    if (!slots || capture.extra_pages) run.page_table = bind_table(bind, *capture.pages, table);
+    if (!slots && capture.extra_pages)
+      run.extra_page_table = bind_table(bind, *capture.extra_pages, extra_table);
   } else {
     run.kv_tokens = capture.kv_tokens;
-    bind_keys(bind, capture, run);
+    bind_keys(bind, capture, *capture.k, run);
     bind.input(ATTN_FIELD(run, k_rope), capture.k_rope.get());
   }
   const uint64_t no_fault = 0;

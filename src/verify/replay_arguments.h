@@ -31,6 +31,8 @@ struct Arguments {
   attn_batch batch{sizeof batch};
   attn_cache_desc cache{sizeof cache};  // Paged plans only.
   attn_page_table table{sizeof table};
+  attn_cache_desc extra_cache{sizeof extra_cache};  // The caller makes run.extra_cache from it.
+  attn_page_table extra_table{sizeof extra_table};
   attn_run_args run{sizeof run};
 
  private:

@@ -22,9 +22,11 @@ void read_head(const TensorT& first, const TensorT* second, attn_dtype dtype, in
   if (second != nullptr) read_head(*second, nullptr, dtype, row, scale, values + first.width);
 }
 
-void read_packed(TensorT& k, const attn_plan_desc& plan, int64_t slot, std::span<double> row) {
-  const auto token = static_cast<int32_t>(slot % plan.page_size);
-  PackedSlot{plan.row_format, &k.data[(slot - token) * k.width], plan.page_size, token}.load(row);
+void read_packed(TensorT& k, const attn_plan_desc& plan, bool extra, int64_t slot,
+                 std::span<double> row) {
+  const int32_t page_size = extra ? plan.extra_page_size : plan.page_size;
+  const auto token = static_cast<int32_t>(slot % page_size);
+  PackedSlot{plan.row_format, &k.data[(slot - token) * k.width], page_size, token}.load(row);
 }
 
 attn_plan_desc plan_with_defaults(const formats::PlanT& plan) {
@@ -68,6 +70,8 @@ void Audit::add_request(int32_t r, int64_t& next_row) {
   if (!sinks_.empty()) request.sinks = sinks_.data();
   request.alibi_slopes = slopes_.data();
   request.block_indices = capture_.block_indices.data() + q_begin * plan_.kv_heads * plan_.top_k;
+  if (!capture_.index_lens.empty())
+    request.index_lens = &capture_.index_lens[q_begin * plan_.kv_heads];
   if (!batch.span_offsets.empty()) {
     request.num_spans = batch.span_offsets[r + 1] - batch.span_offsets[r];
     request.spans = batch.spans.data() + int64_t{2} * batch.span_offsets[r];
@@ -85,42 +89,49 @@ int32_t Audit::keys_before(int32_t position) const {
 }
 
 // -1 for a key that the capture lacks, which a kernel that skips keys may not have noticed.
-int64_t Audit::key_row(int32_t request, int32_t position) const {
+int64_t Audit::key_row(const Keys& keys, int32_t position) const {
+  const int32_t request = keys.request;
   const int32_t key = keys_before(position);
-  const formats::PagesT* pages = capture_.pages.get();
+  const formats::PagesT* pages = (keys.extra ? capture_.extra_pages : capture_.pages).get();
   if (pages == nullptr) {
     return first_rows_[request] + key < capture_.kv_tokens ? first_rows_[request] + key : -1;
   }
-  const int64_t entry = pages->offsets->values[request] + key / plan_.page_size;
+  const int32_t page_size = keys.extra ? plan_.extra_page_size : plan_.page_size;
+  if (plan_.indices_are_slots != 0 && keys.extra == (plan_.extra_ratio > 0)) {
+    return key / page_size < std::ssize(pages->original_ids) ? key : -1;
+  }
+  const int64_t entry = pages->offsets->values[request] + key / page_size;
   if (entry >= pages->offsets->values[request + 1] || pages->entries->values[entry] < 0) return -1;
-  return pages->entries->values[entry] * plan_.page_size + key % plan_.page_size;
+  return pages->entries->values[entry] * page_size + key % page_size;
 }
 
 void Audit::fetch_k(const void* keys, int32_t position, int32_t head, double* row) {
-  const auto& [audit, request] = *static_cast<const Keys*>(keys);
-  const formats::CaptureT& c = audit->capture_;
-  const attn_plan_desc& plan = audit->plan_;
-  const int64_t token = audit->key_row(request, position);
+  const Keys& from = *static_cast<const Keys*>(keys);
+  const formats::CaptureT& c = from.audit->capture_;
+  const attn_plan_desc& plan = from.audit->plan_;
+  TensorT& k = from.extra ? *c.extra_k : *c.k;
+  const int64_t token = from.audit->key_row(from, position);
   if (token < 0) {
     std::fill_n(row, plan.dim_qk, NAN);
   } else if (plan.row_format != ATTN_ROW_PLAIN) {
-    read_packed(*c.k, plan, token, {row, row + plan.dim_qk});
+    read_packed(k, plan, from.extra, token, {row, row + plan.dim_qk});
   } else {
-    read_head(*c.k, c.k_rope.get(), plan.kv_dtype, token * plan.kv_heads + head,
-              scale_of(*c.k, head), row);
+    read_head(k, c.k_rope.get(), plan.kv_dtype, token * plan.kv_heads + head, scale_of(k, head),
+              row);
   }
 }
 
 void Audit::fetch_v(const void* keys, int32_t position, int32_t head, double* row) {
-  const auto& [audit, request] = *static_cast<const Keys*>(keys);
-  const formats::CaptureT& c = audit->capture_;
-  const attn_plan_desc& plan = audit->plan_;
-  const TensorT& holder = c.v->width > 0 ? *c.v : *c.k;
-  const int64_t token = audit->key_row(request, position);
+  const Keys& from = *static_cast<const Keys*>(keys);
+  const formats::CaptureT& c = from.audit->capture_;
+  const attn_plan_desc& plan = from.audit->plan_;
+  TensorT& k = from.extra ? *c.extra_k : *c.k;
+  const TensorT& holder = c.v->width > 0 ? *c.v : k;
+  const int64_t token = from.audit->key_row(from, position);
   if (token < 0) {
     std::fill_n(row, plan.dim_v, NAN);
   } else if (plan.row_format != ATTN_ROW_PLAIN) {
-    read_packed(*c.k, plan, token, {row, row + plan.dim_v});
+    read_packed(k, plan, from.extra, token, {row, row + plan.dim_v});
   } else {
     ref_load_row(holder.data.data(), plan.kv_dtype, (token * plan.kv_heads + head) * holder.width,
                  plan.dim_v, scale_of(*c.v, head), row);
@@ -180,9 +191,11 @@ std::vector<Comparison> Audit::compare_query(const std::vector<Outputs>& results
     read_head(*capture_.q, capture_.q_rope.get(), plan_.q_dtype, first_head + head,
               scale_of(*capture_.q, head), &q[int64_t{head} * plan_.dim_qk]);
   }
-  const Keys keys{this, query.request};
+  const Keys keys{this, query.request, false};
+  const Keys listed{this, query.request, plan_.extra_ratio > 0};
   ref_request request = requests_[query.request];
   request.context = &keys;
+  request.listed_context = &listed;
   Comparison expected{.request = query.request, .query = query.index};
   attend(plan_, request, q, expected);
 

@@ -31,11 +31,12 @@ class Audit {
   struct Keys {
     const Audit* audit;
     int32_t request;
+    bool extra;
   };
 
   void add_request(int32_t r, int64_t& next_row);
   [[nodiscard]] int32_t keys_before(int32_t position) const;
-  [[nodiscard]] int64_t key_row(int32_t request, int32_t position) const;
+  [[nodiscard]] int64_t key_row(const Keys& keys, int32_t position) const;
   static void fetch_k(const void* keys, int32_t position, int32_t head, double* row);
   static void fetch_v(const void* keys, int32_t position, int32_t head, double* row);
 

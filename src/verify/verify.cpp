@@ -155,6 +155,9 @@ void attend(const Layer& layer, Comparison& c) {
   request.fetch_k = fetch<&KvStore::k>;
   request.fetch_v = fetch<&KvStore::v>;
   request.context = &source;
+  const Source listed =
+      layer.extra ? Source{layer.extra->kv, layer.extra->placements[c.request]} : source;
+  request.listed_context = &listed;
   attend(desc, request, q, c);
 }
 
@@ -175,6 +178,10 @@ double reference_cost(const attn_plan_desc& desc, const Request& request) {
   int64_t keys = request.kv_len - (desc.causal != 0 ? request.q_len / 2 : 0);
   for (const int64_t limit : {desc.window, desc.chunk_size, desc.top_k * desc.block_size}) {
     if (limit > 0 && (desc.causal != 0 || limit != desc.window)) keys = std::min(keys, limit);
+  }
+  if (desc.extra_ratio > 0) {
+    keys = std::min(request.kv_len, desc.window) +
+           (desc.top_k > 0 ? desc.top_k : request.kv_len / desc.extra_ratio);
   }
   const double per_key = (desc.q_heads + 2.0 * desc.kv_heads) * (desc.dim_qk + desc.dim_v);
   return static_cast<double>(std::max<int64_t>(keys, 1)) * per_key / desc.cp_size +

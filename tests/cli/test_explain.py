@@ -154,8 +154,24 @@ class Explain(CommandTest):
         self.assertIn("It has no model_type", self.explain(LLAMA))
 
     def test_layers_that_no_plan_describes_are_not_served(self):
-        for config in [{"model_type": "deepseek_v4"}, {"layer_types": ["full_attention", "new"]}]:
-            self.assertIn("Not served: no plan", self.explain({**LLAMA, **config}, status=1))
+        config = {**LLAMA, "layer_types": ["full_attention", "new"]}
+        self.assertIn("Not served: no plan", self.explain(config, status=1))
+
+    def test_deepseek_v4_has_a_window_and_an_extra_cache(self):
+        model = {"model_type": "deepseek_v4", "num_attention_heads": 64}
+        window = "--q-heads 64 --kv-heads 1 --dim-qk 512 --window 128"
+        plans = [
+            f"{window} --v-in-k",
+            f"{window} --top-k 512 --v-in-k --extra-ratio 4",
+            f"{window} --v-in-k --extra-ratio 128",
+        ]
+        self.assertEqual(self.plans({**model, "compress_ratios": [0, 4, 128, 4]}), plans)
+        self.assertIn("64 heads of 128, top_k 512, page_size 64, ratio 4", self.explain(model))
+        kind = "heavily_compressed_attention"
+        self.assertEqual(
+            self.plans({**model, "layer_types": [kind], "compress_rates": {kind: 32}}),
+            [f"{window} --v-in-k --extra-ratio 32"],
+        )
 
     def test_images_need_spans(self):
         text = {**LLAMA, "head_dim": 128, "global_head_dim": 128, "sliding_window": 64}

@@ -26,7 +26,7 @@ LISTED = {name for row in ROWS for name in row["types"]}
 IMPLIED = {name for name in transformers.CONFIG_MAPPING.keys() if f"{name}_text" in LISTED}
 # These compute attention themselves, so that no function can record it.
 SELF_CONTAINED = {"bloom", "falcon", "gptj", "mpt"}
-# No plan describes the first, and transformers builds the second as deepseek_v3.
+# The first shows a function its two caches as one, and the second is built as deepseek_v3.
 RECORDED = sorted((LISTED | IMPLIED) - SELF_CONTAINED - {"deepseek_v4", "kimi_k2"})
 NESTING = {
     name for name in RECORDED if "text_config" in transformers.CONFIG_MAPPING[name].sub_configs

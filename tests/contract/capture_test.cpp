@@ -49,7 +49,10 @@ Replayed replay(Target& target, const CaptureT& capture) {
   attn_cache* cache = nullptr;
   require(attn_plan_create(backend, &desc, &plan));
   if (capture.pages) require(attn_cache_create(backend, &call.cache, &cache));
+  attn_cache* extra_cache = nullptr;
+  if (capture.extra_pages) require(attn_cache_create(backend, &call.extra_cache, &extra_cache));
   attn_run_args& args = call.run;
+  args.extra_cache = extra_cache;
   require(attn_plan_workspace_size(plan, &args.workspace_bytes));
   args.workspace = place(nullptr, args.workspace_bytes);
   for (const attn_status status :
@@ -61,6 +64,7 @@ Replayed replay(Target& target, const CaptureT& capture) {
   Replayed result{call.outputs(std::bind_front(&Target::download, &target))};
   target.download(&result.status, args.status, sizeof result.status);
   attn_cache_destroy(cache);
+  attn_cache_destroy(extra_cache);
   attn_plan_destroy(plan);
   return result;
 }
@@ -111,6 +115,30 @@ ATTN_TEST(without_tensors_a_replay_invents_them) {
       for (const auto& shaped : tensors_of(capture)) assert_true(shaped.tensor->data.empty());
       invent_inputs(capture);
       expect_replay_right(target, capture);
+    });
+  }
+}
+
+ATTN_TEST(replay_of_slots_lengths_and_an_extra_cache) {
+  for (const auto& [ratio, top_k, slots] :
+       {std::tuple{4, 20, 0}, {4, 20, 1}, {128, 0, 0}, {0, 20, 1}}) {
+    Case c{.name = std::format("ratio {}, slots {}", ratio, slots),
+           .requests = {{1, 600}, {4, 130}, {1, 2}}};
+    use_mla(c, 8, 512);
+    c.plan.row_format = slots == 1 ? ATTN_ROW_PLAIN : ATTN_ROW_PACKED_584;
+    c.plan.causal = ratio > 0 ? 1 : 0;
+    c.plan.window = ratio > 0 ? 128 : 0;
+    c.plan.extra_ratio = ratio;
+    c.plan.extra_page_size = ratio > 0 ? 2 : 0;
+    c.plan.top_k = top_k;
+    c.plan.index_lens = top_k > 0 ? 1 : 0;
+    c.plan.indices_are_slots = slots;
+    expect_right(target, c, [&](Layer& layer) {
+      expect_replay_right(target, captured(layer));
+      CaptureT bare = captured(layer, 0);
+      expect(bare.format_version == 2, "a reader of format 1 would misread it");
+      invent_inputs(bare);
+      expect_replay_right(target, bare);
     });
   }
 }

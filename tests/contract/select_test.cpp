@@ -70,6 +70,30 @@ ATTN_TEST(each_model) {
   });
 }
 
+ATTN_TEST(slots_and_lengths) {
+  if (target.is_gpu()) {
+    const Indexer indexer(target, {.requests = {{1, 100}}, .index_lens = true});
+    expect_error(indexer.select(target.stream()), ATTN_ERROR_UNSUPPORTED, {"index_lens"});
+    attn_select_desc desc = indexer.desc;
+    desc.indices_are_slots = 1;
+    attn_plan* plan = nullptr;
+    expect_error(attn_select_plan_create(target.backend(), &desc, &plan), ATTN_ERROR_UNSUPPORTED,
+                 {"indices_are_slots"});
+    return;
+  }
+  for_each_model(target, [&](SelectCase c) {
+    c.index_lens = true;
+    c.layout.rows_before = c.layout.rows_after = 1;
+    expect_right(target, c);
+    if (c.plan.score_kind == ATTN_SCORE_BLOCK_MAX || c.plan.expand_groups != 0) return;
+    c.plan.indices_are_slots = 1;
+    for (const int32_t ratio : {1, 4}) {
+      c.plan.ratio = ratio;
+      expect_right(target, c);
+    }
+  });
+}
+
 ATTN_TEST(random_cases) {
   for (int seed = 0; seed < (target.emulated() ? 12 : repetitions(target, 150, 40)); ++seed)
     expect_right(target, random_select_case(target, seed));
@@ -142,7 +166,7 @@ ATTN_TEST(one_graph_serves_changing_batches) {
     for (const auto& requests : {{{2, 280}, {1, 350}}, std::vector<Request>{}, c.requests}) {
       indexer.load(requests);
       graph.replay();
-      indexer.indices.download();
+      indexer.download();
       expect_lists_right(indexer);
     }
   });
@@ -160,7 +184,7 @@ ATTN_TEST(bad_metadata_leaves_other_requests_right) {
       if (scheduled != ATTN_OK) indexer.args.status = nullptr;
       const attn_status selected = indexer.select(target.stream());
       expect_fault(target, scheduled != ATTN_OK ? scheduled : selected, indexer.status, kind, 0);
-      indexer.indices.download();
+      indexer.download();
       const std::string faults = wrong_lists(indexer, 0);
       expect(faults.empty(), faults);
       for (const int32_t index : list_of(indexer, 0))

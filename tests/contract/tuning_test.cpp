@@ -176,7 +176,7 @@ ATTN_TEST(other_devices_and_versions_are_reported_and_not_applied) {
   expect_ignored("tuned on Other", [](TunedDevice& t) { t.origin->device = "Other"; });
   expect_ignored("999 multiprocessors", [](TunedDevice& t) { t.origin->multiprocessors = 999; });
   expect_ignored("libattn 0.0.7", [](TunedDevice& t) { t.origin->library_version = 7; });
-  expect_ignored("format 2", [](TunedDevice& t) { t.profile.format_version = 2; });
+  expect_ignored("format 3", [](TunedDevice& t) { t.profile.format_version = 3; });
 }
 
 ATTN_TEST_THAT_RUNS(kOnce, profile_outranks_priority_where_its_kernel_fits) {

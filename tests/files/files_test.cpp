@@ -111,7 +111,7 @@ ATTN_TEST(capture_that_contradicts_itself_is_refused) {
   expect_refused("sinks has 3", [](CaptureT& c) { c.sinks.pop_back(); });
   expect_refused("type is unknown", [](CaptureT& c) { c.plan->kv_dtype = Dtype::i64; });
   expect_refused("not a name", [](CaptureT& c) { c.origin->device = "\033[2J"; });
-  expect_refused("of format 2", [](CaptureT& c) { c.format_version = 2; }, ATTN_ERROR_UNSUPPORTED);
+  expect_refused("of format 3", [](CaptureT& c) { c.format_version = 3; }, ATTN_ERROR_UNSUPPORTED);
 }
 
 ATTN_TEST(misaligned_indices_are_refused) {

@@ -32,6 +32,8 @@ void replay(formats::CaptureT& capture) {
   succeeded(attn_plan_workspace_size(plan.get(), &args.workspace_bytes));
   args.workspace = memory.place(nullptr, args.workspace_bytes);
   const auto cache = capture.pages ? make_cache(call.cache) : nullptr;
+  const auto extra_cache = capture.extra_pages ? make_cache(call.extra_cache) : nullptr;
+  args.extra_cache = extra_cache.get();
   const bool scheduled = succeeded(
       attn_schedule(plan.get(), &call.batch, args.workspace, args.workspace_bytes, nullptr));
   if (!succeeded(attn_run(plan.get(), cache.get(), &args, nullptr)) || !scheduled) return;

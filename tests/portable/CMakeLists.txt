@@ -27,7 +27,8 @@ add_executable(test_emulated_write ../contract/cache_write_test.cpp ../contract/
 target_link_libraries(test_emulated_write PRIVATE attn_test_runner ${emulator})
 add_test(NAME emulated_write COMMAND test_emulated_write --emulated)
 
-add_executable(test_emulated_sparse ../contract/packed_test.cpp ../contract/select_test.cpp)
+add_executable(test_emulated_sparse ../contract/lists_test.cpp ../contract/packed_test.cpp
+               ../contract/select_test.cpp)
 target_link_libraries(test_emulated_sparse PRIVATE attn_test_runner ${emulator})
 add_test(NAME emulated_sparse COMMAND test_emulated_sparse --emulated)
 

@@ -97,6 +97,10 @@ class RunArgs(_Call, total=False):
     sinks: Tensor
     alibi_slopes: Tensor
     block_indices: Tensor
+    index_lens: Tensor
+    extra_page_table: Tensor
+    extra_page_rows: Tensor
+    extra_page_offsets: Tensor
     keep_padding: bool
     capture: Path | None
     capture_tensors: bool
@@ -124,6 +128,7 @@ class SelectArgs(_Call, total=False):
     page_offsets: Tensor
     weights: Tensor
     indices: Tensor
+    index_lens: Tensor
 
 
 class MergeArgs(TypedDict, total=False):

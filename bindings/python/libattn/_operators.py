@@ -76,8 +76,8 @@ _CACHE = _tensors("cache_k", "cache_v") | _types_of(_keywords.CacheDesc, "cache_
 _CACHE |= {"cache_backend": "SymInt", "cache_dtype": "int"}
 
 
-def _take_cache(arguments: Arguments) -> Cache | None:
-    if not (desc := _take(arguments, "cache_")):
+def _take_cache(arguments: Arguments, prefix: str = "cache_") -> Cache | None:
+    if not (desc := _take(arguments, prefix)):
         return None
     return Cache(handles[desc.pop("backend")], dtype=DTYPE_NAMES.get(desc.pop("dtype")), **desc)
 
@@ -177,6 +177,7 @@ def _schedule_without_status(arguments: Arguments) -> torch.Tensor:
     {"plan": "SymInt"}
     | {f"batch_{name}": kind for name, kind in _BATCH.items() if name != "status"}
     | _CACHE
+    | {f"extra_{name}": kind for name, kind in _CACHE.items()}
     | _tensors("q", "page_table")
     | _types_of(_keywords.RunArgs),
     writes=("out", "lse", "status"),
@@ -186,7 +187,8 @@ def _run(arguments: Arguments) -> None:
     signature, step = _schedules.get(_place(batch["workspace"]), (None, None))
     if step is None or signature != _signature(plan, batch):
         step = _schedule_and_remember(plan, batch)
-    step.run(cache=_take_cache(arguments), **arguments)
+    extra_cache = _take_cache(arguments, "extra_cache_")
+    step.run(cache=_take_cache(arguments), extra_cache=extra_cache, **arguments)
 
 
 # ---- Merges and one-shot calls ----

@@ -89,12 +89,15 @@ class Step:
         q: Tensor,
         cache: Cache | None = None,
         page_table: Tensor | None = None,
+        *,
+        extra_cache: Cache | None = None,
         **args: Unpack[RunArgs],
     ) -> Tensor:
         """Computes one layer's attention into `out`, or into a new tensor, and returns it.
 
         A paged plan takes `cache` and `page_table`: either [requests, pages], whose rows
         `page_rows` may pick, or flat with the CSR `page_offsets`. A ragged plan takes `k` and `v`.
+        An `extra_cache` has a table of its own, under the same names with `extra_` in front.
         With `capture`, it then waits for the stream and writes the call to that file, for `attn
         replay`, with its tensors unless `capture_tensors` is false. The other arguments are the
         fields of attn_run_args.
@@ -102,7 +105,7 @@ class Step:
         keywords: Any = args
         keywords["q"], keywords["page_table"] = q, page_table
         if is_tracing():
-            return traced().run(self, cache, keywords)
+            return traced().run(self, cache, extra_cache, keywords)
         if self._pointer is None:
             self._pointer = _new_step(self._plan._native.this, self._batch)
         if (out := args.get("out")) is None:
@@ -111,5 +114,9 @@ class Step:
             keywords["out"] = out
         if cache is not None and not isinstance(cache, Cache):
             raise TypeError(f"cache is a {type(cache).__name__}, but must be a libattn.Cache")
-        _run_step(self._pointer, cache and cache._native.this, keywords)
+        if extra_cache is not None and not isinstance(extra_cache, Cache):
+            kind = type(extra_cache).__name__
+            raise TypeError(f"extra_cache is a {kind}, but must be a libattn.Cache")
+        extra = extra_cache and extra_cache._native.this
+        _run_step(self._pointer, cache and cache._native.this, extra, keywords)
         return out

@@ -111,16 +111,17 @@ def schedule(plan: Plan, batch: Arguments) -> Step:
     return Step(plan, {**arrays, "workspace": _emit(operator, {**arguments, **arrays})}, None)
 
 
-def run(step: Step, cache: Cache | None, keywords: Arguments) -> Tensor:
+def run(step: Step, cache: Cache | None, extra_cache: Cache | None, keywords: Arguments) -> Tensor:
     plan, q = step._plan, keywords["q"]
     batch = {name: array for name, array in step._batch.items() if name != "status"}
     arguments = {"plan": plan._number, **_prefixed("batch_", batch), **keywords}
-    if isinstance(cache, Cache) and not _holds_gradients(cache):
-        arguments.update(_view(cache))
-    else:
-        arguments["cache"] = cache  # Fits only if it is None.
+    for prefix, given in (("", cache), ("extra_", extra_cache)):
+        if isinstance(given, Cache) and not _holds_gradients(given):
+            arguments.update(_prefixed(prefix, _view(given)))
+        else:
+            arguments[prefix + "cache"] = given  # Fits only if it is None.
     if not _fits("run", arguments) or q is None:
-        return _outside_the_graph(Step.run, step, cache=cache, **keywords)
+        return _outside_the_graph(Step.run, step, cache=cache, extra_cache=extra_cache, **keywords)
     if arguments.get("out") is None:
         shape = (q.shape[0], *plan._out_row)
         arguments["out"] = q.new_empty(shape, dtype=getattr(torch, plan._out_dtype))

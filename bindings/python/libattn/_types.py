@@ -60,6 +60,10 @@ class PlanDesc(TypedDict, total=False):
     split_keys: int
     v_in_k: bool
     row_format: int
+    index_lens: bool
+    indices_are_slots: bool
+    extra_ratio: int
+    extra_page_size: int
 
 
 class RecurDesc(TypedDict, total=False):
@@ -112,6 +116,7 @@ class SelectDesc(TypedDict, total=False):
     first_blocks: int
     last_blocks: int
     kernel: str | None
+    indices_are_slots: bool
 
 
 SCORE_KINDS = enum_names("ATTN_SCORE_")

@@ -92,19 +92,16 @@ uint64_t* Arguments::status() {
   return record;
 }
 
-attn_page_table Arguments::page_table(int32_t num_requests) {
+attn_page_table Arguments::page_table(int32_t num_requests, const TableNames& names) {
   auto table = sized<attn_page_table>();
-  table.rows_dtype = read("page_rows")
-                         .indices()
-                         .shaped({num_requests})
-                         .store(table.rows, table.rows_bytes)
-                         .dtype();
-  table.offsets_dtype = read("page_offsets")
+  table.rows_dtype =
+      read(names.rows).indices().shaped({num_requests}).store(table.rows, table.rows_bytes).dtype();
+  table.offsets_dtype = read(names.offsets)
                             .indices()
                             .shaped({num_requests + 1LL})
                             .store(table.offsets, table.offsets_bytes)
                             .dtype();
-  Tensor ids = read("page_table").required().indices();
+  Tensor ids = read(names.pages).required().indices();
   table.pages_dtype = ids.dtype();
   if (table.offsets != nullptr) {
     ids.shaped({kAny}).store(table.pages, table.pages_bytes);

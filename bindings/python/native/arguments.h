@@ -49,7 +49,20 @@ class Arguments {
   // A tensor that the call computes.
   Tensor result(const char* name);
   uint64_t* status();
-  attn_page_table page_table(int32_t num_requests);
+  // The keywords of a page table.
+  struct TableNames {
+    const char* pages;
+    const char* rows;
+    const char* offsets;
+  };
+  static constexpr TableNames kPageTable{"page_table", "page_rows", "page_offsets"};
+  static constexpr TableNames kExtraPageTable{"extra_page_table", "extra_page_rows",
+                                              "extra_page_offsets"};
+
+  bool has(const TableNames& names) {
+    return has(names.pages) || has(names.rows) || has(names.offsets);
+  }
+  attn_page_table page_table(int32_t num_requests, const TableNames& names = kPageTable);
 
   // Raises TypeError for a keyword that nothing has taken.
   void require_all_taken() const;

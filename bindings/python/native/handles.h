@@ -154,7 +154,7 @@ class Step {
  public:
   Step(const Plan& plan, PyObject* keywords);
 
-  void run(Cache* cache, PyObject* keywords);
+  void run(Cache* cache, Cache* extra_cache, PyObject* keywords);
   // `plan` is the step's own, and `draft_state` is optional.
   void recur(const RecurPlan& plan, State& state, State* draft_state, PyObject* keywords);
   void select(const SelectPlan& plan, Cache& cache, PyObject* keywords);

@@ -26,6 +26,11 @@ attn_select_args read_select(Arguments& in, const attn_select_desc& plan, int32_
       .typed({ATTN_DTYPE_I32})
       .shaped({tokens, lists, places})
       .store(args.indices, args.indices_bytes, args.indices_token_stride, args.indices_head_stride);
+  in.result("index_lens")
+      .typed({ATTN_DTYPE_I32})
+      .shaped({tokens, lists})
+      .store(args.index_lens, args.index_lens_bytes, args.index_lens_token_stride,
+             args.index_lens_head_stride);
   table = in.page_table(num_requests);
   args.page_table = &table;
   args.status = in.status();

@@ -46,9 +46,10 @@ attn_batch read_batch(Arguments& in, const attn_plan_desc& plan) {
   return batch;
 }
 
-// The result may point at `table`.
+// The result may point at `tables`.
 attn_run_args read_run(Arguments& in, const attn_plan_desc& plan, int32_t num_requests,
-                       const Workspace& workspace, attn_page_table& table) {
+                       const Workspace& workspace, const attn_cache* extra_cache,
+                       attn_page_table (&tables)[2]) {
   auto args = sized<attn_run_args>();
   args.workspace = workspace.data();
   args.workspace_bytes = workspace.bytes();
@@ -101,10 +102,17 @@ attn_run_args read_run(Arguments& in, const attn_plan_desc& plan, int32_t num_re
       .shaped({tokens, plan.kv_heads, plan.top_k > 0 ? plan.top_k : kAny})
       .store(args.block_indices, args.block_indices_bytes, args.block_indices_token_stride,
              args.block_indices_head_stride);
-  if (in.has("page_table") || in.has("page_rows") || in.has("page_offsets")) {
-    table = in.page_table(num_requests);
-    args.page_table = &table;
-  }
+  in.read("index_lens")
+      .typed({ATTN_DTYPE_I32})
+      .shaped({tokens, plan.kv_heads})
+      .store(args.index_lens, args.index_lens_bytes, args.index_lens_token_stride,
+             args.index_lens_head_stride);
+  const auto table = [&](const Arguments::TableNames& names, attn_page_table& to) {
+    return in.has(names) ? &(to = in.page_table(num_requests, names)) : nullptr;
+  };
+  args.page_table = table(Arguments::kPageTable, tables[0]);
+  args.extra_page_table = table(Arguments::kExtraPageTable, tables[1]);
+  args.extra_cache = extra_cache;
   args.status = in.status();
   return args;
 }
@@ -210,13 +218,15 @@ void Step::enter_stream(Batch& scheduled, Arguments& in) {
   if (std::ranges::count(scheduled.streams, in.stream()) == 0) scheduled.lend_to(in);
 }
 
-void Step::run(Cache* cache, PyObject* keywords) {
+void Step::run(Cache* cache, Cache* extra_cache, PyObject* keywords) {
   Arguments in(plan_.device_, keywords, "q");
   const auto scheduled = batch(in.place());
   const auto pages = cache != nullptr ? cache->view_to_read(in) : nullptr;
-  attn_page_table table{};
+  const auto extra = extra_cache != nullptr ? extra_cache->view_to_read(in) : nullptr;
+  attn_page_table tables[2];
   const attn_run_args args =
-      read_run(in, plan_.desc_, scheduled->fields.num_requests, scheduled->workspace, table);
+      read_run(in, plan_.desc_, scheduled->fields.num_requests, scheduled->workspace,
+               extra ? extra->handle.get() : nullptr, tables);
   const Ref path = in.path("capture");
   const attn_capture_desc file = read_capture(in, path);
   in.require_all_taken();

@@ -101,9 +101,9 @@ def test_tensors_that_were_made_in_inference_mode():
 def test_inductor_writes_the_cache_in_place(device, monkeypatch):
     engine, seen, take_cache = Engine(device), set(), _operators._take_cache
 
-    def spy(arguments):
+    def spy(arguments, *prefix):
         seen.update(arguments[name].data_ptr() for name in {"cache_k", "cache_v"} & {*arguments})
-        return take_cache(arguments)
+        return take_cache(arguments, *prefix)
 
     monkeypatch.setattr(_operators, "_take_cache", spy)
     whole(engine.forward, "inductor")(*engine.inputs([0, 1, 21], [40, 33]))

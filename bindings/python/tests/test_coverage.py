@@ -86,6 +86,9 @@ def test_every_argument_that_native_code_reads_is_declared(method, keywords, rea
     bodies = re.findall(rf"^\S[^\n]* (?:{readers})\([^;]*?{{.*?\n}}", NATIVE, re.S | re.M)
     assert len(bodies) == len(readers.split("|"))
     read = set(re.findall(r'\("(\w+)"', "".join(bodies)))
+    for table, names in re.findall(r"TableNames (k\w+)\{(.*?)\}", NATIVE, re.S):
+        if table in "".join(bodies) or (table == "kPageTable" and "page_table" in readers):
+            read |= set(re.findall(r'"(\w+)"', names))
     assert read and read <= {*inspect.signature(method).parameters, *keywords.__annotations__}
 
 

@@ -103,6 +103,26 @@ def test_a_compiled_layer(device, row_format, dim, compiler):
     assert error(out, expected) < TOLERANCE["bfloat16"]
 
 
+def test_a_compiled_layer_with_an_extra_cache(device):
+    window, entries = Packed(device, 584, 512), Packed(device, 584, 512)
+    keys = PAGES * PAGE_SIZE
+    sizes = {"q_heads": 16, "kv_heads": 1, "dim_qk": 512, "row_format": 584, "extra_ratio": 4}
+    capacities = {"page_size": PAGE_SIZE, "max_requests": 1, "max_tokens": 2, "max_kv_len": keys}
+    plan = libattn.Plan(window.backend, causal=True, window=8, **sizes, **capacities)
+    q = (torch.randn(2, 16, 512) / 4).to(device, torch.bfloat16)
+    q_offsets, kv_lens = window.offsets.clamp(max=2), window.offsets[1:].clone()
+    extra = {"extra_cache": entries.cache, "extra_page_table": entries.table}
+
+    def layer(rows, q):
+        window.cache.write(window.slots, rows)
+        entries.cache.write(entries.slots, rows.flip(0))
+        return plan.schedule(q_offsets, kv_lens).run(q, window.cache, window.table, **extra)
+
+    torch.compiler.reset()
+    out = torch.compile(layer, backend="aot_eager", fullgraph=True)(window.rows, q)
+    assert torch.equal(out, layer(window.rows, q))
+
+
 def test_bad_arguments_are_named():
     packed = Packed("cpu", 656, 576)
     for desc, message in [

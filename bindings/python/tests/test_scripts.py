@@ -47,6 +47,13 @@ def test_the_recur_page():
     assert scope["recurrent"].flatten(1).any(1).nonzero().flatten().tolist() == [3, 7]
 
 
+def test_the_sparse_page():
+    pytest.importorskip("torch")
+    scope = {}
+    exec(snippets("sparse.md"), scope)
+    assert scope["out"].shape == (1, 16, 512) and scope["out"].isfinite().all()
+
+
 def test_the_transformers_page(smollm2, memory_for_batching):
     scope = {}
     exec(snippets("transformers.md"), scope)

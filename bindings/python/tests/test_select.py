@@ -63,6 +63,40 @@ def test_the_lightning_indexer(cpu, ratio, expand_groups):
     assert indices.tolist() == expected
 
 
+def test_slots_and_lengths_give_attention_the_same_keys(cpu):
+    indexer, by_slots = Indexer(cpu), Indexer(cpu, indices_are_slots=True)
+    batch, positions = indexer.batch, indexer.run(weights=indexer.weights)
+    lens = np.full((batch.tokens, 1), -7, np.int32)
+    slots = by_slots.run(weights=indexer.weights, index_lens=lens)
+    assert lens.tolist() == (positions >= 0).sum(-1).tolist()
+    rows = np.repeat(batch.page_table, np.diff(batch.q_offsets), 0)
+    pages = np.take_along_axis(rows, positions[:, 0].clip(0) // 8, 1)[:, None]
+    assert slots.tolist() == np.where(positions < 0, -1, pages * 8 + positions % 8).tolist()
+
+    def attend(causal, desc, **args):
+        sizes = {"q_heads": HEADS, "kv_heads": 1, "dim_qk": DIM, "q_dtype": np.float32}
+        sizes |= {"top_k": TOP_K, "block_size": 1, **batch.capacities(), **desc}
+        step = libattn.Plan(cpu, causal=causal, **sizes).schedule(batch.q_offsets, batch.kv_lens)
+        return step.run(indexer.q, indexer.cache, **args).tolist()
+
+    expected = attend(True, {}, page_table=batch.page_table, block_indices=positions)
+    slots[slots < 0] = 10**9
+    desc = {"indices_are_slots": True, "index_lens": True}
+    assert attend(False, desc, block_indices=slots, index_lens=lens) == expected
+
+
+def test_a_slot_on_a_bad_page_is_reported(cpu):
+    indexer = Indexer(cpu, indices_are_slots=True)
+    table = indexer.batch.page_table.copy()
+    table[2, 0] = indexer.batch.pages
+    indices = np.zeros((indexer.batch.tokens, 1, TOP_K), np.int32)
+    with pytest.raises(libattn.MetadataError, match="page"):
+        indexer.run(weights=indexer.weights, page_table=table, indices=indices)
+    assert indices[1].tolist() == [[-1] * TOP_K]
+    with pytest.raises(libattn.InvalidArgumentError, match="expand_groups"):
+        Indexer(cpu, indices_are_slots=True, ratio=4, expand_groups=True)
+
+
 def test_blocks_go_into_a_slice_of_the_callers_buffer(cpu):
     indexer, expected = Indexer(cpu, score_kind="block_max", first_blocks=1, last_blocks=1), []
     for p, products in indexer.products():

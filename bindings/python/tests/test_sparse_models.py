@@ -305,14 +305,14 @@ def test_minimax_m3(engine):
     layer.check(engine, torch.cat(outs), module.o_proj)
 
 
-@pytest.mark.parametrize(("ratio", "top_k"), [(4, 40), (128, 2)])
+@pytest.mark.parametrize(("ratio", "top_k"), [(4, 40), (128, 0)])
 def test_deepseek_v4(engine, ratio, top_k):
-    """Ratio 128 has no indexer: its lists name every visible entry."""
+    """Ratio 128 has no indexer: a query sees every entry that is complete."""
     tokens, heads = 260, SMALL["num_attention_heads"]
     kind = "compressed_sparse_attention" if ratio == 4 else "heavily_compressed_attention"
     experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
     ranks = {"q_lora_rank": 32, "o_lora_rank": 8}
-    layer = Layer("deepseek_v4", tokens, layer_types=[kind], index_topk=top_k, **experts, **ranks)
+    layer = Layer("deepseek_v4", tokens, layer_types=[kind], index_topk=40, **experts, **ranks)
     module, x, (cos, sin) = layer.module, layer.x, layer.cos_and_sin("compress")
     module.sinks.normal_(2)
 
@@ -325,13 +325,12 @@ def test_deepseek_v4(engine, ratio, top_k):
     rotary["cos_sin"] = torch.cat([cos[0], sin[0]], -1)
     sizes = {"q_heads": heads, "kv_heads": 1, "dim_qk": 512, "v_in_k": True}
     window = Pages(engine, tokens, 64, 512, dim_v=512, **engine.packed(584))
-    window_plan = engine.plan(libattn.Plan, window, tokens, causal=True, window=128, **sizes)
 
     # An engine makes the entries itself, so they come from the model.
     new_entries = {"k": layer.through(module.compressor)[1][0][0].transpose(0, 1)}
     entries = Pages(engine, tokens // ratio, 256 // ratio, 512, dim_v=512, **engine.packed(584))
-    listed = {"causal": False, "top_k": top_k, "block_size": 1}
-    entries_plan = engine.plan(libattn.Plan, entries, tokens, **listed, **sizes)
+    sizes |= {"extra_ratio": ratio, "extra_page_size": 256 // ratio, "top_k": top_k}
+    plan = engine.plan(libattn.Plan, window, tokens, causal=True, window=128, **sizes)
     if ratio == 4:
         theirs = module.compressor.indexer
         ([index_q], [index_k], _), _ = layer.through(theirs.scorer)
@@ -340,24 +339,18 @@ def test_deepseek_v4(engine, ratio, top_k):
         desc = {"q_heads": theirs.num_heads, "top_k": top_k, "ratio": ratio}
         indexer = Indexer(engine, index_pages, tokens, **desc)
 
-    outs, sinks = [], module.sinks.to(engine.device)
+    outs, lists, sinks = [], None, module.sinks.to(engine.device)
+    extra = {"extra_cache": entries.cache, "extra_page_table": entries.table}
     for rows in engine.steps(tokens):
         completed = slice(rows.start // ratio, rows.stop // ratio)
         if ratio == 4:
             index_pages.write(completed, {"k": index_k[:, None]})
             lists = indexer.select(rows, engine.activations(index_q[rows]), weights)
-        else:
-            visible = (engine.indices(range(rows.start, rows.stop)) + 1) // ratio
-            every = engine.indices(range(top_k))
-            lists = every.where(every < visible[:, None, None], -1)
         q = window.write(rows, new, **norms, **rotary)
         entries.write(completed, new_entries)
-        lses = torch.empty(2, len(q), heads, device=engine.device)
-        partials = [
-            engine.run(window_plan, window, q, rows.stop, lse=lses[0]),
-            engine.run(entries_plan, entries, q, completed.stop, lse=lses[1], block_indices=lists),
-        ]
-        outs.append(libattn.merge(partials, lses, sinks)[0])
+        outs.append(
+            engine.run(plan, window, q, rows.stop, block_indices=lists, sinks=sinks, **extra)
+        )
 
     if ratio == 4:
         indexer.stand_in_for(theirs)

@@ -22,6 +22,9 @@ test::Case fitted(test::Case c, int32_t layers, const test::Target& target) {
   const int64_t requests = std::ssize(c.requests);
   int64_t pages = c.layout.spare_pages + 1;
   for (const test::Request& request : c.requests) pages += (request.kv_len + page - 1) / page;
+  if (plan.extra_ratio > 0) {  // Counted in pages of the first cache.
+    pages += pages / plan.extra_ratio + requests * (plan.extra_page_size / page + 1);
+  }
   if (!target.is_gpu()) {
     const RowBytes bytes = row_bytes(c);
     test::require_host_memory(layers * (static_cast<double>(pages * page) * bytes.key +
@@ -60,6 +63,8 @@ Model::Model(test::Target& target, const test::Case& c, int32_t layers)
     if (last_.q.tail) last_.q.tail->array->advance(args.q_rope, layer);
     if (kv.k.tail) kv.k.tail->array->advance(args.k_rope, layer);
     caches_.push_back(kv.cache ? kv.make_cache(layer) : nullptr);
+    if (last_.extra)
+      args.extra_cache = extra_caches_.emplace_back(last_.extra->kv.make_cache(layer)).get();
   }
 }
 

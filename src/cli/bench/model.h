@@ -30,6 +30,7 @@ class Model {
 
   test::Layer last_;
   std::vector<std::shared_ptr<attn_cache>> caches_;
+  std::vector<std::shared_ptr<attn_cache>> extra_caches_;
   std::vector<attn_run_args> layers_;
 };
 

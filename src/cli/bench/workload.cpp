@@ -8,7 +8,7 @@
 
 #include "src/cli/error.h"
 #include "src/cli/text.h"
-#include "src/verify/numbers.h"
+#include "src/verify/reference.h"
 
 namespace attn::cli {
 
@@ -57,7 +57,7 @@ RowBytes row_bytes(const test::Case& c) {
 
 Cost cost_of(const test::Case& c) {
   const attn_plan_desc& plan = c.plan;
-  const int32_t block = plan.block_size > 0 ? plan.block_size : plan.page_size;
+  const int32_t block = ref_with_defaults(&plan).block_size;
   const double selected = plan.top_k > 0 ? 1.0 * plan.top_k * block : INFINITY;
   const int32_t prefix = c.prefixes.empty() || plan.top_k > 0 ? 0 : c.prefixes[0].keys;
   double pairs = 0;  // Of a query token and a key that it sees.
@@ -66,13 +66,19 @@ Cost cost_of(const test::Case& c) {
   for (const test::Request& request : c.requests) {
     if (request.q_len == 0) continue;
     double own_pairs = 0;
+    double extra_pairs = 0;
     for (int32_t query = 0; query < request.q_len; query++) {
       const test::KeyRange range = test::visible_keys(plan, request, query);
-      own_pairs += std::min<double>(range.end - range.begin, selected);
+      const double seen = range.end - range.begin;
+      own_pairs += plan.extra_ratio > 0 ? seen : std::min(seen, selected);
+      if (plan.extra_ratio > 0)
+        extra_pairs += std::min<double>(range.end / plan.extra_ratio, selected);
     }
     const int32_t first = test::visible_keys(plan, request, 0).begin;
     const double shared = std::max(prefix - first, 0);
-    pairs += own_pairs;
+    pairs += own_pairs + extra_pairs;
+    if (plan.extra_ratio > 0)
+      keys += std::min<double>(request.kv_len / plan.extra_ratio, extra_pairs);
     keys += std::min<double>(request.kv_len - first, own_pairs) - shared;
     most_shared = std::max(most_shared, shared);
   }

@@ -150,6 +150,7 @@ void read_layout(RowReader& row, test::Case& c) {
   require(plan.page_size > 0 || layout.kv != KvLayout::kHnd, "the HND layout needs a page above 0");
   require(layout.rope_dim < plan.dim_qk, "rope_dim must be less than dim_qk");
   require(mla || plan.row_format == ATTN_ROW_PLAIN, "row_format needs mla");
+  if (plan.extra_ratio > 0) layout.scaling = test::Scaling::kNone;
   if (!mla) return;
   require(plan.dim_v <= plan.dim_qk - layout.rope_dim,
           "with mla, dim_v must not exceed dim_qk - rope_dim");

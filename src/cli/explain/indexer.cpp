@@ -34,6 +34,11 @@ std::optional<attn_select_desc> read_indexer(const ModelKeys& keys, const attn_p
     plan.row_format = ATTN_ROW_PACKED_132;
     plan.q_dtype = ATTN_DTYPE_E4M3;
   }
+  if (layer.extra_ratio > 0) {
+    plan.ratio = layer.extra_ratio;
+    plan.top_k = layer.top_k;
+    return plan;
+  }
   plan.ratio = std::max(keys.count({"index_kpool"}), 1);
   plan.top_k = keys.count({"index_topk"}) / plan.ratio;
   plan.expand_groups = plan.ratio > 1;

@@ -54,6 +54,11 @@ constexpr auto kFeatures = std::to_array<Feature>({
     {"Token-sparse MLA", "--kv-heads 1 --dim-qk 576 --dim-v 512 --top-k 2048 --block-size 1"},
     {"Token-sparse MLA, packed rows",
      "--kv-heads 1 --dim-qk 576 --dim-v 512 --top-k 2048 --block-size 1 --row-format 656"},
+    {"Lists of slots, with lengths",
+     "--kv-heads 1 --dim-qk 576 --dim-v 512 --top-k 2048 --no-causal --indices-are-slots "
+     "--index-lens"},
+    {"Window and extra cache",
+     "--kv-heads 1 --dim-qk 512 --row-format 584 --window 128 --extra-ratio 4 --top-k 512"},
     {"Shared prefixes", "--max-query-len 1 --shared-prefixes"},
     {"Batch-invariant", "--batch-invariant"},
     {"Context-parallel", "--cp-size 4"},

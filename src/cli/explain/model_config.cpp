@@ -18,8 +18,11 @@ constexpr const char* kSliding = "sliding_attention";
 constexpr const char* kChunked = "chunked_attention";
 constexpr const char* kLinear = "linear_attention";
 constexpr const char* kBlockSparse = "minimax_m3_sparse";
-constexpr std::array kPlannedTypes = {kFull,        kSliding,    kChunked,
-                                      kBlockSparse, "attention", "deepseek_sparse_attention"};
+constexpr const char* kCompressed = "compressed_sparse_attention";
+constexpr const char* kHeavilyCompressed = "heavily_compressed_attention";
+constexpr std::array kPlannedTypes = {
+    kFull,       kSliding,           kChunked,    kBlockSparse,
+    kCompressed, kHeavilyCompressed, "attention", "deepseek_sparse_attention"};
 constexpr std::array kTypesWithoutSoftmax = {kLinear, "mamba", "conv"};
 
 // A size too large for a plan stays too large.
@@ -110,6 +113,34 @@ std::vector<LayerKind> mla_kinds(const ModelKeys& keys, const attn_plan_desc& pl
           {"MLA decode, absorbed", absorbed}};
 }
 
+// DeepSeek V4: every layer has a window, and most have a compressed cache too.
+LayerKind compressed_kind(const ModelKeys& keys, const std::string& type, attn_plan_desc plan) {
+  plan.kv_heads = plan.v_in_k = 1;
+  plan.dim_qk = keys.count({"head_dim"});
+  plan.window = window_of(keys);
+  if (type == kCompressed) {
+    plan.extra_ratio = keys.count({"compress_rate_csa"});
+    plan.top_k = keys.count({"index_topk"});
+  }
+  if (type == kHeavilyCompressed) plan.extra_ratio = keys.count({"compress_rate_hca"});
+  if (plan.extra_ratio == 0 && type != kSliding) {
+    const auto rates = keys.find({"compress_rates"});
+    const auto rate = rates ? rates->find(type) : std::nullopt;
+    plan.extra_ratio = rate ? rate->count(1) : type == kCompressed ? 4 : 128;
+  }
+  return {type + " layers", plan};
+}
+
+std::vector<LayerKind> kinds_of(const ModelKeys& keys, const std::string& type,
+                                const attn_plan_desc& plan) {
+  if (type == kCompressed || type == kHeavilyCompressed ||
+      (type == kSliding && keys.flag("compresses"))) {
+    return {compressed_kind(keys, type, plan)};
+  }
+  if (keys.count({"kv_lora_rank"}) > 0) return mla_kinds(keys, plan);
+  return {plain_kind(keys, type, plan)};
+}
+
 void add_layer(const ModelKeys& keys, const std::string& type, ModelConfig& model) {
   if (const auto linear = type == kLinear ? read_linear_layers(keys) : std::nullopt) {
     model.linear = linear;
@@ -127,9 +158,7 @@ void add_layer(const ModelKeys& keys, const std::string& type, ModelConfig& mode
   attn_plan_desc plan = usual_plan();
   if (keys.dtype) plan.q_dtype = parse_dtype(keys.dtype->text());
   plan.q_heads = keys.count({"num_attention_heads", "n_head", "n_heads", "num_heads"});
-  const bool is_mla = keys.count({"kv_lora_rank"}) > 0;
-  for (const LayerKind& kind :
-       is_mla ? mla_kinds(keys, plan) : std::vector{plain_kind(keys, type, plan)}) {
+  for (const LayerKind& kind : kinds_of(keys, type, plan)) {
     const auto same = [&](const LayerKind& old) {
       return as_flags(old.plan) == as_flags(kind.plan);
     };
@@ -145,6 +174,12 @@ std::vector<std::string> layer_types(const ModelKeys& keys) {
   std::vector<std::string> types;
   if (const auto listed = keys.find({"layer_types"})) {
     for (const Json& type : listed->list()) types.push_back(type.text());
+  } else if (const auto ratios = keys.find({"compress_ratios"})) {
+    for (const Json& ratio : ratios->list()) {
+      const int32_t r = ratio.count();
+      if (r != 0 && r != 4 && r != 128) ratio.refuse("0, 4 or 128");
+      types.emplace_back(r == 0 ? kSliding : r == 4 ? kCompressed : kHeavilyCompressed);
+    }
   } else if (const auto sparse = keys.find({"sparse_attention_freq"})) {
     for (const Json& on : sparse->list()) types.emplace_back(on.count() > 0 ? kBlockSparse : kFull);
   } else {

@@ -48,10 +48,14 @@ class Replay {
     attn_run_args& args = arguments_.run;
     require_ok(attn_plan_workspace_size(plan, &args.workspace_bytes));
     args.workspace = place(nullptr, args.workspace_bytes);
-    if (!capture.pages) return;
-    attn_cache* cache = nullptr;
-    require_ok(attn_cache_create(target.backend(), &arguments_.cache, &cache));
-    cache_.reset(cache);
+    const auto create = [&](const attn_cache_desc& desc) {
+      attn_cache* cache = nullptr;
+      require_ok(attn_cache_create(target.backend(), &desc, &cache));
+      return cache;
+    };
+    if (capture.pages) cache_.reset(create(arguments_.cache));
+    if (capture.extra_pages) extra_cache_.reset(create(arguments_.extra_cache));
+    args.extra_cache = extra_cache_.get();
   }
 
   // Returns the status record.
@@ -89,6 +93,7 @@ class Replay {
   const attn_plan* plan_;
   test::Arguments arguments_;
   Cache cache_;
+  Cache extra_cache_;
 };
 
 // Each of these two returns whether all is well.

@@ -49,6 +49,8 @@ void fill_defaults(attn_plan_desc& d, const Device& device) {
   default_to(d.max_query_len, d.max_tokens);
   d.max_query_len = std::min(d.max_query_len, d.max_tokens);
   if (d.scale == 0 && d.dim_qk == d.dim_v) d.scale = static_cast<float>(1 / std::sqrt(d.dim_qk));
+  if (d.indices_are_slots == 1 || d.extra_ratio > 0) default_to(d.block_size, 1);
+  if (d.extra_ratio > 0) default_to(d.extra_page_size, d.page_size);
   if (d.block_size == 0 || d.top_k == 0) d.block_size = d.page_size;
   default_to(d.cp_size, 1);
   default_to(d.cp_interleave, 1);
@@ -66,6 +68,8 @@ void check_limits(const attn_plan_desc& d) {
   ATTN_LIMIT(window_right, kMaxKvLen);
   ATTN_LIMIT(chunk_size, kMaxKvLen);
   ATTN_LIMIT(max_tree_len, kMaxKvLen);
+  ATTN_LIMIT(extra_ratio, kMaxKvLen);
+  ATTN_LIMIT(extra_page_size, d.row_format == ATTN_ROW_PLAIN ? kMaxKvLen : kMaxPackedPageSize);
   ATTN_LIMIT(decode_workers, INT32_MAX);
   ATTN_LIMIT(split_keys, kMaxSplitKeys);
 #undef ATTN_LIMIT
@@ -92,6 +96,51 @@ void check_agreement(const attn_plan_desc& d) {
           d.cp_size);
 }
 
+// The first field that asks more of a key's position than a causal window does. NULL for none.
+const char* other_use_of_positions(const attn_plan_desc& d) {
+  for (const auto& [name, set] : {std::pair{"window_right", d.window_right > 0},
+                                  {"chunk_size", d.chunk_size > 0},
+                                  {"max_tree_len", d.max_tree_len > 0},
+                                  {"spans", d.spans == 1},
+                                  {"alibi", d.alibi == 1},
+                                  {"cp_size", d.cp_size > 1}}) {
+    if (set) return name;
+  }
+  return nullptr;
+}
+
+void check_lists(const attn_plan_desc& d) {
+  require(d.top_k > 0 || (d.index_lens == 0 && d.indices_are_slots == 0),
+          "top_k is 0, but index_lens and indices_are_slots describe its lists");
+  require(d.extra_ratio > 0 || d.extra_page_size == 0, "extra_page_size is ", d.extra_page_size,
+          ", but with an extra_ratio of 0 there is no extra cache");
+  if (d.extra_ratio == 0 && d.indices_are_slots == 0) return;
+
+  const char* option = d.extra_ratio > 0 ? "extra_ratio" : "indices_are_slots";
+  require(d.page_size > 0, "page_size is 0, but ", option, " needs a paged cache");
+  require(d.top_k == 0 || d.block_size == 1, "block_size is ", d.block_size, ", but with ", option,
+          " it must be 1");
+  if (const char* other = other_use_of_positions(d)) {
+    fail(ATTN_ERROR_INVALID, other, " is set, but ", option, " brings keys that have no position");
+  }
+  if (d.extra_ratio == 0) {
+    require(d.causal == 0 && d.window == 0,
+            "causal or window is set, but indices_are_slots brings keys that have no position: "
+            "list only those that a query sees");
+    return;
+  }
+  require(d.causal == 1 && d.window > 0, "extra_ratio is set, which needs causal and a window");
+  require(d.kv_heads == 1 && d.v_in_k == 1,
+          "extra_ratio is set, which needs v_in_k and one KV head");
+}
+
+// Kernels find packed rows one by one in any case, so a window over them is a list too. That serves
+// DeepSeek V4's layers that have no extra cache in the same way as its others.
+bool lists_its_window(const attn_plan_desc& d) {
+  return d.extra_ratio > 0 || (d.row_format != ATTN_ROW_PLAIN && d.top_k == 0 && d.causal == 1 &&
+                               other_use_of_positions(d) == nullptr);
+}
+
 }  // namespace
 
 attn_plan_desc resolved(attn_plan_desc desc, const Device& device) {
@@ -100,6 +149,7 @@ attn_plan_desc resolved(attn_plan_desc desc, const Device& device) {
   fill_defaults(desc, device);
   check_limits(desc);
   check_agreement(desc);
+  check_lists(desc);
   require(desc.row_format != ATTN_ROW_PACKED_132, "row_format is 132, which is for attn_select");
   check_row_format(desc, "kv_dtype", desc.kv_dtype);
   return desc;
@@ -136,7 +186,13 @@ Problem make_problem(const attn_plan_desc& d) {
           .shared_prefixes = d.shared_prefixes == 1,
           .batch_invariant = d.batch_invariant == 1,
           .shard = {Divisor(d.cp_size), Divisor(d.cp_interleave), d.cp_rank},
-          .row_format = d.row_format};
+          .row_format = d.row_format,
+          .window_keys = lists_its_window(d) ? d.window : 0,
+          .index_lens = d.index_lens == 1,
+          .indices_are_slots = d.indices_are_slots == 1,
+          .has_extra = d.extra_ratio > 0,
+          .extra_ratio = Divisor(std::max(d.extra_ratio, 1)),
+          .extra_page_size = Divisor(std::max(d.extra_page_size, 1))};
 }
 
 }  // namespace attn

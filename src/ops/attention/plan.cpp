@@ -21,6 +21,7 @@ std::vector<int64_t> schedule_shape(const AttentionChoice& choice) {
   for (const PlanField& field : kPlanFields) {
     if (field.shapes == PlanField::kSchedule) shape.push_back(field.get(choice.desc()));
   }
+  shape.push_back(choice.problem().window_keys);
   for (const Tiling& t : {choice.decode_tiling(), choice.prefill_tiling()}) {
     shape.insert(shape.end(), {t.rows, t.keys, t.workers, t.max_query_len});
   }
@@ -74,8 +75,8 @@ void AttentionPlan::schedule(const attn_batch& batch, void* workspace, uint64_t 
 }
 
 // The one place that decides which launches a run makes, on every backend.
-void AttentionPlan::run(const Cache* cache, const attn_run_args& args, void* stream) const {
-  RunParams params = checked(cache, args);
+void AttentionPlan::run(const Caches& caches, const attn_run_args& args, void* stream) const {
+  RunParams params = checked(caches, args);
   // With no rows, all that is left to do is to report a schedule that has some.
   const bool decodes = params.num_tokens > 0;
   const bool prefills = kernels_.contains(ATTN_PHASE_PREFILL) && may_prefill(params);
@@ -94,10 +95,10 @@ ScheduleParams AttentionPlan::checked(const attn_batch& batch, void* workspace,
   return schedule_params(buffers, problem_, workspace_at(buffers, workspace, bytes), batch);
 }
 
-RunParams AttentionPlan::checked(const Cache* cache, const attn_run_args& args) const {
+RunParams AttentionPlan::checked(const Caches& caches, const attn_run_args& args) const {
   Buffers buffers(backend().device());
   const Workspace workspace = workspace_at(buffers, args.workspace, args.workspace_bytes);
-  return run_params(buffers, problem_, workspace, cache, args);
+  return run_params(buffers, problem_, workspace, caches, args);
 }
 
 Workspace AttentionPlan::workspace_at(Buffers& buffers, void* base, uint64_t bytes) const {

@@ -4,7 +4,7 @@
 #include "kernels/schedule/layout.h"
 #include "src/core/plan.h"
 #include "src/ops/attention/choice.h"
-#include "src/ops/cache/cache.h"
+#include "src/ops/attention/step.h"
 
 #include <map>
 
@@ -19,11 +19,11 @@ class AttentionPlan final : public Plan {
 
   void schedule(const attn_batch& batch, void* workspace, uint64_t bytes,
                 void* stream) const override;
-  void run(const Cache* cache, const attn_run_args& args, void* stream) const;
+  void run(const Caches& caches, const attn_run_args& args, void* stream) const;
 
   // What a schedule and a run give their kernels.
   ScheduleParams checked(const attn_batch& batch, void* workspace, uint64_t bytes) const;
-  RunParams checked(const Cache* cache, const attn_run_args& args) const;
+  RunParams checked(const Caches& caches, const attn_run_args& args) const;
 
  private:
   AttentionPlan(std::shared_ptr<const Backend> backend, const AttentionChoice& choice,

@@ -31,25 +31,41 @@ void read_queries(Buffers& buffers, const attn_run_args& args, RunParams& p) {
   p.q_scale = buffers.scales(ATTN_BUFFER(args, q_scale), problem.q_heads);
 }
 
+KvView view_of(Buffers& buffers, const Problem& problem, const Cache& cache, const char* name,
+               int32_t page_size) {
+  cache.require_shape(buffers.device(),
+                      {.kv = {.page_tokens = page_size},
+                       .dtype = problem.kv_dtype,
+                       .kv_heads = problem.kv_heads,
+                       .dim_qk = problem.dim_qk,
+                       .dim_v = problem.dim_v,
+                       .row_format = problem.row_format},
+                      name);
+  cache.add_to(buffers, Access::kRead);
+  return cache.view().kv;
+}
+
+PageTable table_unless(bool slots, Buffers& buffers, const char* name,
+                       const attn_page_table* table) {
+  if (slots) {
+    require_absent(name, table, "the plan has indices_are_slots, so lists name that cache's rows");
+    return {};
+  }
+  require(table != nullptr, name, " is NULL, but a paged cache needs one");
+  return page_table(buffers, table);
+}
+
 KvView paged_kv(Buffers& buffers, const Problem& problem, const Cache* cache,
                 const attn_run_args& args) {
   require(cache != nullptr, "cache is NULL, but the plan's page_size is ", problem.page_size.value,
           ": give a cache, or make a ragged plan with page_size 0");
-  cache->require_shape(buffers.device(), {.kv = {.page_tokens = problem.page_size.value},
-                                          .dtype = problem.kv_dtype,
-                                          .kv_heads = problem.kv_heads,
-                                          .dim_qk = problem.dim_qk,
-                                          .dim_v = problem.dim_v,
-                                          .row_format = problem.row_format});
-
   const char* why = "a paged plan takes K, V and their scales from the cache";
   require_absent("k", args.k, why);
   require_absent("k_rope", args.k_rope, why);
   require_absent("v", args.v, why);
   require_absent("k_scale", args.k_scale, why);
   require_absent("v_scale", args.v_scale, why);
-  cache->add_to(buffers, Access::kRead);
-  return cache->view().kv;
+  return view_of(buffers, problem, *cache, "cache", problem.page_size.value);
 }
 
 KvView ragged_kv(Buffers& buffers, const Problem& problem, const Cache* cache,
@@ -74,7 +90,8 @@ void read_keys(Buffers& buffers, const Cache* cache, const attn_run_args& args, 
   const Problem& problem = p.problem;
   if (problem.paged) {
     p.kv = paged_kv(buffers, problem, cache, args);
-    p.table = page_table(buffers, args.page_table);
+    p.table = table_unless(problem.indices_are_slots && !problem.has_extra, buffers, "page_table",
+                           args.page_table);
   } else {
     p.kv = ragged_kv(buffers, problem, cache, args);
   }
@@ -87,6 +104,28 @@ void read_keys(Buffers& buffers, const Cache* cache, const attn_run_args& args, 
           problem.dim_v, " values of k: leave v NULL");
 }
 
+void read_extra_keys(Buffers& buffers, const Cache* cache, const attn_run_args& args,
+                     RunParams& p) {
+  const Problem& problem = p.problem;
+  if (!problem.has_extra) {
+    const char* why = "the plan was made without extra_ratio";
+    require_absent("extra_cache", cache, why);
+    require_absent("extra_page_table", args.extra_page_table, why);
+    return;
+  }
+  require(cache != nullptr, "extra_cache is NULL, but the plan's extra_ratio is ",
+          problem.extra_ratio.value);
+  p.extra_kv = view_of(buffers, problem, *cache, "extra_cache", problem.extra_page_size.value);
+  p.extra_table =
+      table_unless(problem.indices_are_slots, buffers, "extra_page_table", args.extra_page_table);
+  require(v_in_k(p.extra_kv), "the extra_cache has a v of its own, but this plan has v_in_k");
+  for (const Scales& scales :
+       {p.kv.k_scale, p.kv.v_scale, p.extra_kv.k_scale, p.extra_kv.v_scale}) {
+    require(scales.data == nullptr,
+            "a cache has k_scale or v_scale, but with an extra_cache neither may: use packed rows");
+  }
+}
+
 void read_score_arrays(Buffers& buffers, const attn_run_args& args, RunParams& p) {
   const Problem& problem = p.problem;
   if (problem.alibi) {
@@ -95,22 +134,29 @@ void read_score_arrays(Buffers& buffers, const attn_run_args& args, RunParams& p
   } else {
     require_absent("alibi_slopes", args.alibi_slopes, "the plan was made without alibi");
   }
-  if (problem.sparse()) {
+  if (problem.top_k > 0) {
     const Shape shape{p.num_tokens, problem.kv_heads, problem.top_k, ATTN_DTYPE_I32};
     p.block_indices = buffers.element_rows(ATTN_TENSOR(args, block_indices), shape);
   } else {
     require_absent("block_indices", args.block_indices, "the plan was made without top_k");
+  }
+  if (!problem.index_lens) {
+    require_absent("index_lens", args.index_lens, "the plan was made without index_lens");
+  } else if (args.index_lens != nullptr) {
+    const Shape shape{p.num_tokens, problem.kv_heads, 1, ATTN_DTYPE_I32};
+    p.index_lens = buffers.element_rows(ATTN_TENSOR(args, index_lens), shape);
   }
 }
 
 }  // namespace
 
 RunParams run_params(Buffers& buffers, const Problem& problem, const Workspace& workspace,
-                     const Cache* cache, const attn_run_args& args) {
+                     const Caches& caches, const attn_run_args& args) {
   RunParams p{.problem = problem, .workspace = workspace};
   p.num_tokens = size_field("num_tokens", args.num_tokens, 0, kMaxQueryRows / problem.q_heads);
   read_queries(buffers, args, p);
-  read_keys(buffers, cache, args, p);
+  read_keys(buffers, caches.first, args, p);
+  read_extra_keys(buffers, caches.extra, args, p);
   read_score_arrays(buffers, args, p);
   p.out = output(buffers, args, {p.num_tokens, problem.q_heads, problem.dim_v, problem.out_dtype});
   p.keep_padding = switch_field("keep_padding", args.keep_padding);

@@ -9,7 +9,13 @@ namespace attn {
 ScheduleParams schedule_params(Buffers& buffers, const Problem& problem, const Workspace& workspace,
                                const attn_batch& batch);
 
+// Those of a run. Either may be absent.
+struct Caches {
+  const Cache* first;
+  const Cache* extra;
+};
+
 RunParams run_params(Buffers& buffers, const Problem& problem, const Workspace& workspace,
-                     const Cache* cache, const attn_run_args& args);
+                     const Caches& caches, const attn_run_args& args);
 
 }  // namespace attn

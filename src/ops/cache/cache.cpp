@@ -120,16 +120,17 @@ void Cache::view_packed(attn_cache_desc desc) {
               .page_tokens = desc.page_size};
 }
 
-void Cache::require_shape(const Device& plan_device, const CacheView& plan) const {
+void Cache::require_shape(const Device& plan_device, const CacheView& plan,
+                          const char* name) const {
   const Device& home = device();
-  require(home.type == plan_device.type && home.index == plan_device.index, "the cache is on ",
+  require(home.type == plan_device.type && home.index == plan_device.index, "the ", name, " is on ",
           device_type_name(home.type), " device ", home.index, ", but the plan is on ",
           device_type_name(plan_device.type), " device ", plan_device.index);
-  require(view_.dtype == plan.dtype, "the cache's dtype is ", dtype_name(view_.dtype),
+  require(view_.dtype == plan.dtype, "the ", name, "'s dtype is ", dtype_name(view_.dtype),
           ", but the plan's kv_dtype is ", dtype_name(plan.dtype));
-  const auto require_same = [](const char* field, int32_t in_cache, int32_t in_plan) {
-    require(in_cache == in_plan, "the cache's ", field, " is ", in_cache, ", but the plan's is ",
-            in_plan);
+  const auto require_same = [name](const char* field, int32_t in_cache, int32_t in_plan) {
+    require(in_cache == in_plan, "the ", name, "'s ", field, " is ", in_cache,
+            ", but the plan's is ", in_plan);
   };
   require_same("row_format", view_.row_format, plan.row_format);
   require_same("page_size", view_.kv.page_tokens, plan.kv.page_tokens);

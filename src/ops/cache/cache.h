@@ -16,8 +16,9 @@ class Cache {
   const Device& device() const { return backend_->device(); }
   const CacheView& view() const { return view_; }
 
-  // Those of a plan that reads it: the device, the types and the sizes.
-  void require_shape(const Device& plan_device, const CacheView& plan) const;
+  // Those of a plan that reads it: the device, the types and the sizes. Messages call it `name`.
+  void require_shape(const Device& plan_device, const CacheView& plan,
+                     const char* name = "cache") const;
 
   // Counts its memory among the buffers of a call.
   void add_to(Buffers& buffers, Access access) const;

@@ -39,6 +39,9 @@ void resolve_candidates(attn_select_desc& d) {
   if (d.score_kind == ATTN_SCORE_RELU_SUM) {
     d.ratio = size_or("ratio", d.ratio, 1, kMaxSpan);
     switch_field("expand_groups", d.expand_groups);
+    require(!switch_field("indices_are_slots", d.indices_are_slots) || d.expand_groups == 0,
+            "indices_are_slots is set, but with expand_groups a list names positions, which have "
+            "no slots in the indexer's cache");
     require_zero("block_size", d.block_size, "ATTN_SCORE_BLOCK_MAX");
     require_zero("first_blocks", d.first_blocks, "ATTN_SCORE_BLOCK_MAX");
     require_zero("last_blocks", d.last_blocks, "ATTN_SCORE_BLOCK_MAX");
@@ -48,6 +51,7 @@ void resolve_candidates(attn_select_desc& d) {
           ", but must be ATTN_SCORE_RELU_SUM or _BLOCK_MAX");
   require_zero("ratio", d.ratio, "ATTN_SCORE_RELU_SUM");
   require_zero("expand_groups", d.expand_groups, "ATTN_SCORE_RELU_SUM");
+  require_zero("indices_are_slots", d.indices_are_slots, "ATTN_SCORE_RELU_SUM");
   d.block_size =
       size_field("block_size", d.block_size != 0 ? d.block_size : d.page_size, 1, kMaxSpan);
   const int64_t forced = int64_t{size_or("first_blocks", d.first_blocks, 0)} +
@@ -57,6 +61,7 @@ void resolve_candidates(attn_select_desc& d) {
 }
 
 attn_select_desc resolved(attn_select_desc d) {
+  require_reserved(d.reserved);
   size_field("q_heads", d.q_heads, 1, kMaxPlainRows);
   resolve_keys(d);
   size_field("max_requests", d.max_requests, 1, kMaxRequests);
@@ -84,7 +89,8 @@ Problem make_problem(const attn_select_desc& d) {
           .span = Divisor(by_blocks ? d.block_size : d.ratio),
           .expands = d.expand_groups == 1,
           .first_blocks = d.first_blocks,
-          .last_blocks = d.last_blocks};
+          .last_blocks = d.last_blocks,
+          .indices_are_slots = d.indices_are_slots == 1};
 }
 
 // `problem` is optional.
@@ -95,6 +101,8 @@ Selection judge_all(const Backend& backend, const Problem* problem) {
     const bool is_its_type = kernel->device_type == device.type;
     Reasons reasons;
     if (is_its_type && problem != nullptr) kernel->supports(*problem, reasons);
+    if (problem != nullptr && problem->indices_are_slots && kernel->device_type != ATTN_DEVICE_CPU)
+      reasons.emplace_back("indices_are_slots is set, and it lists only positions");
     selection.add(*kernel, is_its_type && kernel->is_built(device), reasons);
   }
   return selection;

@@ -85,6 +85,15 @@ void SelectPlan::run(const Cache& cache, const attn_select_args& args, void* str
   p.indices = buffers.element_rows(
       ATTN_TENSOR(args, indices),
       {p.num_tokens, problem_.lists(), problem_.list_width(), ATTN_DTYPE_I32}, Access::kWrite);
+  if (args.index_lens != nullptr) {
+    if (device.type != ATTN_DEVICE_CPU)
+      fail(ATTN_ERROR_UNSUPPORTED, "index_lens is given, but only cpu_select writes it");
+    p.index_lens =
+        buffers.element_rows(ATTN_TENSOR(args, index_lens),
+                             {p.num_tokens, problem_.lists(), 1, ATTN_DTYPE_I32}, Access::kWrite);
+  }
+  require(!problem_.indices_are_slots || int64_t{p.kv.num_pages} * p.kv.page_tokens <= INT32_MAX,
+          "the plan has indices_are_slots, but the cache has more slots than an int32 can name");
   p.status = buffers.status_record(args.status);
   // With no rows, all that is left to do is to report a schedule that has some.
   const auto launches = [&](void* queue) {

@@ -107,6 +107,9 @@ SelectCase random_select_case(const Target& target, uint64_t seed) {
     const int32_t q_len = random.chance(0.1) ? 0 : random.length(longest_query);
     c.requests.push_back({q_len, random.between(0, q_len < 5 ? longest_context : 2000)});
   }
+  if (target.is_gpu()) return c;  // Its kernels give neither of these.
+  c.index_lens = random.chance(0.3);
+  plan.indices_are_slots = !by_blocks && plan.expand_groups == 0 && random.chance(0.3) ? 1 : 0;
   return c;
 }
 
@@ -135,6 +138,11 @@ Indexer::Indexer(Target& target, const SelectCase& c)
   ATTN_BIND(args, q, q);
   if (desc.score_kind == ATTN_SCORE_RELU_SUM) ATTN_BIND(args, weights, weights);
   ATTN_BIND(args, indices, indices);
+  if (c.index_lens) {
+    index_lens = Tensor(target, "index_lens", ATTN_DTYPE_I32,
+                        {indices.shape.tokens, indices.shape.heads, 1}, c.layout.out);
+  }
+  ATTN_BIND(args, index_lens, index_lens);
   load(c.requests);
 }
 
@@ -157,8 +165,11 @@ void Indexer::load(std::vector<Request> requests) {
   table.fill(pages, free_pages.front(), random);
   q.randomize(random.next());
   weights.randomize(random.next());
-  for (int64_t i = 0; i < indices.array->size(); ++i) indices.array->set(i, INT32_MIN);
-  indices.upload();
+  for (const ArrayPtr& result : {indices.array, index_lens.array}) {
+    if (!result) continue;
+    for (int64_t i = 0; i < result->size(); ++i) result->set(i, INT32_MIN);
+    result->upload();
+  }
   q_offsets.upload();
   kv_lens.upload();
   kv.upload();
@@ -182,10 +193,15 @@ attn_status Indexer::select(void* stream) const {
   return attn_select(plan.get(), kv.cache.get(), &args, stream);
 }
 
+void Indexer::download() const {
+  indices.download();
+  if (index_lens) index_lens.download();
+}
+
 void Indexer::step() const {
   require(schedule(target.stream()));
   require(select(target.stream()));
-  indices.download();
+  download();
 }
 
 }  // namespace attn::test

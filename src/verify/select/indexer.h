@@ -17,6 +17,7 @@ struct SelectCase {
                            .top_k = 48};
   Layout layout;  // Its table, index type, orders and rows of padding.
   std::vector<Request> requests;
+  bool index_lens = false;  // Whether the call asks for them.
   int32_t multiprocessors = 0;
   uint64_t seed = 1;
   Values k;  // Normal, in rows of several sizes, unless given.
@@ -37,7 +38,8 @@ class Indexer {
 
   attn_status schedule(void* stream) const;
   attn_status select(void* stream) const;
-  void step() const;  // Both, and a download.
+  void download() const;
+  void step() const;  // All three.
 
   // The entries of the cache that a request of this length has.
   int32_t keys_of(int32_t kv_len) const { return kv_len / std::max(desc.ratio, 1); }
@@ -53,6 +55,7 @@ class Indexer {
   Tensor q;
   Tensor weights;
   Tensor indices;
+  Tensor index_lens;
   Array q_offsets;
   Array kv_lens;
   PageTable table;

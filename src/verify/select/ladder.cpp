@@ -104,6 +104,8 @@ std::string describe(const SelectCase& c) {
               ? std::format(" block_size {}, first_blocks {}, last_blocks {},", plan.block_size,
                             plan.first_blocks, plan.last_blocks)
               : std::format(" ratio {}, expand_groups {},", plan.ratio, plan.expand_groups);
+  if (plan.indices_are_slots != 0) line += " indices_are_slots,";
+  if (c.index_lens) line += " index_lens,";
   line += " queries/positions:";
   for (const Request& request : c.requests)
     line += std::format(" {}/{}", request.q_len, request.kv_len);

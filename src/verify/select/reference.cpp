@@ -33,7 +33,7 @@ class ListJudge {
     const int32_t count =
         by_blocks() ? divide_up(position_ + 1, desc_.block_size) : (position_ + 1) / desc_.ratio;
     const auto listed = [&](int32_t place) {
-      return static_cast<int32_t>(indexer_.indices.get(token_, list, place));
+      return entry_of(static_cast<int32_t>(indexer_.indices.get(token_, list, place)));
     };
     std::vector<int32_t> wanted;
     std::vector<bool> kept(count);
@@ -46,6 +46,10 @@ class ListJudge {
       for (int32_t n = 0; n < span; ++n) wanted.push_back(candidate * span + n);
     }
     for (int32_t open = count * span; span > 1 && open <= position_; ++open) wanted.push_back(open);
+    if (const Tensor& lens = indexer_.index_lens;
+        lens && lens.get(token_, list) != static_cast<double>(wanted.size())) {
+      return std::format("its length is {}, not {}", lens.get(token_, list), wanted.size());
+    }
     wanted.resize(indexer_.indices.shape.dim, -1);
     for (int32_t i = 0; i < std::ssize(wanted); ++i) {
       if (listed(i) != wanted[i])
@@ -56,6 +60,14 @@ class ListJudge {
 
  private:
   bool by_blocks() const { return desc_.score_kind == ATTN_SCORE_BLOCK_MAX; }
+
+  // What a list of positions would hold. A slot of another request gives an entry past its own.
+  int32_t entry_of(int32_t listed) const {
+    if (desc_.indices_are_slots == 0 || listed < 0 || request_ < 0) return listed;
+    const std::vector<int32_t>& pages = indexer_.pages[request_];
+    const auto column = std::ranges::find(pages, listed / desc_.page_size) - pages.begin();
+    return static_cast<int32_t>(column) * desc_.page_size + listed % desc_.page_size;
+  }
 
   std::string misranked(const std::vector<bool>& kept, int32_t list) const {
     const auto count = static_cast<int32_t>(kept.size());

@@ -13,9 +13,9 @@ extern
 #ifdef __cplusplus
   "C"
 #endif
-  void cgo_panic__sys_8db9709a1c44f7d5(const char*);
+  void cgo_panic__sys_50f64ebb30cd8506(const char*);
 static void _swig_gopanic(const char *p) {
-  cgo_panic__sys_8db9709a1c44f7d5(p);
+  cgo_panic__sys_50f64ebb30cd8506(p);
 }
 
 
@@ -375,7 +375,7 @@ static void partials_setitem(attn_partial *ary, size_t index, attn_partial value
 extern "C" {
 #endif
 
-void _wrap_Swig_free_sys_8db9709a1c44f7d5(void *_swig_go_0) {
+void _wrap_Swig_free_sys_50f64ebb30cd8506(void *_swig_go_0) {
   void *arg1 = 0 ;
   
   arg1 = *(void **)&_swig_go_0; 
@@ -385,7 +385,7 @@ void _wrap_Swig_free_sys_8db9709a1c44f7d5(void *_swig_go_0) {
 }
 
 
-void *_wrap_Swig_malloc_sys_8db9709a1c44f7d5(intgo _swig_go_0) {
+void *_wrap_Swig_malloc_sys_50f64ebb30cd8506(intgo _swig_go_0) {
   int arg1 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -398,7 +398,7 @@ void *_wrap_Swig_malloc_sys_8db9709a1c44f7d5(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_VERSION_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_VERSION_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -409,7 +409,7 @@ intgo _wrap_ATTN_VERSION_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_OK_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_OK_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -421,7 +421,7 @@ intgo _wrap_ATTN_OK_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INVALID_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ERROR_INVALID_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -433,7 +433,7 @@ intgo _wrap_ATTN_ERROR_INVALID_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -445,7 +445,7 @@ intgo _wrap_ATTN_ERROR_UNSUPPORTED_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ERROR_DEVICE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ERROR_DEVICE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -457,7 +457,7 @@ intgo _wrap_ATTN_ERROR_DEVICE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ERROR_METADATA_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ERROR_METADATA_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -469,7 +469,7 @@ intgo _wrap_ATTN_ERROR_METADATA_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -481,7 +481,7 @@ intgo _wrap_ATTN_ERROR_OUT_OF_MEMORY_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ERROR_INTERNAL_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ERROR_INTERNAL_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -493,7 +493,7 @@ intgo _wrap_ATTN_ERROR_INTERNAL_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ERROR_FILE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ERROR_FILE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -505,7 +505,7 @@ intgo _wrap_ATTN_ERROR_FILE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_attn_version_sys_8db9709a1c44f7d5() {
+intgo _wrap_attn_version_sys_50f64ebb30cd8506() {
   int32_t result;
   intgo _swig_go_result;
   
@@ -516,7 +516,7 @@ intgo _wrap_attn_version_sys_8db9709a1c44f7d5() {
 }
 
 
-_gostring_ _wrap_attn_last_error_sys_8db9709a1c44f7d5() {
+_gostring_ _wrap_attn_last_error_sys_50f64ebb30cd8506() {
   char *result = 0 ;
   _gostring_ _swig_go_result;
   
@@ -527,7 +527,7 @@ _gostring_ _wrap_attn_last_error_sys_8db9709a1c44f7d5() {
 }
 
 
-_gostring_ _wrap_attn_status_name_sys_8db9709a1c44f7d5(intgo _swig_go_0) {
+_gostring_ _wrap_attn_status_name_sys_50f64ebb30cd8506(intgo _swig_go_0) {
   attn_status arg1 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -540,7 +540,7 @@ _gostring_ _wrap_attn_status_name_sys_8db9709a1c44f7d5(intgo _swig_go_0) {
 }
 
 
-intgo _wrap_ATTN_FAULT_NONE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_NONE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -552,7 +552,7 @@ intgo _wrap_ATTN_FAULT_NONE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_OFFSETS_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_OFFSETS_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -564,7 +564,7 @@ intgo _wrap_ATTN_FAULT_OFFSETS_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -576,7 +576,7 @@ intgo _wrap_ATTN_FAULT_QUERY_LEN_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_KV_LEN_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_KV_LEN_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -588,7 +588,7 @@ intgo _wrap_ATTN_FAULT_KV_LEN_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PAGE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_PAGE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -600,7 +600,7 @@ intgo _wrap_ATTN_FAULT_PAGE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_SLOT_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_SLOT_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -612,7 +612,7 @@ intgo _wrap_ATTN_FAULT_SLOT_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_POSITION_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_POSITION_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -624,7 +624,7 @@ intgo _wrap_ATTN_FAULT_POSITION_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_MASK_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_MASK_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -636,7 +636,7 @@ intgo _wrap_ATTN_FAULT_MASK_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_BLOCK_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_BLOCK_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -648,7 +648,7 @@ intgo _wrap_ATTN_FAULT_BLOCK_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_PREFIX_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_PREFIX_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -660,7 +660,7 @@ intgo _wrap_ATTN_FAULT_PREFIX_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_WORKSPACE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_WORKSPACE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -672,7 +672,7 @@ intgo _wrap_ATTN_FAULT_WORKSPACE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_FAULT_DRAFT_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_FAULT_DRAFT_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -684,7 +684,7 @@ intgo _wrap_ATTN_FAULT_DRAFT_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_attn_fault_struct_size_set_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_struct_size_set_sys_50f64ebb30cd8506(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -696,7 +696,7 @@ void _wrap_attn_fault_struct_size_set_sys_8db9709a1c44f7d5(struct attn_fault *_s
 }
 
 
-intgo _wrap_attn_fault_struct_size_get_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_struct_size_get_sys_50f64ebb30cd8506(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -709,7 +709,7 @@ intgo _wrap_attn_fault_struct_size_get_sys_8db9709a1c44f7d5(struct attn_fault *_
 }
 
 
-void _wrap_attn_fault_kind_set_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_fault_kind_set_sys_50f64ebb30cd8506(struct attn_fault *_swig_go_0, intgo _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind arg2 ;
   
@@ -721,7 +721,7 @@ void _wrap_attn_fault_kind_set_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_
 }
 
 
-intgo _wrap_attn_fault_kind_get_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0) {
+intgo _wrap_attn_fault_kind_get_sys_50f64ebb30cd8506(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   attn_fault_kind result;
   intgo _swig_go_result;
@@ -734,7 +734,7 @@ intgo _wrap_attn_fault_kind_get_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go
 }
 
 
-void _wrap_attn_fault_index_set_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_fault_index_set_sys_50f64ebb30cd8506(struct attn_fault *_swig_go_0, long long _swig_go_1) {
   struct attn_fault *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -746,7 +746,7 @@ void _wrap_attn_fault_index_set_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go
 }
 
 
-long long _wrap_attn_fault_index_get_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0) {
+long long _wrap_attn_fault_index_get_sys_50f64ebb30cd8506(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -759,7 +759,7 @@ long long _wrap_attn_fault_index_get_sys_8db9709a1c44f7d5(struct attn_fault *_sw
 }
 
 
-struct attn_fault *_wrap_new_attn_fault_sys_8db9709a1c44f7d5() {
+struct attn_fault *_wrap_new_attn_fault_sys_50f64ebb30cd8506() {
   struct attn_fault *result = 0 ;
   struct attn_fault *_swig_go_result;
   
@@ -770,7 +770,7 @@ struct attn_fault *_wrap_new_attn_fault_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_fault_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0) {
+void _wrap_delete_attn_fault_sys_50f64ebb30cd8506(struct attn_fault *_swig_go_0) {
   struct attn_fault *arg1 = 0 ;
   
   arg1 = *(struct attn_fault **)&_swig_go_0; 
@@ -780,7 +780,7 @@ void _wrap_delete_attn_fault_sys_8db9709a1c44f7d5(struct attn_fault *_swig_go_0)
 }
 
 
-intgo _wrap_attn_fault_decode_sys_8db9709a1c44f7d5(long long _swig_go_0, struct attn_fault *_swig_go_1) {
+intgo _wrap_attn_fault_decode_sys_50f64ebb30cd8506(long long _swig_go_0, struct attn_fault *_swig_go_1) {
   uint64_t arg1 ;
   attn_fault *arg2 = 0 ;
   attn_status result;
@@ -795,7 +795,7 @@ intgo _wrap_attn_fault_decode_sys_8db9709a1c44f7d5(long long _swig_go_0, struct 
 }
 
 
-intgo _wrap_ATTN_DTYPE_DEFAULT_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DTYPE_DEFAULT_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -807,7 +807,7 @@ intgo _wrap_ATTN_DTYPE_DEFAULT_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_BF16_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DTYPE_BF16_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -819,7 +819,7 @@ intgo _wrap_ATTN_DTYPE_BF16_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F16_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DTYPE_F16_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -831,7 +831,7 @@ intgo _wrap_ATTN_DTYPE_F16_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_F32_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DTYPE_F32_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -843,7 +843,7 @@ intgo _wrap_ATTN_DTYPE_F32_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DTYPE_E4M3_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -855,7 +855,7 @@ intgo _wrap_ATTN_DTYPE_E4M3_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -867,7 +867,7 @@ intgo _wrap_ATTN_DTYPE_E4M3FNUZ_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I32_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DTYPE_I32_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -879,7 +879,7 @@ intgo _wrap_ATTN_DTYPE_I32_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DTYPE_I64_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DTYPE_I64_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -891,7 +891,7 @@ intgo _wrap_ATTN_DTYPE_I64_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_AUTO_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DEVICE_AUTO_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -903,7 +903,7 @@ intgo _wrap_ATTN_DEVICE_AUTO_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CPU_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DEVICE_CPU_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -915,7 +915,7 @@ intgo _wrap_ATTN_DEVICE_CPU_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_CUDA_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DEVICE_CUDA_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -927,7 +927,7 @@ intgo _wrap_ATTN_DEVICE_CUDA_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_DEVICE_HIP_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_DEVICE_HIP_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -939,7 +939,7 @@ intgo _wrap_ATTN_DEVICE_HIP_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_attn_backend_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_struct_size_set_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -951,7 +951,7 @@ void _wrap_attn_backend_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_struct_size_get_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -964,7 +964,7 @@ intgo _wrap_attn_backend_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_type_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_type_set_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -976,7 +976,7 @@ void _wrap_attn_backend_desc_device_type_set_sys_8db9709a1c44f7d5(struct attn_ba
 }
 
 
-intgo _wrap_attn_backend_desc_device_type_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_type_get_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -989,7 +989,7 @@ intgo _wrap_attn_backend_desc_device_type_get_sys_8db9709a1c44f7d5(struct attn_b
 }
 
 
-void _wrap_attn_backend_desc_device_index_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_device_index_set_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1001,7 +1001,7 @@ void _wrap_attn_backend_desc_device_index_set_sys_8db9709a1c44f7d5(struct attn_b
 }
 
 
-intgo _wrap_attn_backend_desc_device_index_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_device_index_get_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1014,7 +1014,7 @@ intgo _wrap_attn_backend_desc_device_index_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_threads_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_threads_set_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1026,7 +1026,7 @@ void _wrap_attn_backend_desc_threads_set_sys_8db9709a1c44f7d5(struct attn_backen
 }
 
 
-intgo _wrap_attn_backend_desc_threads_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_threads_get_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1039,7 +1039,7 @@ intgo _wrap_attn_backend_desc_threads_get_sys_8db9709a1c44f7d5(struct attn_backe
 }
 
 
-void _wrap_attn_backend_desc_multiprocessors_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_multiprocessors_set_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1051,7 +1051,7 @@ void _wrap_attn_backend_desc_multiprocessors_set_sys_8db9709a1c44f7d5(struct att
 }
 
 
-intgo _wrap_attn_backend_desc_multiprocessors_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_multiprocessors_get_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1064,7 +1064,7 @@ intgo _wrap_attn_backend_desc_multiprocessors_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1076,7 +1076,7 @@ void _wrap_attn_backend_desc_shared_memory_bytes_set_sys_8db9709a1c44f7d5(struct
 }
 
 
-intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1089,7 +1089,7 @@ intgo _wrap_attn_backend_desc_shared_memory_bytes_get_sys_8db9709a1c44f7d5(struc
 }
 
 
-void _wrap_attn_backend_desc_architecture_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_architecture_set_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1102,7 +1102,7 @@ void _wrap_attn_backend_desc_architecture_set_sys_8db9709a1c44f7d5(struct attn_b
 }
 
 
-char *_wrap_attn_backend_desc_architecture_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_architecture_get_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1115,7 +1115,7 @@ char *_wrap_attn_backend_desc_architecture_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_backend_desc_profile_set_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_backend_desc_profile_set_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_backend_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -1128,7 +1128,7 @@ void _wrap_attn_backend_desc_profile_set_sys_8db9709a1c44f7d5(struct attn_backen
 }
 
 
-char *_wrap_attn_backend_desc_profile_get_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+char *_wrap_attn_backend_desc_profile_get_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -1141,7 +1141,7 @@ char *_wrap_attn_backend_desc_profile_get_sys_8db9709a1c44f7d5(struct attn_backe
 }
 
 
-struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_8db9709a1c44f7d5() {
+struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_50f64ebb30cd8506() {
   struct attn_backend_desc *result = 0 ;
   struct attn_backend_desc *_swig_go_result;
   
@@ -1152,7 +1152,7 @@ struct attn_backend_desc *_wrap_new_attn_backend_desc_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_backend_desc_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0) {
+void _wrap_delete_attn_backend_desc_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0) {
   struct attn_backend_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_backend_desc **)&_swig_go_0; 
@@ -1162,7 +1162,7 @@ void _wrap_delete_attn_backend_desc_sys_8db9709a1c44f7d5(struct attn_backend_des
 }
 
 
-void _wrap_attn_device_info_struct_size_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_struct_size_set_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1174,7 +1174,7 @@ void _wrap_attn_device_info_struct_size_set_sys_8db9709a1c44f7d5(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_struct_size_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_struct_size_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1187,7 +1187,7 @@ intgo _wrap_attn_device_info_struct_size_get_sys_8db9709a1c44f7d5(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_type_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_type_set_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -1199,7 +1199,7 @@ void _wrap_attn_device_info_device_type_set_sys_8db9709a1c44f7d5(struct attn_dev
 }
 
 
-intgo _wrap_attn_device_info_device_type_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_type_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -1212,7 +1212,7 @@ intgo _wrap_attn_device_info_device_type_get_sys_8db9709a1c44f7d5(struct attn_de
 }
 
 
-void _wrap_attn_device_info_device_index_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_device_index_set_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1224,7 +1224,7 @@ void _wrap_attn_device_info_device_index_set_sys_8db9709a1c44f7d5(struct attn_de
 }
 
 
-intgo _wrap_attn_device_info_device_index_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_device_index_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1237,7 +1237,7 @@ intgo _wrap_attn_device_info_device_index_get_sys_8db9709a1c44f7d5(struct attn_d
 }
 
 
-void _wrap_attn_device_info_multiprocessors_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_multiprocessors_set_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1249,7 +1249,7 @@ void _wrap_attn_device_info_multiprocessors_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-intgo _wrap_attn_device_info_multiprocessors_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_multiprocessors_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1262,7 +1262,7 @@ intgo _wrap_attn_device_info_multiprocessors_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_device_info_shared_memory_bytes_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_shared_memory_bytes_set_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1274,7 +1274,7 @@ void _wrap_attn_device_info_shared_memory_bytes_set_sys_8db9709a1c44f7d5(struct 
 }
 
 
-intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1287,7 +1287,7 @@ intgo _wrap_attn_device_info_shared_memory_bytes_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_device_info_threads_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_threads_set_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1299,7 +1299,7 @@ void _wrap_attn_device_info_threads_set_sys_8db9709a1c44f7d5(struct attn_device_
 }
 
 
-intgo _wrap_attn_device_info_threads_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_threads_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1312,7 +1312,7 @@ intgo _wrap_attn_device_info_threads_get_sys_8db9709a1c44f7d5(struct attn_device
 }
 
 
-_gostring_ _wrap_attn_device_info_name_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_name_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1325,7 +1325,7 @@ _gostring_ _wrap_attn_device_info_name_get_sys_8db9709a1c44f7d5(struct attn_devi
 }
 
 
-_gostring_ _wrap_attn_device_info_architecture_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_architecture_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1338,7 +1338,7 @@ _gostring_ _wrap_attn_device_info_architecture_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_device_info_profile_entries_set_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_device_info_profile_entries_set_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_device_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1350,7 +1350,7 @@ void _wrap_attn_device_info_profile_entries_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-intgo _wrap_attn_device_info_profile_entries_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+intgo _wrap_attn_device_info_profile_entries_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1363,7 +1363,7 @@ intgo _wrap_attn_device_info_profile_entries_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-_gostring_ _wrap_attn_device_info_profile_note_get_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+_gostring_ _wrap_attn_device_info_profile_note_get_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -1376,7 +1376,7 @@ _gostring_ _wrap_attn_device_info_profile_note_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-struct attn_device_info *_wrap_new_attn_device_info_sys_8db9709a1c44f7d5() {
+struct attn_device_info *_wrap_new_attn_device_info_sys_50f64ebb30cd8506() {
   struct attn_device_info *result = 0 ;
   struct attn_device_info *_swig_go_result;
   
@@ -1387,7 +1387,7 @@ struct attn_device_info *_wrap_new_attn_device_info_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_device_info_sys_8db9709a1c44f7d5(struct attn_device_info *_swig_go_0) {
+void _wrap_delete_attn_device_info_sys_50f64ebb30cd8506(struct attn_device_info *_swig_go_0) {
   struct attn_device_info *arg1 = 0 ;
   
   arg1 = *(struct attn_device_info **)&_swig_go_0; 
@@ -1397,7 +1397,7 @@ void _wrap_delete_attn_device_info_sys_8db9709a1c44f7d5(struct attn_device_info 
 }
 
 
-intgo _wrap_attn_device_count_sys_8db9709a1c44f7d5(intgo _swig_go_0, int *_swig_go_1) {
+intgo _wrap_attn_device_count_sys_50f64ebb30cd8506(intgo _swig_go_0, int *_swig_go_1) {
   attn_device_type arg1 ;
   int32_t *arg2 = 0 ;
   attn_status result;
@@ -1412,7 +1412,7 @@ intgo _wrap_attn_device_count_sys_8db9709a1c44f7d5(intgo _swig_go_0, int *_swig_
 }
 
 
-intgo _wrap_attn_backend_create_sys_8db9709a1c44f7d5(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
+intgo _wrap_attn_backend_create_sys_50f64ebb30cd8506(struct attn_backend_desc *_swig_go_0, attn_backend **_swig_go_1) {
   attn_backend_desc *arg1 = 0 ;
   attn_backend **arg2 = 0 ;
   attn_status result;
@@ -1427,7 +1427,7 @@ intgo _wrap_attn_backend_create_sys_8db9709a1c44f7d5(struct attn_backend_desc *_
 }
 
 
-intgo _wrap_attn_backend_destroy_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0) {
+intgo _wrap_attn_backend_destroy_sys_50f64ebb30cd8506(attn_backend *_swig_go_0) {
   attn_backend *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -1440,7 +1440,7 @@ intgo _wrap_attn_backend_destroy_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0) 
 }
 
 
-intgo _wrap_attn_backend_info_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
+intgo _wrap_attn_backend_info_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_device_info *_swig_go_1) {
   attn_backend *arg1 = 0 ;
   attn_device_info *arg2 = 0 ;
   attn_status result;
@@ -1455,7 +1455,7 @@ intgo _wrap_attn_backend_info_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, str
 }
 
 
-intgo _wrap_ATTN_ROW_PLAIN_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ROW_PLAIN_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -1467,7 +1467,7 @@ intgo _wrap_ATTN_ROW_PLAIN_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ROW_PACKED_656_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ROW_PACKED_656_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -1479,7 +1479,7 @@ intgo _wrap_ATTN_ROW_PACKED_656_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ROW_PACKED_584_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ROW_PACKED_584_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -1491,7 +1491,7 @@ intgo _wrap_ATTN_ROW_PACKED_584_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ROW_PACKED_132_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ROW_PACKED_132_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -1503,7 +1503,7 @@ intgo _wrap_ATTN_ROW_PACKED_132_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_attn_cache_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_struct_size_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -1515,7 +1515,7 @@ void _wrap_attn_cache_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_cach
 }
 
 
-intgo _wrap_attn_cache_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_struct_size_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -1528,7 +1528,7 @@ intgo _wrap_attn_cache_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dtype_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -1540,7 +1540,7 @@ void _wrap_attn_cache_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dtype_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -1553,7 +1553,7 @@ intgo _wrap_attn_cache_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_num_pages_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_num_pages_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1565,7 +1565,7 @@ void _wrap_attn_cache_desc_num_pages_set_sys_8db9709a1c44f7d5(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_num_pages_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_num_pages_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1578,7 +1578,7 @@ intgo _wrap_attn_cache_desc_num_pages_get_sys_8db9709a1c44f7d5(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_page_size_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1590,7 +1590,7 @@ void _wrap_attn_cache_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_cache_
 }
 
 
-intgo _wrap_attn_cache_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_page_size_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1603,7 +1603,7 @@ intgo _wrap_attn_cache_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_cache
 }
 
 
-void _wrap_attn_cache_desc_kv_heads_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_kv_heads_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1615,7 +1615,7 @@ void _wrap_attn_cache_desc_kv_heads_set_sys_8db9709a1c44f7d5(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_kv_heads_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_kv_heads_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1628,7 +1628,7 @@ intgo _wrap_attn_cache_desc_kv_heads_get_sys_8db9709a1c44f7d5(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_dim_qk_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_qk_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1640,7 +1640,7 @@ void _wrap_attn_cache_desc_dim_qk_set_sys_8db9709a1c44f7d5(struct attn_cache_des
 }
 
 
-intgo _wrap_attn_cache_desc_dim_qk_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_qk_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1653,7 +1653,7 @@ intgo _wrap_attn_cache_desc_dim_qk_get_sys_8db9709a1c44f7d5(struct attn_cache_de
 }
 
 
-void _wrap_attn_cache_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_dim_v_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1665,7 +1665,7 @@ void _wrap_attn_cache_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_cache_desc
 }
 
 
-intgo _wrap_attn_cache_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_dim_v_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1678,7 +1678,7 @@ intgo _wrap_attn_cache_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_cache_des
 }
 
 
-void _wrap_attn_cache_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_reserved_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -1690,7 +1690,7 @@ void _wrap_attn_cache_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_cache_d
 }
 
 
-intgo _wrap_attn_cache_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_reserved_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -1703,7 +1703,7 @@ intgo _wrap_attn_cache_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_k_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1715,7 +1715,7 @@ void _wrap_attn_cache_desc_k_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_k_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_k_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1728,7 +1728,7 @@ void *_wrap_attn_cache_desc_k_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_bytes_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1740,7 +1740,7 @@ void _wrap_attn_cache_desc_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_bytes_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1753,7 +1753,7 @@ long long _wrap_attn_cache_desc_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_k_page_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_page_stride_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1765,7 +1765,7 @@ void _wrap_attn_cache_desc_k_page_stride_set_sys_8db9709a1c44f7d5(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_page_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_page_stride_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1778,7 +1778,7 @@ long long _wrap_attn_cache_desc_k_page_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_token_stride_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1790,7 +1790,7 @@ void _wrap_attn_cache_desc_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_token_stride_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1803,7 +1803,7 @@ long long _wrap_attn_cache_desc_k_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_cache_desc_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_head_stride_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1815,7 +1815,7 @@ void _wrap_attn_cache_desc_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_head_stride_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1828,7 +1828,7 @@ long long _wrap_attn_cache_desc_k_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_cache_desc_v_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -1840,7 +1840,7 @@ void _wrap_attn_cache_desc_v_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_s
 }
 
 
-void *_wrap_attn_cache_desc_v_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+void *_wrap_attn_cache_desc_v_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -1853,7 +1853,7 @@ void *_wrap_attn_cache_desc_v_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_
 }
 
 
-void _wrap_attn_cache_desc_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_bytes_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1865,7 +1865,7 @@ void _wrap_attn_cache_desc_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_de
 }
 
 
-long long _wrap_attn_cache_desc_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_bytes_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -1878,7 +1878,7 @@ long long _wrap_attn_cache_desc_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_cac
 }
 
 
-void _wrap_attn_cache_desc_v_page_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_page_stride_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1890,7 +1890,7 @@ void _wrap_attn_cache_desc_v_page_stride_set_sys_8db9709a1c44f7d5(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_page_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_page_stride_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1903,7 +1903,7 @@ long long _wrap_attn_cache_desc_v_page_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_token_stride_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1915,7 +1915,7 @@ void _wrap_attn_cache_desc_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_c
 }
 
 
-long long _wrap_attn_cache_desc_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_token_stride_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1928,7 +1928,7 @@ long long _wrap_attn_cache_desc_v_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_cache_desc_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_head_stride_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -1940,7 +1940,7 @@ void _wrap_attn_cache_desc_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_head_stride_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -1953,7 +1953,7 @@ long long _wrap_attn_cache_desc_v_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_cache_desc_k_scale_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -1965,7 +1965,7 @@ void _wrap_attn_cache_desc_k_scale_set_sys_8db9709a1c44f7d5(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_k_scale_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_k_scale_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -1978,7 +1978,7 @@ float *_wrap_attn_cache_desc_k_scale_get_sys_8db9709a1c44f7d5(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_k_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_k_scale_bytes_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -1990,7 +1990,7 @@ void _wrap_attn_cache_desc_k_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2003,7 +2003,7 @@ long long _wrap_attn_cache_desc_k_scale_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_cache_desc_v_scale_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, float *_swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -2015,7 +2015,7 @@ void _wrap_attn_cache_desc_v_scale_set_sys_8db9709a1c44f7d5(struct attn_cache_de
 }
 
 
-float *_wrap_attn_cache_desc_v_scale_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+float *_wrap_attn_cache_desc_v_scale_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -2028,7 +2028,7 @@ float *_wrap_attn_cache_desc_v_scale_get_sys_8db9709a1c44f7d5(struct attn_cache_
 }
 
 
-void _wrap_attn_cache_desc_v_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_cache_desc_v_scale_bytes_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2040,7 +2040,7 @@ void _wrap_attn_cache_desc_v_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_ca
 }
 
 
-long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2053,7 +2053,7 @@ long long _wrap_attn_cache_desc_v_scale_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_row_format_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_row_format arg2 ;
   
@@ -2065,7 +2065,7 @@ void _wrap_attn_cache_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_cache
 }
 
 
-intgo _wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_row_format_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   attn_row_format result;
   intgo _swig_go_result;
@@ -2078,7 +2078,7 @@ intgo _wrap_attn_cache_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_cach
 }
 
 
-void _wrap_attn_cache_desc_reserved_2_set_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_cache_desc_reserved_2_set_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2090,7 +2090,7 @@ void _wrap_attn_cache_desc_reserved_2_set_sys_8db9709a1c44f7d5(struct attn_cache
 }
 
 
-intgo _wrap_attn_cache_desc_reserved_2_get_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+intgo _wrap_attn_cache_desc_reserved_2_get_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2103,7 +2103,7 @@ intgo _wrap_attn_cache_desc_reserved_2_get_sys_8db9709a1c44f7d5(struct attn_cach
 }
 
 
-struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_8db9709a1c44f7d5() {
+struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_50f64ebb30cd8506() {
   struct attn_cache_desc *result = 0 ;
   struct attn_cache_desc *_swig_go_result;
   
@@ -2114,7 +2114,7 @@ struct attn_cache_desc *_wrap_new_attn_cache_desc_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_cache_desc_sys_8db9709a1c44f7d5(struct attn_cache_desc *_swig_go_0) {
+void _wrap_delete_attn_cache_desc_sys_50f64ebb30cd8506(struct attn_cache_desc *_swig_go_0) {
   struct attn_cache_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_cache_desc **)&_swig_go_0; 
@@ -2124,7 +2124,7 @@ void _wrap_delete_attn_cache_desc_sys_8db9709a1c44f7d5(struct attn_cache_desc *_
 }
 
 
-intgo _wrap_attn_cache_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
+intgo _wrap_attn_cache_create_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_cache_desc *_swig_go_1, attn_cache **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_cache_desc *arg2 = 0 ;
   attn_cache **arg3 = 0 ;
@@ -2141,7 +2141,7 @@ intgo _wrap_attn_cache_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, str
 }
 
 
-intgo _wrap_attn_cache_destroy_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0) {
+intgo _wrap_attn_cache_destroy_sys_50f64ebb30cd8506(attn_cache *_swig_go_0) {
   attn_cache *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -2154,7 +2154,7 @@ intgo _wrap_attn_cache_destroy_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0) {
 }
 
 
-void _wrap_attn_page_table_struct_size_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_struct_size_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2166,7 +2166,7 @@ void _wrap_attn_page_table_struct_size_set_sys_8db9709a1c44f7d5(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_struct_size_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_struct_size_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2179,7 +2179,7 @@ intgo _wrap_attn_page_table_struct_size_get_sys_8db9709a1c44f7d5(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_dtype_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_pages_dtype_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2191,7 +2191,7 @@ void _wrap_attn_page_table_pages_dtype_set_sys_8db9709a1c44f7d5(struct attn_page
 }
 
 
-intgo _wrap_attn_page_table_pages_dtype_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_pages_dtype_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2204,7 +2204,7 @@ intgo _wrap_attn_page_table_pages_dtype_get_sys_8db9709a1c44f7d5(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_pages_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_pages_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2216,7 +2216,7 @@ void _wrap_attn_page_table_pages_set_sys_8db9709a1c44f7d5(struct attn_page_table
 }
 
 
-void *_wrap_attn_page_table_pages_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_pages_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2229,7 +2229,7 @@ void *_wrap_attn_page_table_pages_get_sys_8db9709a1c44f7d5(struct attn_page_tabl
 }
 
 
-void _wrap_attn_page_table_pages_bytes_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_pages_bytes_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2241,7 +2241,7 @@ void _wrap_attn_page_table_pages_bytes_set_sys_8db9709a1c44f7d5(struct attn_page
 }
 
 
-long long _wrap_attn_page_table_pages_bytes_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_pages_bytes_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2254,7 +2254,7 @@ long long _wrap_attn_page_table_pages_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_page_table_columns_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_columns_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2266,7 +2266,7 @@ void _wrap_attn_page_table_columns_set_sys_8db9709a1c44f7d5(struct attn_page_tab
 }
 
 
-long long _wrap_attn_page_table_columns_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_columns_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2279,7 +2279,7 @@ long long _wrap_attn_page_table_columns_get_sys_8db9709a1c44f7d5(struct attn_pag
 }
 
 
-void _wrap_attn_page_table_row_stride_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_row_stride_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2291,7 +2291,7 @@ void _wrap_attn_page_table_row_stride_set_sys_8db9709a1c44f7d5(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_row_stride_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_row_stride_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2304,7 +2304,7 @@ long long _wrap_attn_page_table_row_stride_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_page_table_rows_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_rows_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2316,7 +2316,7 @@ void _wrap_attn_page_table_rows_set_sys_8db9709a1c44f7d5(struct attn_page_table 
 }
 
 
-void *_wrap_attn_page_table_rows_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_rows_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2329,7 +2329,7 @@ void *_wrap_attn_page_table_rows_get_sys_8db9709a1c44f7d5(struct attn_page_table
 }
 
 
-void _wrap_attn_page_table_rows_bytes_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_rows_bytes_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2341,7 +2341,7 @@ void _wrap_attn_page_table_rows_bytes_set_sys_8db9709a1c44f7d5(struct attn_page_
 }
 
 
-long long _wrap_attn_page_table_rows_bytes_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_rows_bytes_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2354,7 +2354,7 @@ long long _wrap_attn_page_table_rows_bytes_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_page_table_offsets_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_page_table_offsets_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, void *_swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2366,7 +2366,7 @@ void _wrap_attn_page_table_offsets_set_sys_8db9709a1c44f7d5(struct attn_page_tab
 }
 
 
-void *_wrap_attn_page_table_offsets_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+void *_wrap_attn_page_table_offsets_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2379,7 +2379,7 @@ void *_wrap_attn_page_table_offsets_get_sys_8db9709a1c44f7d5(struct attn_page_ta
 }
 
 
-void _wrap_attn_page_table_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_page_table_offsets_bytes_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, long long _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2391,7 +2391,7 @@ void _wrap_attn_page_table_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_pa
 }
 
 
-long long _wrap_attn_page_table_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+long long _wrap_attn_page_table_offsets_bytes_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2404,7 +2404,7 @@ long long _wrap_attn_page_table_offsets_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_page_table_rows_dtype_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_rows_dtype_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2416,7 +2416,7 @@ void _wrap_attn_page_table_rows_dtype_set_sys_8db9709a1c44f7d5(struct attn_page_
 }
 
 
-intgo _wrap_attn_page_table_rows_dtype_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_rows_dtype_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2429,7 +2429,7 @@ intgo _wrap_attn_page_table_rows_dtype_get_sys_8db9709a1c44f7d5(struct attn_page
 }
 
 
-void _wrap_attn_page_table_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_page_table_offsets_dtype_set_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0, intgo _swig_go_1) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2441,7 +2441,7 @@ void _wrap_attn_page_table_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_pa
 }
 
 
-intgo _wrap_attn_page_table_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+intgo _wrap_attn_page_table_offsets_dtype_get_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2454,7 +2454,7 @@ intgo _wrap_attn_page_table_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_p
 }
 
 
-struct attn_page_table *_wrap_new_attn_page_table_sys_8db9709a1c44f7d5() {
+struct attn_page_table *_wrap_new_attn_page_table_sys_50f64ebb30cd8506() {
   struct attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
   
@@ -2465,7 +2465,7 @@ struct attn_page_table *_wrap_new_attn_page_table_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_page_table_sys_8db9709a1c44f7d5(struct attn_page_table *_swig_go_0) {
+void _wrap_delete_attn_page_table_sys_50f64ebb30cd8506(struct attn_page_table *_swig_go_0) {
   struct attn_page_table *arg1 = 0 ;
   
   arg1 = *(struct attn_page_table **)&_swig_go_0; 
@@ -2475,7 +2475,7 @@ void _wrap_delete_attn_page_table_sys_8db9709a1c44f7d5(struct attn_page_table *_
 }
 
 
-intgo _wrap_ATTN_ROTARY_NONE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ROTARY_NONE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -2487,7 +2487,7 @@ intgo _wrap_ATTN_ROTARY_NONE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_HALVES_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ROTARY_HALVES_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -2499,7 +2499,7 @@ intgo _wrap_ATTN_ROTARY_HALVES_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -2511,7 +2511,7 @@ intgo _wrap_ATTN_ROTARY_INTERLEAVED_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_NORM_NONE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_NORM_NONE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -2523,7 +2523,7 @@ intgo _wrap_ATTN_NORM_NONE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_NORM_PLAIN_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_NORM_PLAIN_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -2535,7 +2535,7 @@ intgo _wrap_ATTN_NORM_PLAIN_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_NORM_WEIGHT_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_NORM_WEIGHT_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -2547,7 +2547,7 @@ intgo _wrap_ATTN_NORM_WEIGHT_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -2559,7 +2559,7 @@ intgo _wrap_ATTN_NORM_ONE_PLUS_WEIGHT_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_attn_write_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_struct_size_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -2571,7 +2571,7 @@ void _wrap_attn_write_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_struct_size_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -2584,7 +2584,7 @@ intgo _wrap_attn_write_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_dtype_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2596,7 +2596,7 @@ void _wrap_attn_write_args_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args
 }
 
 
-intgo _wrap_attn_write_args_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_dtype_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2609,7 +2609,7 @@ intgo _wrap_attn_write_args_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_num_tokens_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -2621,7 +2621,7 @@ void _wrap_attn_write_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_num_tokens_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -2634,7 +2634,7 @@ intgo _wrap_attn_write_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_slots_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_slots_dtype_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -2646,7 +2646,7 @@ void _wrap_attn_write_args_slots_dtype_set_sys_8db9709a1c44f7d5(struct attn_writ
 }
 
 
-intgo _wrap_attn_write_args_slots_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_slots_dtype_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -2659,7 +2659,7 @@ intgo _wrap_attn_write_args_slots_dtype_get_sys_8db9709a1c44f7d5(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_slots_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_slots_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2671,7 +2671,7 @@ void _wrap_attn_write_args_slots_set_sys_8db9709a1c44f7d5(struct attn_write_args
 }
 
 
-void *_wrap_attn_write_args_slots_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_slots_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2684,7 +2684,7 @@ void *_wrap_attn_write_args_slots_get_sys_8db9709a1c44f7d5(struct attn_write_arg
 }
 
 
-void _wrap_attn_write_args_slots_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_slots_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2696,7 +2696,7 @@ void _wrap_attn_write_args_slots_bytes_set_sys_8db9709a1c44f7d5(struct attn_writ
 }
 
 
-long long _wrap_attn_write_args_slots_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_slots_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2709,7 +2709,7 @@ long long _wrap_attn_write_args_slots_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_write_args_k_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2721,7 +2721,7 @@ void _wrap_attn_write_args_k_set_sys_8db9709a1c44f7d5(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_k_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2734,7 +2734,7 @@ void *_wrap_attn_write_args_k_get_sys_8db9709a1c44f7d5(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2746,7 +2746,7 @@ void _wrap_attn_write_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2759,7 +2759,7 @@ long long _wrap_attn_write_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_token_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2771,7 +2771,7 @@ void _wrap_attn_write_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_token_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2784,7 +2784,7 @@ long long _wrap_attn_write_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_write_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_head_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2796,7 +2796,7 @@ void _wrap_attn_write_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_head_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2809,7 +2809,7 @@ long long _wrap_attn_write_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_write_args_v_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2821,7 +2821,7 @@ void _wrap_attn_write_args_v_set_sys_8db9709a1c44f7d5(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_v_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2834,7 +2834,7 @@ void *_wrap_attn_write_args_v_get_sys_8db9709a1c44f7d5(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2846,7 +2846,7 @@ void _wrap_attn_write_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2859,7 +2859,7 @@ long long _wrap_attn_write_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_token_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2871,7 +2871,7 @@ void _wrap_attn_write_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_token_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2884,7 +2884,7 @@ long long _wrap_attn_write_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_write_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_head_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2896,7 +2896,7 @@ void _wrap_attn_write_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_head_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2909,7 +2909,7 @@ long long _wrap_attn_write_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_write_args_k_rope_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_rope_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -2921,7 +2921,7 @@ void _wrap_attn_write_args_k_rope_set_sys_8db9709a1c44f7d5(struct attn_write_arg
 }
 
 
-void *_wrap_attn_write_args_k_rope_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_rope_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -2934,7 +2934,7 @@ void *_wrap_attn_write_args_k_rope_get_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -2946,7 +2946,7 @@ void _wrap_attn_write_args_k_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_wri
 }
 
 
-long long _wrap_attn_write_args_k_rope_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -2959,7 +2959,7 @@ long long _wrap_attn_write_args_k_rope_bytes_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_write_args_k_rope_token_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_token_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2971,7 +2971,7 @@ void _wrap_attn_write_args_k_rope_token_stride_set_sys_8db9709a1c44f7d5(struct a
 }
 
 
-long long _wrap_attn_write_args_k_rope_token_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_token_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -2984,7 +2984,7 @@ long long _wrap_attn_write_args_k_rope_token_stride_get_sys_8db9709a1c44f7d5(str
 }
 
 
-void _wrap_attn_write_args_k_rope_head_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_rope_head_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -2996,7 +2996,7 @@ void _wrap_attn_write_args_k_rope_head_stride_set_sys_8db9709a1c44f7d5(struct at
 }
 
 
-long long _wrap_attn_write_args_k_rope_head_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_rope_head_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3009,7 +3009,7 @@ long long _wrap_attn_write_args_k_rope_head_stride_get_sys_8db9709a1c44f7d5(stru
 }
 
 
-void _wrap_attn_write_args_rope_dim_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rope_dim_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3021,7 +3021,7 @@ void _wrap_attn_write_args_rope_dim_set_sys_8db9709a1c44f7d5(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_rope_dim_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rope_dim_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3034,7 +3034,7 @@ intgo _wrap_attn_write_args_rope_dim_get_sys_8db9709a1c44f7d5(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_rotary_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary arg2 ;
   
@@ -3046,7 +3046,7 @@ void _wrap_attn_write_args_rotary_set_sys_8db9709a1c44f7d5(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_rotary_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_rotary result;
   intgo _swig_go_result;
@@ -3059,7 +3059,7 @@ intgo _wrap_attn_write_args_rotary_get_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_rotary_dim_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_dim_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3071,7 +3071,7 @@ void _wrap_attn_write_args_rotary_dim_set_sys_8db9709a1c44f7d5(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_rotary_dim_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_dim_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3084,7 +3084,7 @@ intgo _wrap_attn_write_args_rotary_dim_get_sys_8db9709a1c44f7d5(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_rotary_offset_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_rotary_offset_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3096,7 +3096,7 @@ void _wrap_attn_write_args_rotary_offset_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_rotary_offset_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_rotary_offset_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3109,7 +3109,7 @@ intgo _wrap_attn_write_args_rotary_offset_get_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-void _wrap_attn_write_args_cos_sin_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_cos_sin_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3121,7 +3121,7 @@ void _wrap_attn_write_args_cos_sin_set_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-void *_wrap_attn_write_args_cos_sin_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_cos_sin_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3134,7 +3134,7 @@ void *_wrap_attn_write_args_cos_sin_get_sys_8db9709a1c44f7d5(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_cos_sin_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3146,7 +3146,7 @@ void _wrap_attn_write_args_cos_sin_bytes_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_cos_sin_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_cos_sin_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3159,7 +3159,7 @@ long long _wrap_attn_write_args_cos_sin_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_write_args_positions_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_positions_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3171,7 +3171,7 @@ void _wrap_attn_write_args_positions_set_sys_8db9709a1c44f7d5(struct attn_write_
 }
 
 
-void *_wrap_attn_write_args_positions_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_positions_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3184,7 +3184,7 @@ void *_wrap_attn_write_args_positions_get_sys_8db9709a1c44f7d5(struct attn_write
 }
 
 
-void _wrap_attn_write_args_positions_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3196,7 +3196,7 @@ void _wrap_attn_write_args_positions_bytes_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_write_args_positions_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3209,7 +3209,7 @@ long long _wrap_attn_write_args_positions_bytes_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_write_args_cos_sin_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_cos_sin_dtype_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3221,7 +3221,7 @@ void _wrap_attn_write_args_cos_sin_dtype_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3234,7 +3234,7 @@ intgo _wrap_attn_write_args_cos_sin_dtype_get_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-void _wrap_attn_write_args_positions_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_positions_dtype_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3246,7 +3246,7 @@ void _wrap_attn_write_args_positions_dtype_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-intgo _wrap_attn_write_args_positions_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_positions_dtype_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3259,7 +3259,7 @@ intgo _wrap_attn_write_args_positions_dtype_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_write_args_q_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3271,7 +3271,7 @@ void _wrap_attn_write_args_q_set_sys_8db9709a1c44f7d5(struct attn_write_args *_s
 }
 
 
-void *_wrap_attn_write_args_q_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3284,7 +3284,7 @@ void *_wrap_attn_write_args_q_get_sys_8db9709a1c44f7d5(struct attn_write_args *_
 }
 
 
-void _wrap_attn_write_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3296,7 +3296,7 @@ void _wrap_attn_write_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-long long _wrap_attn_write_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3309,7 +3309,7 @@ long long _wrap_attn_write_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_wri
 }
 
 
-void _wrap_attn_write_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_token_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3321,7 +3321,7 @@ void _wrap_attn_write_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-long long _wrap_attn_write_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_token_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3334,7 +3334,7 @@ long long _wrap_attn_write_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_write_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_head_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3346,7 +3346,7 @@ void _wrap_attn_write_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-long long _wrap_attn_write_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_head_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3359,7 +3359,7 @@ long long _wrap_attn_write_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_write_args_q_heads_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_heads_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3371,7 +3371,7 @@ void _wrap_attn_write_args_q_heads_set_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-intgo _wrap_attn_write_args_q_heads_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_heads_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3384,7 +3384,7 @@ intgo _wrap_attn_write_args_q_heads_get_sys_8db9709a1c44f7d5(struct attn_write_a
 }
 
 
-void _wrap_attn_write_args_reserved_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_reserved_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3396,7 +3396,7 @@ void _wrap_attn_write_args_reserved_set_sys_8db9709a1c44f7d5(struct attn_write_a
 }
 
 
-intgo _wrap_attn_write_args_reserved_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_reserved_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3409,7 +3409,7 @@ intgo _wrap_attn_write_args_reserved_get_sys_8db9709a1c44f7d5(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_status_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_write_args_status_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -3421,7 +3421,7 @@ void _wrap_attn_write_args_status_set_sys_8db9709a1c44f7d5(struct attn_write_arg
 }
 
 
-uint64_t *_wrap_attn_write_args_status_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+uint64_t *_wrap_attn_write_args_status_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -3434,7 +3434,7 @@ uint64_t *_wrap_attn_write_args_status_get_sys_8db9709a1c44f7d5(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_q_norm_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_q_norm_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3446,7 +3446,7 @@ void _wrap_attn_write_args_q_norm_set_sys_8db9709a1c44f7d5(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_q_norm_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_q_norm_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3459,7 +3459,7 @@ intgo _wrap_attn_write_args_q_norm_get_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_k_norm_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_k_norm_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3471,7 +3471,7 @@ void _wrap_attn_write_args_k_norm_set_sys_8db9709a1c44f7d5(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_k_norm_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_k_norm_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3484,7 +3484,7 @@ intgo _wrap_attn_write_args_k_norm_get_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_v_norm_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_v_norm_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm arg2 ;
   
@@ -3496,7 +3496,7 @@ void _wrap_attn_write_args_v_norm_set_sys_8db9709a1c44f7d5(struct attn_write_arg
 }
 
 
-intgo _wrap_attn_write_args_v_norm_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_v_norm_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_norm result;
   intgo _swig_go_result;
@@ -3509,7 +3509,7 @@ intgo _wrap_attn_write_args_v_norm_get_sys_8db9709a1c44f7d5(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_norm_dtype_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_norm_dtype_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3521,7 +3521,7 @@ void _wrap_attn_write_args_norm_dtype_set_sys_8db9709a1c44f7d5(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_norm_dtype_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_norm_dtype_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3534,7 +3534,7 @@ intgo _wrap_attn_write_args_norm_dtype_get_sys_8db9709a1c44f7d5(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_q_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_q_norm_weight_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3546,7 +3546,7 @@ void _wrap_attn_write_args_q_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_q_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_q_norm_weight_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3559,7 +3559,7 @@ void *_wrap_attn_write_args_q_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3571,7 +3571,7 @@ void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct a
 }
 
 
-long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3584,7 +3584,7 @@ long long _wrap_attn_write_args_q_norm_weight_bytes_get_sys_8db9709a1c44f7d5(str
 }
 
 
-void _wrap_attn_write_args_k_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_k_norm_weight_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3596,7 +3596,7 @@ void _wrap_attn_write_args_k_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_k_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_k_norm_weight_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3609,7 +3609,7 @@ void *_wrap_attn_write_args_k_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3621,7 +3621,7 @@ void _wrap_attn_write_args_k_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct a
 }
 
 
-long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3634,7 +3634,7 @@ long long _wrap_attn_write_args_k_norm_weight_bytes_get_sys_8db9709a1c44f7d5(str
 }
 
 
-void _wrap_attn_write_args_v_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_write_args_v_norm_weight_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, void *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3646,7 +3646,7 @@ void _wrap_attn_write_args_v_norm_weight_set_sys_8db9709a1c44f7d5(struct attn_wr
 }
 
 
-void *_wrap_attn_write_args_v_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void *_wrap_attn_write_args_v_norm_weight_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -3659,7 +3659,7 @@ void *_wrap_attn_write_args_v_norm_weight_get_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -3671,7 +3671,7 @@ void _wrap_attn_write_args_v_norm_weight_bytes_set_sys_8db9709a1c44f7d5(struct a
 }
 
 
-long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -3684,7 +3684,7 @@ long long _wrap_attn_write_args_v_norm_weight_bytes_get_sys_8db9709a1c44f7d5(str
 }
 
 
-void _wrap_attn_write_args_norm_eps_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_write_args_norm_eps_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, float _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   float arg2 ;
   
@@ -3696,7 +3696,7 @@ void _wrap_attn_write_args_norm_eps_set_sys_8db9709a1c44f7d5(struct attn_write_a
 }
 
 
-float _wrap_attn_write_args_norm_eps_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+float _wrap_attn_write_args_norm_eps_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -3709,7 +3709,7 @@ float _wrap_attn_write_args_norm_eps_get_sys_8db9709a1c44f7d5(struct attn_write_
 }
 
 
-void _wrap_attn_write_args_k_norm_dim_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_k_norm_dim_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3721,7 +3721,7 @@ void _wrap_attn_write_args_k_norm_dim_set_sys_8db9709a1c44f7d5(struct attn_write
 }
 
 
-intgo _wrap_attn_write_args_k_norm_dim_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_k_norm_dim_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3734,7 +3734,7 @@ intgo _wrap_attn_write_args_k_norm_dim_get_sys_8db9709a1c44f7d5(struct attn_writ
 }
 
 
-void _wrap_attn_write_args_mrope_sections_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_write_args_mrope_sections_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t *arg2 = (int32_t *)0 ;
   
@@ -3750,7 +3750,7 @@ void _wrap_attn_write_args_mrope_sections_set_sys_8db9709a1c44f7d5(struct attn_w
 }
 
 
-int32_t *_wrap_attn_write_args_mrope_sections_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+int32_t *_wrap_attn_write_args_mrope_sections_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -3763,7 +3763,7 @@ int32_t *_wrap_attn_write_args_mrope_sections_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_write_args_mrope_interleaved_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_mrope_interleaved_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3775,7 +3775,7 @@ void _wrap_attn_write_args_mrope_interleaved_set_sys_8db9709a1c44f7d5(struct att
 }
 
 
-intgo _wrap_attn_write_args_mrope_interleaved_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_mrope_interleaved_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3788,7 +3788,7 @@ intgo _wrap_attn_write_args_mrope_interleaved_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_write_args_positions_axis_stride_set_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_write_args_positions_axis_stride_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, long long _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -3800,7 +3800,7 @@ void _wrap_attn_write_args_positions_axis_stride_set_sys_8db9709a1c44f7d5(struct
 }
 
 
-long long _wrap_attn_write_args_positions_axis_stride_get_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+long long _wrap_attn_write_args_positions_axis_stride_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -3813,7 +3813,7 @@ long long _wrap_attn_write_args_positions_axis_stride_get_sys_8db9709a1c44f7d5(s
 }
 
 
-struct attn_write_args *_wrap_new_attn_write_args_sys_8db9709a1c44f7d5() {
+struct attn_write_args *_wrap_new_attn_write_args_sys_50f64ebb30cd8506() {
   struct attn_write_args *result = 0 ;
   struct attn_write_args *_swig_go_result;
   
@@ -3824,7 +3824,7 @@ struct attn_write_args *_wrap_new_attn_write_args_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_write_args_sys_8db9709a1c44f7d5(struct attn_write_args *_swig_go_0) {
+void _wrap_delete_attn_write_args_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   
   arg1 = *(struct attn_write_args **)&_swig_go_0; 
@@ -3834,7 +3834,7 @@ void _wrap_delete_attn_write_args_sys_8db9709a1c44f7d5(struct attn_write_args *_
 }
 
 
-intgo _wrap_attn_cache_write_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_write_sys_50f64ebb30cd8506(attn_cache *_swig_go_0, struct attn_write_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_write_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -3851,7 +3851,7 @@ intgo _wrap_attn_cache_write_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struct
 }
 
 
-void _wrap_attn_gather_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_struct_size_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -3863,7 +3863,7 @@ void _wrap_attn_gather_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_gat
 }
 
 
-intgo _wrap_attn_gather_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_struct_size_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -3876,7 +3876,7 @@ intgo _wrap_attn_gather_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_dtype_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_dtype_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -3888,7 +3888,7 @@ void _wrap_attn_gather_args_dtype_set_sys_8db9709a1c44f7d5(struct attn_gather_ar
 }
 
 
-intgo _wrap_attn_gather_args_dtype_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_dtype_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -3901,7 +3901,7 @@ intgo _wrap_attn_gather_args_dtype_get_sys_8db9709a1c44f7d5(struct attn_gather_a
 }
 
 
-void _wrap_attn_gather_args_num_requests_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_requests_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3913,7 +3913,7 @@ void _wrap_attn_gather_args_num_requests_set_sys_8db9709a1c44f7d5(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_num_requests_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_requests_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3926,7 +3926,7 @@ intgo _wrap_attn_gather_args_num_requests_get_sys_8db9709a1c44f7d5(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_num_tokens_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -3938,7 +3938,7 @@ void _wrap_attn_gather_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_gath
 }
 
 
-intgo _wrap_attn_gather_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_num_tokens_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -3951,7 +3951,7 @@ intgo _wrap_attn_gather_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_gat
 }
 
 
-void _wrap_attn_gather_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_gather_args_page_table_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -3963,7 +3963,7 @@ void _wrap_attn_gather_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_gath
 }
 
 
-struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -3976,7 +3976,7 @@ struct attn_page_table *_wrap_attn_gather_args_page_table_get_sys_8db9709a1c44f7
 }
 
 
-void _wrap_attn_gather_args_offsets_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_offsets_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -3988,7 +3988,7 @@ void _wrap_attn_gather_args_offsets_set_sys_8db9709a1c44f7d5(struct attn_gather_
 }
 
 
-void *_wrap_attn_gather_args_offsets_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_offsets_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4001,7 +4001,7 @@ void *_wrap_attn_gather_args_offsets_get_sys_8db9709a1c44f7d5(struct attn_gather
 }
 
 
-void _wrap_attn_gather_args_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_offsets_bytes_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4013,7 +4013,7 @@ void _wrap_attn_gather_args_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_offsets_bytes_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4026,7 +4026,7 @@ long long _wrap_attn_gather_args_offsets_bytes_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_gather_args_starts_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_starts_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4038,7 +4038,7 @@ void _wrap_attn_gather_args_starts_set_sys_8db9709a1c44f7d5(struct attn_gather_a
 }
 
 
-void *_wrap_attn_gather_args_starts_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_starts_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4051,7 +4051,7 @@ void *_wrap_attn_gather_args_starts_get_sys_8db9709a1c44f7d5(struct attn_gather_
 }
 
 
-void _wrap_attn_gather_args_starts_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_starts_bytes_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4063,7 +4063,7 @@ void _wrap_attn_gather_args_starts_bytes_set_sys_8db9709a1c44f7d5(struct attn_ga
 }
 
 
-long long _wrap_attn_gather_args_starts_bytes_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_starts_bytes_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4076,7 +4076,7 @@ long long _wrap_attn_gather_args_starts_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_gather_args_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_offsets_dtype_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4088,7 +4088,7 @@ void _wrap_attn_gather_args_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_g
 }
 
 
-intgo _wrap_attn_gather_args_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_offsets_dtype_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4101,7 +4101,7 @@ intgo _wrap_attn_gather_args_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_gather_args_starts_dtype_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_gather_args_starts_dtype_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4113,7 +4113,7 @@ void _wrap_attn_gather_args_starts_dtype_set_sys_8db9709a1c44f7d5(struct attn_ga
 }
 
 
-intgo _wrap_attn_gather_args_starts_dtype_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+intgo _wrap_attn_gather_args_starts_dtype_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4126,7 +4126,7 @@ intgo _wrap_attn_gather_args_starts_dtype_get_sys_8db9709a1c44f7d5(struct attn_g
 }
 
 
-void _wrap_attn_gather_args_k_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_k_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4138,7 +4138,7 @@ void _wrap_attn_gather_args_k_set_sys_8db9709a1c44f7d5(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_k_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_k_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4151,7 +4151,7 @@ void *_wrap_attn_gather_args_k_get_sys_8db9709a1c44f7d5(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_bytes_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4163,7 +4163,7 @@ void _wrap_attn_gather_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_bytes_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4176,7 +4176,7 @@ long long _wrap_attn_gather_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_token_stride_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4188,7 +4188,7 @@ void _wrap_attn_gather_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_token_stride_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4201,7 +4201,7 @@ long long _wrap_attn_gather_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_gather_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_k_head_stride_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4213,7 +4213,7 @@ void _wrap_attn_gather_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_k_head_stride_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4226,7 +4226,7 @@ long long _wrap_attn_gather_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_gather_args_v_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_gather_args_v_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, void *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4238,7 +4238,7 @@ void _wrap_attn_gather_args_v_set_sys_8db9709a1c44f7d5(struct attn_gather_args *
 }
 
 
-void *_wrap_attn_gather_args_v_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+void *_wrap_attn_gather_args_v_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4251,7 +4251,7 @@ void *_wrap_attn_gather_args_v_get_sys_8db9709a1c44f7d5(struct attn_gather_args 
 }
 
 
-void _wrap_attn_gather_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_bytes_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4263,7 +4263,7 @@ void _wrap_attn_gather_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_gather_
 }
 
 
-long long _wrap_attn_gather_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_bytes_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4276,7 +4276,7 @@ long long _wrap_attn_gather_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_ga
 }
 
 
-void _wrap_attn_gather_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_token_stride_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4288,7 +4288,7 @@ void _wrap_attn_gather_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_gather_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_token_stride_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4301,7 +4301,7 @@ long long _wrap_attn_gather_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_gather_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_gather_args_v_head_stride_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, long long _swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -4313,7 +4313,7 @@ void _wrap_attn_gather_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_g
 }
 
 
-long long _wrap_attn_gather_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+long long _wrap_attn_gather_args_v_head_stride_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -4326,7 +4326,7 @@ long long _wrap_attn_gather_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_gather_args_status_set_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_gather_args_status_set_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -4338,7 +4338,7 @@ void _wrap_attn_gather_args_status_set_sys_8db9709a1c44f7d5(struct attn_gather_a
 }
 
 
-uint64_t *_wrap_attn_gather_args_status_get_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+uint64_t *_wrap_attn_gather_args_status_get_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -4351,7 +4351,7 @@ uint64_t *_wrap_attn_gather_args_status_get_sys_8db9709a1c44f7d5(struct attn_gat
 }
 
 
-struct attn_gather_args *_wrap_new_attn_gather_args_sys_8db9709a1c44f7d5() {
+struct attn_gather_args *_wrap_new_attn_gather_args_sys_50f64ebb30cd8506() {
   struct attn_gather_args *result = 0 ;
   struct attn_gather_args *_swig_go_result;
   
@@ -4362,7 +4362,7 @@ struct attn_gather_args *_wrap_new_attn_gather_args_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_gather_args_sys_8db9709a1c44f7d5(struct attn_gather_args *_swig_go_0) {
+void _wrap_delete_attn_gather_args_sys_50f64ebb30cd8506(struct attn_gather_args *_swig_go_0) {
   struct attn_gather_args *arg1 = 0 ;
   
   arg1 = *(struct attn_gather_args **)&_swig_go_0; 
@@ -4372,7 +4372,7 @@ void _wrap_delete_attn_gather_args_sys_8db9709a1c44f7d5(struct attn_gather_args 
 }
 
 
-intgo _wrap_attn_cache_gather_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_gather_sys_50f64ebb30cd8506(attn_cache *_swig_go_0, struct attn_gather_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_gather_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4389,7 +4389,7 @@ intgo _wrap_attn_cache_gather_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struc
 }
 
 
-void _wrap_attn_copy_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_struct_size_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4401,7 +4401,7 @@ void _wrap_attn_copy_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_struct_size_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4414,7 +4414,7 @@ intgo _wrap_attn_copy_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_num_pairs_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_num_pairs_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4426,7 +4426,7 @@ void _wrap_attn_copy_args_num_pairs_set_sys_8db9709a1c44f7d5(struct attn_copy_ar
 }
 
 
-intgo _wrap_attn_copy_args_num_pairs_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_num_pairs_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4439,7 +4439,7 @@ intgo _wrap_attn_copy_args_num_pairs_get_sys_8db9709a1c44f7d5(struct attn_copy_a
 }
 
 
-void _wrap_attn_copy_args_whole_pages_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_whole_pages_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4451,7 +4451,7 @@ void _wrap_attn_copy_args_whole_pages_set_sys_8db9709a1c44f7d5(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_whole_pages_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_whole_pages_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4464,7 +4464,7 @@ intgo _wrap_attn_copy_args_whole_pages_get_sys_8db9709a1c44f7d5(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_index_dtype_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_copy_args_index_dtype_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4476,7 +4476,7 @@ void _wrap_attn_copy_args_index_dtype_set_sys_8db9709a1c44f7d5(struct attn_copy_
 }
 
 
-intgo _wrap_attn_copy_args_index_dtype_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+intgo _wrap_attn_copy_args_index_dtype_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4489,7 +4489,7 @@ intgo _wrap_attn_copy_args_index_dtype_get_sys_8db9709a1c44f7d5(struct attn_copy
 }
 
 
-void _wrap_attn_copy_args_sources_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_sources_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4501,7 +4501,7 @@ void _wrap_attn_copy_args_sources_set_sys_8db9709a1c44f7d5(struct attn_copy_args
 }
 
 
-void *_wrap_attn_copy_args_sources_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_sources_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4514,7 +4514,7 @@ void *_wrap_attn_copy_args_sources_get_sys_8db9709a1c44f7d5(struct attn_copy_arg
 }
 
 
-void _wrap_attn_copy_args_sources_bytes_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_sources_bytes_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4526,7 +4526,7 @@ void _wrap_attn_copy_args_sources_bytes_set_sys_8db9709a1c44f7d5(struct attn_cop
 }
 
 
-long long _wrap_attn_copy_args_sources_bytes_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_sources_bytes_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4539,7 +4539,7 @@ long long _wrap_attn_copy_args_sources_bytes_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_copy_args_destinations_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_copy_args_destinations_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, void *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -4551,7 +4551,7 @@ void _wrap_attn_copy_args_destinations_set_sys_8db9709a1c44f7d5(struct attn_copy
 }
 
 
-void *_wrap_attn_copy_args_destinations_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+void *_wrap_attn_copy_args_destinations_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -4564,7 +4564,7 @@ void *_wrap_attn_copy_args_destinations_get_sys_8db9709a1c44f7d5(struct attn_cop
 }
 
 
-void _wrap_attn_copy_args_destinations_bytes_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_copy_args_destinations_bytes_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, long long _swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -4576,7 +4576,7 @@ void _wrap_attn_copy_args_destinations_bytes_set_sys_8db9709a1c44f7d5(struct att
 }
 
 
-long long _wrap_attn_copy_args_destinations_bytes_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+long long _wrap_attn_copy_args_destinations_bytes_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -4589,7 +4589,7 @@ long long _wrap_attn_copy_args_destinations_bytes_get_sys_8db9709a1c44f7d5(struc
 }
 
 
-void _wrap_attn_copy_args_status_set_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_copy_args_status_set_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -4601,7 +4601,7 @@ void _wrap_attn_copy_args_status_set_sys_8db9709a1c44f7d5(struct attn_copy_args 
 }
 
 
-uint64_t *_wrap_attn_copy_args_status_get_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+uint64_t *_wrap_attn_copy_args_status_get_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -4614,7 +4614,7 @@ uint64_t *_wrap_attn_copy_args_status_get_sys_8db9709a1c44f7d5(struct attn_copy_
 }
 
 
-struct attn_copy_args *_wrap_new_attn_copy_args_sys_8db9709a1c44f7d5() {
+struct attn_copy_args *_wrap_new_attn_copy_args_sys_50f64ebb30cd8506() {
   struct attn_copy_args *result = 0 ;
   struct attn_copy_args *_swig_go_result;
   
@@ -4625,7 +4625,7 @@ struct attn_copy_args *_wrap_new_attn_copy_args_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_copy_args_sys_8db9709a1c44f7d5(struct attn_copy_args *_swig_go_0) {
+void _wrap_delete_attn_copy_args_sys_50f64ebb30cd8506(struct attn_copy_args *_swig_go_0) {
   struct attn_copy_args *arg1 = 0 ;
   
   arg1 = *(struct attn_copy_args **)&_swig_go_0; 
@@ -4635,7 +4635,7 @@ void _wrap_delete_attn_copy_args_sys_8db9709a1c44f7d5(struct attn_copy_args *_sw
 }
 
 
-intgo _wrap_attn_cache_copy_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_cache_copy_sys_50f64ebb30cd8506(attn_cache *_swig_go_0, struct attn_copy_args *_swig_go_1, void *_swig_go_2) {
   attn_cache *arg1 = 0 ;
   attn_copy_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -4652,7 +4652,7 @@ intgo _wrap_attn_cache_copy_sys_8db9709a1c44f7d5(attn_cache *_swig_go_0, struct 
 }
 
 
-void _wrap_attn_plan_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_struct_size_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -4664,7 +4664,7 @@ void _wrap_attn_plan_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_plan_
 }
 
 
-intgo _wrap_attn_plan_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_struct_size_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -4677,7 +4677,7 @@ intgo _wrap_attn_plan_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_plan
 }
 
 
-void _wrap_attn_plan_desc_q_heads_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_heads_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4689,7 +4689,7 @@ void _wrap_attn_plan_desc_q_heads_set_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_heads_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_heads_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4702,7 +4702,7 @@ intgo _wrap_attn_plan_desc_q_heads_get_sys_8db9709a1c44f7d5(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_heads_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_heads_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4714,7 +4714,7 @@ void _wrap_attn_plan_desc_kv_heads_set_sys_8db9709a1c44f7d5(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_heads_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_heads_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4727,7 +4727,7 @@ intgo _wrap_attn_plan_desc_kv_heads_get_sys_8db9709a1c44f7d5(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_dim_qk_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_qk_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4739,7 +4739,7 @@ void _wrap_attn_plan_desc_dim_qk_set_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_dim_qk_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_qk_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4752,7 +4752,7 @@ intgo _wrap_attn_plan_desc_dim_qk_get_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_dim_v_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4764,7 +4764,7 @@ void _wrap_attn_plan_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_dim_v_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4777,7 +4777,7 @@ intgo _wrap_attn_plan_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_q_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_q_dtype_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4789,7 +4789,7 @@ void _wrap_attn_plan_desc_q_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_q_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_q_dtype_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4802,7 +4802,7 @@ intgo _wrap_attn_plan_desc_q_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_kv_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_kv_dtype_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4814,7 +4814,7 @@ void _wrap_attn_plan_desc_kv_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_kv_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_kv_dtype_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4827,7 +4827,7 @@ intgo _wrap_attn_plan_desc_kv_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_out_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_out_dtype_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -4839,7 +4839,7 @@ void _wrap_attn_plan_desc_out_dtype_set_sys_8db9709a1c44f7d5(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_out_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_out_dtype_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -4852,7 +4852,7 @@ intgo _wrap_attn_plan_desc_out_dtype_get_sys_8db9709a1c44f7d5(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_page_size_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4864,7 +4864,7 @@ void _wrap_attn_plan_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_plan_de
 }
 
 
-intgo _wrap_attn_plan_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_page_size_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4877,7 +4877,7 @@ intgo _wrap_attn_plan_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_plan_d
 }
 
 
-void _wrap_attn_plan_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_requests_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4889,7 +4889,7 @@ void _wrap_attn_plan_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_requests_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4902,7 +4902,7 @@ intgo _wrap_attn_plan_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tokens_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4914,7 +4914,7 @@ void _wrap_attn_plan_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tokens_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4927,7 +4927,7 @@ intgo _wrap_attn_plan_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_query_len_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4939,7 +4939,7 @@ void _wrap_attn_plan_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_query_len_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4952,7 +4952,7 @@ intgo _wrap_attn_plan_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_max_kv_len_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_kv_len_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -4964,7 +4964,7 @@ void _wrap_attn_plan_desc_max_kv_len_set_sys_8db9709a1c44f7d5(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_max_kv_len_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_kv_len_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -4977,7 +4977,7 @@ intgo _wrap_attn_plan_desc_max_kv_len_get_sys_8db9709a1c44f7d5(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_scale_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_scale_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -4989,7 +4989,7 @@ void _wrap_attn_plan_desc_scale_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *
 }
 
 
-float _wrap_attn_plan_desc_scale_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_scale_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -5002,7 +5002,7 @@ float _wrap_attn_plan_desc_scale_get_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_softcap_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_plan_desc_softcap_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, float _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -5014,7 +5014,7 @@ void _wrap_attn_plan_desc_softcap_set_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-float _wrap_attn_plan_desc_softcap_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+float _wrap_attn_plan_desc_softcap_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -5027,7 +5027,7 @@ float _wrap_attn_plan_desc_softcap_get_sys_8db9709a1c44f7d5(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_alibi_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_alibi_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5039,7 +5039,7 @@ void _wrap_attn_plan_desc_alibi_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_alibi_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_alibi_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5052,7 +5052,7 @@ intgo _wrap_attn_plan_desc_alibi_get_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_causal_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_causal_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5064,7 +5064,7 @@ void _wrap_attn_plan_desc_causal_set_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_causal_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_causal_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5077,7 +5077,7 @@ intgo _wrap_attn_plan_desc_causal_get_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5089,7 +5089,7 @@ void _wrap_attn_plan_desc_window_set_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_window_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5102,7 +5102,7 @@ intgo _wrap_attn_plan_desc_window_get_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_window_right_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_window_right_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5114,7 +5114,7 @@ void _wrap_attn_plan_desc_window_right_set_sys_8db9709a1c44f7d5(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_window_right_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_window_right_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5127,7 +5127,7 @@ intgo _wrap_attn_plan_desc_window_right_get_sys_8db9709a1c44f7d5(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_chunk_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_chunk_size_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5139,7 +5139,7 @@ void _wrap_attn_plan_desc_chunk_size_set_sys_8db9709a1c44f7d5(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_chunk_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_chunk_size_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5152,7 +5152,7 @@ intgo _wrap_attn_plan_desc_chunk_size_get_sys_8db9709a1c44f7d5(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_max_tree_len_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_max_tree_len_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5164,7 +5164,7 @@ void _wrap_attn_plan_desc_max_tree_len_set_sys_8db9709a1c44f7d5(struct attn_plan
 }
 
 
-intgo _wrap_attn_plan_desc_max_tree_len_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_max_tree_len_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5177,7 +5177,7 @@ intgo _wrap_attn_plan_desc_max_tree_len_get_sys_8db9709a1c44f7d5(struct attn_pla
 }
 
 
-void _wrap_attn_plan_desc_spans_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_spans_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5189,7 +5189,7 @@ void _wrap_attn_plan_desc_spans_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_spans_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_spans_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5202,7 +5202,7 @@ intgo _wrap_attn_plan_desc_spans_get_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_top_k_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_top_k_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5214,7 +5214,7 @@ void _wrap_attn_plan_desc_top_k_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *
 }
 
 
-intgo _wrap_attn_plan_desc_top_k_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_top_k_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5227,7 +5227,7 @@ intgo _wrap_attn_plan_desc_top_k_get_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-void _wrap_attn_plan_desc_block_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_block_size_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5239,7 +5239,7 @@ void _wrap_attn_plan_desc_block_size_set_sys_8db9709a1c44f7d5(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_block_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_block_size_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5252,7 +5252,7 @@ intgo _wrap_attn_plan_desc_block_size_get_sys_8db9709a1c44f7d5(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_shared_prefixes_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_shared_prefixes_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5264,7 +5264,7 @@ void _wrap_attn_plan_desc_shared_prefixes_set_sys_8db9709a1c44f7d5(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5277,7 +5277,7 @@ intgo _wrap_attn_plan_desc_shared_prefixes_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_batch_invariant_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_batch_invariant_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5289,7 +5289,7 @@ void _wrap_attn_plan_desc_batch_invariant_set_sys_8db9709a1c44f7d5(struct attn_p
 }
 
 
-intgo _wrap_attn_plan_desc_batch_invariant_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_batch_invariant_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5302,7 +5302,7 @@ intgo _wrap_attn_plan_desc_batch_invariant_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_plan_desc_cp_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_size_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5314,7 +5314,7 @@ void _wrap_attn_plan_desc_cp_size_set_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_size_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_size_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5327,7 +5327,7 @@ intgo _wrap_attn_plan_desc_cp_size_get_sys_8db9709a1c44f7d5(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_rank_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_rank_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5339,7 +5339,7 @@ void _wrap_attn_plan_desc_cp_rank_set_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-intgo _wrap_attn_plan_desc_cp_rank_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_rank_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5352,7 +5352,7 @@ intgo _wrap_attn_plan_desc_cp_rank_get_sys_8db9709a1c44f7d5(struct attn_plan_des
 }
 
 
-void _wrap_attn_plan_desc_cp_interleave_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_cp_interleave_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5364,7 +5364,7 @@ void _wrap_attn_plan_desc_cp_interleave_set_sys_8db9709a1c44f7d5(struct attn_pla
 }
 
 
-intgo _wrap_attn_plan_desc_cp_interleave_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_cp_interleave_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5377,7 +5377,7 @@ intgo _wrap_attn_plan_desc_cp_interleave_get_sys_8db9709a1c44f7d5(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_reserved_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5389,7 +5389,7 @@ void _wrap_attn_plan_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_plan_des
 }
 
 
-intgo _wrap_attn_plan_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_reserved_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5402,7 +5402,7 @@ intgo _wrap_attn_plan_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_plan_de
 }
 
 
-void _wrap_attn_plan_desc_decode_kernel_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_decode_kernel_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -5415,7 +5415,7 @@ void _wrap_attn_plan_desc_decode_kernel_set_sys_8db9709a1c44f7d5(struct attn_pla
 }
 
 
-char *_wrap_attn_plan_desc_decode_kernel_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_decode_kernel_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -5428,7 +5428,7 @@ char *_wrap_attn_plan_desc_decode_kernel_get_sys_8db9709a1c44f7d5(struct attn_pl
 }
 
 
-void _wrap_attn_plan_desc_prefill_kernel_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_plan_desc_prefill_kernel_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -5441,7 +5441,7 @@ void _wrap_attn_plan_desc_prefill_kernel_set_sys_8db9709a1c44f7d5(struct attn_pl
 }
 
 
-char *_wrap_attn_plan_desc_prefill_kernel_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+char *_wrap_attn_plan_desc_prefill_kernel_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -5454,7 +5454,7 @@ char *_wrap_attn_plan_desc_prefill_kernel_get_sys_8db9709a1c44f7d5(struct attn_p
 }
 
 
-void _wrap_attn_plan_desc_decode_workers_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_decode_workers_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5466,7 +5466,7 @@ void _wrap_attn_plan_desc_decode_workers_set_sys_8db9709a1c44f7d5(struct attn_pl
 }
 
 
-intgo _wrap_attn_plan_desc_decode_workers_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_decode_workers_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5479,7 +5479,7 @@ intgo _wrap_attn_plan_desc_decode_workers_get_sys_8db9709a1c44f7d5(struct attn_p
 }
 
 
-void _wrap_attn_plan_desc_split_keys_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_split_keys_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5491,7 +5491,7 @@ void _wrap_attn_plan_desc_split_keys_set_sys_8db9709a1c44f7d5(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_split_keys_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_split_keys_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5504,7 +5504,7 @@ intgo _wrap_attn_plan_desc_split_keys_get_sys_8db9709a1c44f7d5(struct attn_plan_
 }
 
 
-void _wrap_attn_plan_desc_v_in_k_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_v_in_k_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5516,7 +5516,7 @@ void _wrap_attn_plan_desc_v_in_k_set_sys_8db9709a1c44f7d5(struct attn_plan_desc 
 }
 
 
-intgo _wrap_attn_plan_desc_v_in_k_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_v_in_k_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5529,7 +5529,7 @@ intgo _wrap_attn_plan_desc_v_in_k_get_sys_8db9709a1c44f7d5(struct attn_plan_desc
 }
 
 
-void _wrap_attn_plan_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_plan_desc_row_format_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_row_format arg2 ;
   
@@ -5541,7 +5541,7 @@ void _wrap_attn_plan_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_plan_d
 }
 
 
-intgo _wrap_attn_plan_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+intgo _wrap_attn_plan_desc_row_format_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   attn_row_format result;
   intgo _swig_go_result;
@@ -5554,7 +5554,107 @@ intgo _wrap_attn_plan_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_plan_
 }
 
 
-struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_8db9709a1c44f7d5() {
+void _wrap_attn_plan_desc_index_lens_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->index_lens = arg2;
+  
+}
+
+
+intgo _wrap_attn_plan_desc_index_lens_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->index_lens);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_plan_desc_indices_are_slots_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->indices_are_slots = arg2;
+  
+}
+
+
+intgo _wrap_attn_plan_desc_indices_are_slots_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->indices_are_slots);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_plan_desc_extra_ratio_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->extra_ratio = arg2;
+  
+}
+
+
+intgo _wrap_attn_plan_desc_extra_ratio_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->extra_ratio);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_plan_desc_extra_page_size_set_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->extra_page_size = arg2;
+  
+}
+
+
+intgo _wrap_attn_plan_desc_extra_page_size_get_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
+  struct attn_plan_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->extra_page_size);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_50f64ebb30cd8506() {
   struct attn_plan_desc *result = 0 ;
   struct attn_plan_desc *_swig_go_result;
   
@@ -5565,7 +5665,7 @@ struct attn_plan_desc *_wrap_new_attn_plan_desc_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_plan_desc_sys_8db9709a1c44f7d5(struct attn_plan_desc *_swig_go_0) {
+void _wrap_delete_attn_plan_desc_sys_50f64ebb30cd8506(struct attn_plan_desc *_swig_go_0) {
   struct attn_plan_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_plan_desc **)&_swig_go_0; 
@@ -5575,7 +5675,7 @@ void _wrap_delete_attn_plan_desc_sys_8db9709a1c44f7d5(struct attn_plan_desc *_sw
 }
 
 
-intgo _wrap_attn_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
+intgo _wrap_attn_plan_create_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, attn_plan **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_plan **arg3 = 0 ;
@@ -5592,7 +5692,7 @@ intgo _wrap_attn_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, stru
 }
 
 
-intgo _wrap_attn_plan_destroy_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0) {
+intgo _wrap_attn_plan_destroy_sys_50f64ebb30cd8506(attn_plan *_swig_go_0) {
   attn_plan *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5605,7 +5705,7 @@ intgo _wrap_attn_plan_destroy_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
+intgo _wrap_attn_plan_describe_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, struct attn_plan_desc *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   attn_status result;
@@ -5620,7 +5720,7 @@ intgo _wrap_attn_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struc
 }
 
 
-intgo _wrap_attn_plan_workspace_size_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, long long *_swig_go_1) {
+intgo _wrap_attn_plan_workspace_size_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, long long *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   attn_status result;
@@ -5635,7 +5735,7 @@ intgo _wrap_attn_plan_workspace_size_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0,
 }
 
 
-intgo _wrap_ATTN_PHASE_DECODE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_PHASE_DECODE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -5647,7 +5747,7 @@ intgo _wrap_ATTN_PHASE_DECODE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_PHASE_PREFILL_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_PHASE_PREFILL_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -5659,7 +5759,7 @@ intgo _wrap_ATTN_PHASE_PREFILL_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_USABLE_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_VERDICT_USABLE_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -5671,7 +5771,7 @@ intgo _wrap_ATTN_VERDICT_USABLE_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_CHOSEN_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_VERDICT_CHOSEN_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -5683,7 +5783,7 @@ intgo _wrap_ATTN_VERDICT_CHOSEN_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_VERDICT_REJECTED_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_VERDICT_REJECTED_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -5695,7 +5795,7 @@ intgo _wrap_ATTN_VERDICT_REJECTED_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_attn_kernel_info_struct_size_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_struct_size_set_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5707,7 +5807,7 @@ void _wrap_attn_kernel_info_struct_size_set_sys_8db9709a1c44f7d5(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_struct_size_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_struct_size_get_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5720,7 +5820,7 @@ intgo _wrap_attn_kernel_info_struct_size_get_sys_8db9709a1c44f7d5(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_phase_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_phase_set_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase arg2 ;
   
@@ -5732,7 +5832,7 @@ void _wrap_attn_kernel_info_phase_set_sys_8db9709a1c44f7d5(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_phase_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_phase_get_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_phase result;
   intgo _swig_go_result;
@@ -5745,7 +5845,7 @@ intgo _wrap_attn_kernel_info_phase_get_sys_8db9709a1c44f7d5(struct attn_kernel_i
 }
 
 
-void _wrap_attn_kernel_info_device_type_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_device_type_set_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type arg2 ;
   
@@ -5757,7 +5857,7 @@ void _wrap_attn_kernel_info_device_type_set_sys_8db9709a1c44f7d5(struct attn_ker
 }
 
 
-intgo _wrap_attn_kernel_info_device_type_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_device_type_get_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_device_type result;
   intgo _swig_go_result;
@@ -5770,7 +5870,7 @@ intgo _wrap_attn_kernel_info_device_type_get_sys_8db9709a1c44f7d5(struct attn_ke
 }
 
 
-void _wrap_attn_kernel_info_priority_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_priority_set_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5782,7 +5882,7 @@ void _wrap_attn_kernel_info_priority_set_sys_8db9709a1c44f7d5(struct attn_kernel
 }
 
 
-intgo _wrap_attn_kernel_info_priority_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_priority_get_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5795,7 +5895,7 @@ intgo _wrap_attn_kernel_info_priority_get_sys_8db9709a1c44f7d5(struct attn_kerne
 }
 
 
-void _wrap_attn_kernel_info_verdict_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_verdict_set_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict arg2 ;
   
@@ -5807,7 +5907,7 @@ void _wrap_attn_kernel_info_verdict_set_sys_8db9709a1c44f7d5(struct attn_kernel_
 }
 
 
-intgo _wrap_attn_kernel_info_verdict_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_verdict_get_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   attn_verdict result;
   intgo _swig_go_result;
@@ -5820,7 +5920,7 @@ intgo _wrap_attn_kernel_info_verdict_get_sys_8db9709a1c44f7d5(struct attn_kernel
 }
 
 
-void _wrap_attn_kernel_info_built_set_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_kernel_info_built_set_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0, intgo _swig_go_1) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5832,7 +5932,7 @@ void _wrap_attn_kernel_info_built_set_sys_8db9709a1c44f7d5(struct attn_kernel_in
 }
 
 
-intgo _wrap_attn_kernel_info_built_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+intgo _wrap_attn_kernel_info_built_get_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5845,7 +5945,7 @@ intgo _wrap_attn_kernel_info_built_get_sys_8db9709a1c44f7d5(struct attn_kernel_i
 }
 
 
-_gostring_ _wrap_attn_kernel_info_name_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_name_get_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5858,7 +5958,7 @@ _gostring_ _wrap_attn_kernel_info_name_get_sys_8db9709a1c44f7d5(struct attn_kern
 }
 
 
-_gostring_ _wrap_attn_kernel_info_reasons_get_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+_gostring_ _wrap_attn_kernel_info_reasons_get_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -5871,7 +5971,7 @@ _gostring_ _wrap_attn_kernel_info_reasons_get_sys_8db9709a1c44f7d5(struct attn_k
 }
 
 
-struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_8db9709a1c44f7d5() {
+struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_50f64ebb30cd8506() {
   struct attn_kernel_info *result = 0 ;
   struct attn_kernel_info *_swig_go_result;
   
@@ -5882,7 +5982,7 @@ struct attn_kernel_info *_wrap_new_attn_kernel_info_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_kernel_info_sys_8db9709a1c44f7d5(struct attn_kernel_info *_swig_go_0) {
+void _wrap_delete_attn_kernel_info_sys_50f64ebb30cd8506(struct attn_kernel_info *_swig_go_0) {
   struct attn_kernel_info *arg1 = 0 ;
   
   arg1 = *(struct attn_kernel_info **)&_swig_go_0; 
@@ -5892,7 +5992,7 @@ void _wrap_delete_attn_kernel_info_sys_8db9709a1c44f7d5(struct attn_kernel_info 
 }
 
 
-intgo _wrap_attn_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
+intgo _wrap_attn_kernel_count_sys_50f64ebb30cd8506(int *_swig_go_0) {
   int32_t *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -5905,7 +6005,7 @@ intgo _wrap_attn_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+intgo _wrap_attn_kernel_explain_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_plan_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
   attn_backend *arg1 = 0 ;
   attn_plan_desc *arg2 = 0 ;
   int32_t arg3 ;
@@ -5924,7 +6024,7 @@ intgo _wrap_attn_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, s
 }
 
 
-void _wrap_attn_batch_struct_size_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_struct_size_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -5936,7 +6036,7 @@ void _wrap_attn_batch_struct_size_set_sys_8db9709a1c44f7d5(struct attn_batch *_s
 }
 
 
-intgo _wrap_attn_batch_struct_size_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_struct_size_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -5949,7 +6049,7 @@ intgo _wrap_attn_batch_struct_size_get_sys_8db9709a1c44f7d5(struct attn_batch *_
 }
 
 
-void _wrap_attn_batch_num_requests_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_requests_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -5961,7 +6061,7 @@ void _wrap_attn_batch_num_requests_set_sys_8db9709a1c44f7d5(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_requests_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_requests_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -5974,7 +6074,7 @@ intgo _wrap_attn_batch_num_requests_get_sys_8db9709a1c44f7d5(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_q_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_q_offsets_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -5986,7 +6086,7 @@ void _wrap_attn_batch_q_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swi
 }
 
 
-void *_wrap_attn_batch_q_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_q_offsets_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -5999,7 +6099,7 @@ void *_wrap_attn_batch_q_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_sw
 }
 
 
-void _wrap_attn_batch_q_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_q_offsets_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6011,7 +6111,7 @@ void _wrap_attn_batch_q_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_q_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_q_offsets_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6024,7 +6124,7 @@ long long _wrap_attn_batch_q_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_batch_kv_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_lens_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6036,7 +6136,7 @@ void _wrap_attn_batch_kv_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_
 }
 
 
-void *_wrap_attn_batch_kv_lens_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_lens_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6049,7 +6149,7 @@ void *_wrap_attn_batch_kv_lens_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig
 }
 
 
-void _wrap_attn_batch_kv_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_lens_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6061,7 +6161,7 @@ void _wrap_attn_batch_kv_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *
 }
 
 
-long long _wrap_attn_batch_kv_lens_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_lens_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6074,7 +6174,7 @@ long long _wrap_attn_batch_kv_lens_bytes_get_sys_8db9709a1c44f7d5(struct attn_ba
 }
 
 
-void _wrap_attn_batch_kv_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_batch_kv_offsets_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, void *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6086,7 +6186,7 @@ void _wrap_attn_batch_kv_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_sw
 }
 
 
-void *_wrap_attn_batch_kv_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+void *_wrap_attn_batch_kv_offsets_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6099,7 +6199,7 @@ void *_wrap_attn_batch_kv_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_s
 }
 
 
-void _wrap_attn_batch_kv_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6111,7 +6211,7 @@ void _wrap_attn_batch_kv_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batc
 }
 
 
-long long _wrap_attn_batch_kv_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_kv_offsets_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6124,7 +6224,7 @@ long long _wrap_attn_batch_kv_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_batch_q_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_q_offsets_dtype_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6136,7 +6236,7 @@ void _wrap_attn_batch_q_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_batch
 }
 
 
-intgo _wrap_attn_batch_q_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_q_offsets_dtype_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6149,7 +6249,7 @@ intgo _wrap_attn_batch_q_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_batc
 }
 
 
-void _wrap_attn_batch_kv_lens_dtype_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_lens_dtype_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6161,7 +6261,7 @@ void _wrap_attn_batch_kv_lens_dtype_set_sys_8db9709a1c44f7d5(struct attn_batch *
 }
 
 
-intgo _wrap_attn_batch_kv_lens_dtype_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_lens_dtype_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6174,7 +6274,7 @@ intgo _wrap_attn_batch_kv_lens_dtype_get_sys_8db9709a1c44f7d5(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_kv_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_kv_offsets_dtype_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -6186,7 +6286,7 @@ void _wrap_attn_batch_kv_offsets_dtype_set_sys_8db9709a1c44f7d5(struct attn_batc
 }
 
 
-intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -6199,7 +6299,7 @@ intgo _wrap_attn_batch_kv_offsets_dtype_get_sys_8db9709a1c44f7d5(struct attn_bat
 }
 
 
-void _wrap_attn_batch_num_prefixes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_batch_num_prefixes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, intgo _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6211,7 +6311,7 @@ void _wrap_attn_batch_num_prefixes_set_sys_8db9709a1c44f7d5(struct attn_batch *_
 }
 
 
-intgo _wrap_attn_batch_num_prefixes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+intgo _wrap_attn_batch_num_prefixes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6224,7 +6324,7 @@ intgo _wrap_attn_batch_num_prefixes_get_sys_8db9709a1c44f7d5(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_prefix_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6236,7 +6336,7 @@ void _wrap_attn_batch_prefix_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_prefix_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_offsets_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6249,7 +6349,7 @@ int32_t *_wrap_attn_batch_prefix_offsets_get_sys_8db9709a1c44f7d5(struct attn_ba
 }
 
 
-void _wrap_attn_batch_prefix_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_offsets_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6261,7 +6361,7 @@ void _wrap_attn_batch_prefix_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6274,7 +6374,7 @@ long long _wrap_attn_batch_prefix_offsets_bytes_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_batch_prefix_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_prefix_lens_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6286,7 +6386,7 @@ void _wrap_attn_batch_prefix_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_s
 }
 
 
-int32_t *_wrap_attn_batch_prefix_lens_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_prefix_lens_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6299,7 +6399,7 @@ int32_t *_wrap_attn_batch_prefix_lens_get_sys_8db9709a1c44f7d5(struct attn_batch
 }
 
 
-void _wrap_attn_batch_prefix_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_prefix_lens_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6311,7 +6411,7 @@ void _wrap_attn_batch_prefix_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_bat
 }
 
 
-long long _wrap_attn_batch_prefix_lens_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_prefix_lens_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6324,7 +6424,7 @@ long long _wrap_attn_batch_prefix_lens_bytes_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_batch_tree_mask_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_mask_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, uint32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *arg2 = 0 ;
   
@@ -6336,7 +6436,7 @@ void _wrap_attn_batch_tree_mask_set_sys_8db9709a1c44f7d5(struct attn_batch *_swi
 }
 
 
-uint32_t *_wrap_attn_batch_tree_mask_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+uint32_t *_wrap_attn_batch_tree_mask_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint32_t *result = 0 ;
   uint32_t *_swig_go_result;
@@ -6349,7 +6449,7 @@ uint32_t *_wrap_attn_batch_tree_mask_get_sys_8db9709a1c44f7d5(struct attn_batch 
 }
 
 
-void _wrap_attn_batch_tree_mask_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_mask_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6361,7 +6461,7 @@ void _wrap_attn_batch_tree_mask_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_mask_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_mask_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6374,7 +6474,7 @@ long long _wrap_attn_batch_tree_mask_bytes_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_lens_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6386,7 +6486,7 @@ void _wrap_attn_batch_tree_lens_set_sys_8db9709a1c44f7d5(struct attn_batch *_swi
 }
 
 
-int32_t *_wrap_attn_batch_tree_lens_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_lens_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6399,7 +6499,7 @@ int32_t *_wrap_attn_batch_tree_lens_get_sys_8db9709a1c44f7d5(struct attn_batch *
 }
 
 
-void _wrap_attn_batch_tree_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_lens_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6411,7 +6511,7 @@ void _wrap_attn_batch_tree_lens_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch
 }
 
 
-long long _wrap_attn_batch_tree_lens_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_lens_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6424,7 +6524,7 @@ long long _wrap_attn_batch_tree_lens_bytes_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_batch_tree_positions_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_tree_positions_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6436,7 +6536,7 @@ void _wrap_attn_batch_tree_positions_set_sys_8db9709a1c44f7d5(struct attn_batch 
 }
 
 
-int32_t *_wrap_attn_batch_tree_positions_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_tree_positions_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6449,7 +6549,7 @@ int32_t *_wrap_attn_batch_tree_positions_get_sys_8db9709a1c44f7d5(struct attn_ba
 }
 
 
-void _wrap_attn_batch_tree_positions_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_tree_positions_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6461,7 +6561,7 @@ void _wrap_attn_batch_tree_positions_bytes_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_batch_tree_positions_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_tree_positions_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6474,7 +6574,7 @@ long long _wrap_attn_batch_tree_positions_bytes_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_batch_span_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_span_offsets_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6486,7 +6586,7 @@ void _wrap_attn_batch_span_offsets_set_sys_8db9709a1c44f7d5(struct attn_batch *_
 }
 
 
-int32_t *_wrap_attn_batch_span_offsets_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_span_offsets_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6499,7 +6599,7 @@ int32_t *_wrap_attn_batch_span_offsets_get_sys_8db9709a1c44f7d5(struct attn_batc
 }
 
 
-void _wrap_attn_batch_span_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_span_offsets_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6511,7 +6611,7 @@ void _wrap_attn_batch_span_offsets_bytes_set_sys_8db9709a1c44f7d5(struct attn_ba
 }
 
 
-long long _wrap_attn_batch_span_offsets_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_span_offsets_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6524,7 +6624,7 @@ long long _wrap_attn_batch_span_offsets_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_batch_spans_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_batch_spans_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -6536,7 +6636,7 @@ void _wrap_attn_batch_spans_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go
 }
 
 
-int32_t *_wrap_attn_batch_spans_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+int32_t *_wrap_attn_batch_spans_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -6549,7 +6649,7 @@ int32_t *_wrap_attn_batch_spans_get_sys_8db9709a1c44f7d5(struct attn_batch *_swi
 }
 
 
-void _wrap_attn_batch_spans_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_batch_spans_bytes_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, long long _swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6561,7 +6661,7 @@ void _wrap_attn_batch_spans_bytes_set_sys_8db9709a1c44f7d5(struct attn_batch *_s
 }
 
 
-long long _wrap_attn_batch_spans_bytes_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+long long _wrap_attn_batch_spans_bytes_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6574,7 +6674,7 @@ long long _wrap_attn_batch_spans_bytes_get_sys_8db9709a1c44f7d5(struct attn_batc
 }
 
 
-void _wrap_attn_batch_status_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_batch_status_set_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -6586,7 +6686,7 @@ void _wrap_attn_batch_status_set_sys_8db9709a1c44f7d5(struct attn_batch *_swig_g
 }
 
 
-uint64_t *_wrap_attn_batch_status_get_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+uint64_t *_wrap_attn_batch_status_get_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -6599,7 +6699,7 @@ uint64_t *_wrap_attn_batch_status_get_sys_8db9709a1c44f7d5(struct attn_batch *_s
 }
 
 
-struct attn_batch *_wrap_new_attn_batch_sys_8db9709a1c44f7d5() {
+struct attn_batch *_wrap_new_attn_batch_sys_50f64ebb30cd8506() {
   struct attn_batch *result = 0 ;
   struct attn_batch *_swig_go_result;
   
@@ -6610,7 +6710,7 @@ struct attn_batch *_wrap_new_attn_batch_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_batch_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0) {
+void _wrap_delete_attn_batch_sys_50f64ebb30cd8506(struct attn_batch *_swig_go_0) {
   struct attn_batch *arg1 = 0 ;
   
   arg1 = *(struct attn_batch **)&_swig_go_0; 
@@ -6620,7 +6720,7 @@ void _wrap_delete_attn_batch_sys_8db9709a1c44f7d5(struct attn_batch *_swig_go_0)
 }
 
 
-intgo _wrap_attn_schedule_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
+intgo _wrap_attn_schedule_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, struct attn_batch *_swig_go_1, void *_swig_go_2, long long _swig_go_3, void *_swig_go_4) {
   attn_plan *arg1 = 0 ;
   attn_batch *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -6641,7 +6741,7 @@ intgo _wrap_attn_schedule_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct att
 }
 
 
-void _wrap_attn_run_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_struct_size_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -6653,7 +6753,7 @@ void _wrap_attn_run_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_struct_size_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -6666,7 +6766,7 @@ intgo _wrap_attn_run_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_num_tokens_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -6678,7 +6778,7 @@ void _wrap_attn_run_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_run_arg
 }
 
 
-intgo _wrap_attn_run_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_num_tokens_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -6691,7 +6791,7 @@ intgo _wrap_attn_run_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_workspace_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6703,7 +6803,7 @@ void _wrap_attn_run_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-void *_wrap_attn_run_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_workspace_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6716,7 +6816,7 @@ void *_wrap_attn_run_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_workspace_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6728,7 +6828,7 @@ void _wrap_attn_run_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_workspace_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6741,7 +6841,7 @@ long long _wrap_attn_run_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_run_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_run_args_page_table_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -6753,7 +6853,7 @@ void _wrap_attn_run_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_run_arg
 }
 
 
-struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -6766,7 +6866,7 @@ struct attn_page_table *_wrap_attn_run_args_page_table_get_sys_8db9709a1c44f7d5(
 }
 
 
-void _wrap_attn_run_args_q_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6778,7 +6878,7 @@ void _wrap_attn_run_args_q_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_q_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6791,7 +6891,7 @@ void *_wrap_attn_run_args_q_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6803,7 +6903,7 @@ void _wrap_attn_run_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6816,7 +6916,7 @@ long long _wrap_attn_run_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6828,7 +6928,7 @@ void _wrap_attn_run_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6841,7 +6941,7 @@ long long _wrap_attn_run_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_run_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6853,7 +6953,7 @@ void _wrap_attn_run_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6866,7 +6966,7 @@ long long _wrap_attn_run_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_run_args_out_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_out_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -6878,7 +6978,7 @@ void _wrap_attn_run_args_out_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swi
 }
 
 
-void *_wrap_attn_run_args_out_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_out_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -6891,7 +6991,7 @@ void *_wrap_attn_run_args_out_get_sys_8db9709a1c44f7d5(struct attn_run_args *_sw
 }
 
 
-void _wrap_attn_run_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -6903,7 +7003,7 @@ void _wrap_attn_run_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -6916,7 +7016,7 @@ long long _wrap_attn_run_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_run
 }
 
 
-void _wrap_attn_run_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6928,7 +7028,7 @@ void _wrap_attn_run_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6941,7 +7041,7 @@ long long _wrap_attn_run_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_run_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -6953,7 +7053,7 @@ void _wrap_attn_run_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -6966,7 +7066,7 @@ long long _wrap_attn_run_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_run_args_lse_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_lse_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -6978,7 +7078,7 @@ void _wrap_attn_run_args_lse_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swi
 }
 
 
-float *_wrap_attn_run_args_lse_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_lse_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -6991,7 +7091,7 @@ float *_wrap_attn_run_args_lse_get_sys_8db9709a1c44f7d5(struct attn_run_args *_s
 }
 
 
-void _wrap_attn_run_args_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7003,7 +7103,7 @@ void _wrap_attn_run_args_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-long long _wrap_attn_run_args_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7016,7 +7116,7 @@ long long _wrap_attn_run_args_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_run
 }
 
 
-void _wrap_attn_run_args_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7028,7 +7128,7 @@ void _wrap_attn_run_args_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_run_args_lse_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7041,7 +7141,7 @@ long long _wrap_attn_run_args_lse_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_run_args_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_lse_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7053,7 +7153,7 @@ void _wrap_attn_run_args_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_lse_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_lse_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7066,7 +7166,7 @@ long long _wrap_attn_run_args_lse_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_run_args_k_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7078,7 +7178,7 @@ void _wrap_attn_run_args_k_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_k_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7091,7 +7191,7 @@ void *_wrap_attn_run_args_k_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7103,7 +7203,7 @@ void _wrap_attn_run_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7116,7 +7216,7 @@ long long _wrap_attn_run_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7128,7 +7228,7 @@ void _wrap_attn_run_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7141,7 +7241,7 @@ long long _wrap_attn_run_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_run_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7153,7 +7253,7 @@ void _wrap_attn_run_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7166,7 +7266,7 @@ long long _wrap_attn_run_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_run_args_v_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_v_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7178,7 +7278,7 @@ void _wrap_attn_run_args_v_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_
 }
 
 
-void *_wrap_attn_run_args_v_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_v_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7191,7 +7291,7 @@ void *_wrap_attn_run_args_v_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig
 }
 
 
-void _wrap_attn_run_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7203,7 +7303,7 @@ void _wrap_attn_run_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *
 }
 
 
-long long _wrap_attn_run_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7216,7 +7316,7 @@ long long _wrap_attn_run_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7228,7 +7328,7 @@ void _wrap_attn_run_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run
 }
 
 
-long long _wrap_attn_run_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7241,7 +7341,7 @@ long long _wrap_attn_run_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_run_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7253,7 +7353,7 @@ void _wrap_attn_run_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7266,7 +7366,7 @@ long long _wrap_attn_run_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_run_args_k_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_k_scale_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7278,7 +7378,7 @@ void _wrap_attn_run_args_k_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_k_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_k_scale_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7291,7 +7391,7 @@ float *_wrap_attn_run_args_k_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_k_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_scale_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7303,7 +7403,7 @@ void _wrap_attn_run_args_k_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_k_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_scale_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7316,7 +7416,7 @@ long long _wrap_attn_run_args_k_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_run_args_v_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_v_scale_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7328,7 +7428,7 @@ void _wrap_attn_run_args_v_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_v_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_v_scale_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7341,7 +7441,7 @@ float *_wrap_attn_run_args_v_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_v_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_v_scale_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7353,7 +7453,7 @@ void _wrap_attn_run_args_v_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_v_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_v_scale_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7366,7 +7466,7 @@ long long _wrap_attn_run_args_v_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_run_args_kv_tokens_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_kv_tokens_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7378,7 +7478,7 @@ void _wrap_attn_run_args_kv_tokens_set_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-intgo _wrap_attn_run_args_kv_tokens_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_kv_tokens_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7391,7 +7491,7 @@ intgo _wrap_attn_run_args_kv_tokens_get_sys_8db9709a1c44f7d5(struct attn_run_arg
 }
 
 
-void _wrap_attn_run_args_rope_dim_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_rope_dim_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7403,7 +7503,7 @@ void _wrap_attn_run_args_rope_dim_set_sys_8db9709a1c44f7d5(struct attn_run_args 
 }
 
 
-intgo _wrap_attn_run_args_rope_dim_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_rope_dim_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7416,7 +7516,7 @@ intgo _wrap_attn_run_args_rope_dim_get_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_rope_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_q_rope_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7428,7 +7528,7 @@ void _wrap_attn_run_args_q_rope_set_sys_8db9709a1c44f7d5(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_q_rope_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_q_rope_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7441,7 +7541,7 @@ void *_wrap_attn_run_args_q_rope_get_sys_8db9709a1c44f7d5(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_q_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7453,7 +7553,7 @@ void _wrap_attn_run_args_q_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_q_rope_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7466,7 +7566,7 @@ long long _wrap_attn_run_args_q_rope_bytes_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_run_args_q_rope_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7478,7 +7578,7 @@ void _wrap_attn_run_args_q_rope_token_stride_set_sys_8db9709a1c44f7d5(struct att
 }
 
 
-long long _wrap_attn_run_args_q_rope_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7491,7 +7591,7 @@ long long _wrap_attn_run_args_q_rope_token_stride_get_sys_8db9709a1c44f7d5(struc
 }
 
 
-void _wrap_attn_run_args_q_rope_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_rope_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7503,7 +7603,7 @@ void _wrap_attn_run_args_q_rope_head_stride_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-long long _wrap_attn_run_args_q_rope_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_rope_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7516,7 +7616,7 @@ long long _wrap_attn_run_args_q_rope_head_stride_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_run_args_k_rope_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_k_rope_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7528,7 +7628,7 @@ void _wrap_attn_run_args_k_rope_set_sys_8db9709a1c44f7d5(struct attn_run_args *_
 }
 
 
-void *_wrap_attn_run_args_k_rope_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_k_rope_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7541,7 +7641,7 @@ void *_wrap_attn_run_args_k_rope_get_sys_8db9709a1c44f7d5(struct attn_run_args *
 }
 
 
-void _wrap_attn_run_args_k_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7553,7 +7653,7 @@ void _wrap_attn_run_args_k_rope_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-long long _wrap_attn_run_args_k_rope_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7566,7 +7666,7 @@ long long _wrap_attn_run_args_k_rope_bytes_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_run_args_k_rope_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7578,7 +7678,7 @@ void _wrap_attn_run_args_k_rope_token_stride_set_sys_8db9709a1c44f7d5(struct att
 }
 
 
-long long _wrap_attn_run_args_k_rope_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7591,7 +7691,7 @@ long long _wrap_attn_run_args_k_rope_token_stride_get_sys_8db9709a1c44f7d5(struc
 }
 
 
-void _wrap_attn_run_args_k_rope_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_k_rope_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7603,7 +7703,7 @@ void _wrap_attn_run_args_k_rope_head_stride_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-long long _wrap_attn_run_args_k_rope_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_k_rope_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7616,7 +7716,7 @@ long long _wrap_attn_run_args_k_rope_head_stride_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_run_args_q_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_q_scale_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7628,7 +7728,7 @@ void _wrap_attn_run_args_q_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *
 }
 
 
-float *_wrap_attn_run_args_q_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_q_scale_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7641,7 +7741,7 @@ float *_wrap_attn_run_args_q_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-void _wrap_attn_run_args_q_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_q_scale_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7653,7 +7753,7 @@ void _wrap_attn_run_args_q_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_
 }
 
 
-long long _wrap_attn_run_args_q_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_q_scale_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7666,7 +7766,7 @@ long long _wrap_attn_run_args_q_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_run_args_out_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_out_scale_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7678,7 +7778,7 @@ void _wrap_attn_run_args_out_scale_set_sys_8db9709a1c44f7d5(struct attn_run_args
 }
 
 
-float *_wrap_attn_run_args_out_scale_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_out_scale_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7691,7 +7791,7 @@ float *_wrap_attn_run_args_out_scale_get_sys_8db9709a1c44f7d5(struct attn_run_ar
 }
 
 
-void _wrap_attn_run_args_out_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_out_scale_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7703,7 +7803,7 @@ void _wrap_attn_run_args_out_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_ru
 }
 
 
-long long _wrap_attn_run_args_out_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_out_scale_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7716,7 +7816,7 @@ long long _wrap_attn_run_args_out_scale_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_run_args_sinks_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_run_args_sinks_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, void *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -7728,7 +7828,7 @@ void _wrap_attn_run_args_sinks_set_sys_8db9709a1c44f7d5(struct attn_run_args *_s
 }
 
 
-void *_wrap_attn_run_args_sinks_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void *_wrap_attn_run_args_sinks_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -7741,7 +7841,7 @@ void *_wrap_attn_run_args_sinks_get_sys_8db9709a1c44f7d5(struct attn_run_args *_
 }
 
 
-void _wrap_attn_run_args_sinks_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_sinks_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7753,7 +7853,7 @@ void _wrap_attn_run_args_sinks_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_ar
 }
 
 
-long long _wrap_attn_run_args_sinks_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_sinks_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7766,7 +7866,7 @@ long long _wrap_attn_run_args_sinks_bytes_get_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-void _wrap_attn_run_args_sinks_dtype_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_sinks_dtype_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -7778,7 +7878,7 @@ void _wrap_attn_run_args_sinks_dtype_set_sys_8db9709a1c44f7d5(struct attn_run_ar
 }
 
 
-intgo _wrap_attn_run_args_sinks_dtype_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_sinks_dtype_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -7791,7 +7891,7 @@ intgo _wrap_attn_run_args_sinks_dtype_get_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-void _wrap_attn_run_args_keep_padding_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_run_args_keep_padding_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -7803,7 +7903,7 @@ void _wrap_attn_run_args_keep_padding_set_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-intgo _wrap_attn_run_args_keep_padding_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+intgo _wrap_attn_run_args_keep_padding_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -7816,7 +7916,7 @@ intgo _wrap_attn_run_args_keep_padding_get_sys_8db9709a1c44f7d5(struct attn_run_
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, float *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -7828,7 +7928,7 @@ void _wrap_attn_run_args_alibi_slopes_set_sys_8db9709a1c44f7d5(struct attn_run_a
 }
 
 
-float *_wrap_attn_run_args_alibi_slopes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+float *_wrap_attn_run_args_alibi_slopes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -7841,7 +7941,7 @@ float *_wrap_attn_run_args_alibi_slopes_get_sys_8db9709a1c44f7d5(struct attn_run
 }
 
 
-void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7853,7 +7953,7 @@ void _wrap_attn_run_args_alibi_slopes_bytes_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7866,7 +7966,7 @@ long long _wrap_attn_run_args_alibi_slopes_bytes_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_run_args_block_indices_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_run_args_block_indices_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -7878,7 +7978,7 @@ void _wrap_attn_run_args_block_indices_set_sys_8db9709a1c44f7d5(struct attn_run_
 }
 
 
-int32_t *_wrap_attn_run_args_block_indices_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+int32_t *_wrap_attn_run_args_block_indices_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -7891,7 +7991,7 @@ int32_t *_wrap_attn_run_args_block_indices_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_run_args_block_indices_bytes_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -7903,7 +8003,7 @@ void _wrap_attn_run_args_block_indices_bytes_set_sys_8db9709a1c44f7d5(struct att
 }
 
 
-long long _wrap_attn_run_args_block_indices_bytes_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -7916,7 +8016,7 @@ long long _wrap_attn_run_args_block_indices_bytes_get_sys_8db9709a1c44f7d5(struc
 }
 
 
-void _wrap_attn_run_args_block_indices_token_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7928,7 +8028,7 @@ void _wrap_attn_run_args_block_indices_token_stride_set_sys_8db9709a1c44f7d5(str
 }
 
 
-long long _wrap_attn_run_args_block_indices_token_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7941,7 +8041,7 @@ long long _wrap_attn_run_args_block_indices_token_stride_get_sys_8db9709a1c44f7d
 }
 
 
-void _wrap_attn_run_args_block_indices_head_stride_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_run_args_block_indices_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -7953,7 +8053,7 @@ void _wrap_attn_run_args_block_indices_head_stride_set_sys_8db9709a1c44f7d5(stru
 }
 
 
-long long _wrap_attn_run_args_block_indices_head_stride_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+long long _wrap_attn_run_args_block_indices_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -7966,7 +8066,7 @@ long long _wrap_attn_run_args_block_indices_head_stride_get_sys_8db9709a1c44f7d5
 }
 
 
-void _wrap_attn_run_args_status_set_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_run_args_status_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -7978,7 +8078,7 @@ void _wrap_attn_run_args_status_set_sys_8db9709a1c44f7d5(struct attn_run_args *_
 }
 
 
-uint64_t *_wrap_attn_run_args_status_get_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+uint64_t *_wrap_attn_run_args_status_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -7991,7 +8091,157 @@ uint64_t *_wrap_attn_run_args_status_get_sys_8db9709a1c44f7d5(struct attn_run_ar
 }
 
 
-struct attn_run_args *_wrap_new_attn_run_args_sys_8db9709a1c44f7d5() {
+void _wrap_attn_run_args_index_lens_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, int32_t *_swig_go_1) {
+  struct attn_run_args *arg1 = 0 ;
+  int32_t *arg2 = 0 ;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  arg2 = (int32_t *)_swig_go_1;
+  
+  if (arg1) (arg1)->index_lens = (int32_t const *)arg2;
+  
+}
+
+
+int32_t *_wrap_attn_run_args_index_lens_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
+  struct attn_run_args *arg1 = 0 ;
+  int32_t *result = 0 ;
+  int32_t *_swig_go_result;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  
+  result = (int32_t *) ((arg1)->index_lens);
+  *(int32_t **)&_swig_go_result = (int32_t *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_run_args_index_lens_bytes_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_run_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->index_lens_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_run_args_index_lens_bytes_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
+  struct attn_run_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->index_lens_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_run_args_index_lens_token_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_run_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->index_lens_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_run_args_index_lens_token_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
+  struct attn_run_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->index_lens_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_run_args_index_lens_head_stride_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_run_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->index_lens_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_run_args_index_lens_head_stride_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
+  struct attn_run_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->index_lens_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_run_args_extra_cache_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, attn_cache *_swig_go_1) {
+  struct attn_run_args *arg1 = 0 ;
+  attn_cache *arg2 = 0 ;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  arg2 = (attn_cache *)_swig_go_1;
+  
+  if (arg1) (arg1)->extra_cache = (attn_cache const *)arg2;
+  
+}
+
+
+attn_cache *_wrap_attn_run_args_extra_cache_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
+  struct attn_run_args *arg1 = 0 ;
+  attn_cache *result = 0 ;
+  attn_cache *_swig_go_result;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  
+  result = (attn_cache *) ((arg1)->extra_cache);
+  *(attn_cache **)&_swig_go_result = (attn_cache *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_run_args_extra_page_table_set_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+  struct attn_run_args *arg1 = 0 ;
+  attn_page_table *arg2 = 0 ;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  arg2 = *(attn_page_table **)&_swig_go_1; 
+  
+  if (arg1) (arg1)->extra_page_table = (attn_page_table const *)arg2;
+  
+}
+
+
+struct attn_page_table *_wrap_attn_run_args_extra_page_table_get_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
+  struct attn_run_args *arg1 = 0 ;
+  attn_page_table *result = 0 ;
+  struct attn_page_table *_swig_go_result;
+  
+  arg1 = *(struct attn_run_args **)&_swig_go_0; 
+  
+  result = (attn_page_table *) ((arg1)->extra_page_table);
+  *(attn_page_table **)&_swig_go_result = (attn_page_table *)result; 
+  return _swig_go_result;
+}
+
+
+struct attn_run_args *_wrap_new_attn_run_args_sys_50f64ebb30cd8506() {
   struct attn_run_args *result = 0 ;
   struct attn_run_args *_swig_go_result;
   
@@ -8002,7 +8252,7 @@ struct attn_run_args *_wrap_new_attn_run_args_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_run_args_sys_8db9709a1c44f7d5(struct attn_run_args *_swig_go_0) {
+void _wrap_delete_attn_run_args_sys_50f64ebb30cd8506(struct attn_run_args *_swig_go_0) {
   struct attn_run_args *arg1 = 0 ;
   
   arg1 = *(struct attn_run_args **)&_swig_go_0; 
@@ -8012,7 +8262,7 @@ void _wrap_delete_attn_run_args_sys_8db9709a1c44f7d5(struct attn_run_args *_swig
 }
 
 
-intgo _wrap_attn_run_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
+intgo _wrap_attn_run_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_run_args *_swig_go_2, void *_swig_go_3) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_run_args *arg3 = 0 ;
@@ -8031,7 +8281,7 @@ intgo _wrap_attn_run_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache *_sw
 }
 
 
-intgo _wrap_ATTN_SCORE_RELU_SUM_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_SCORE_RELU_SUM_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -8043,7 +8293,7 @@ intgo _wrap_ATTN_SCORE_RELU_SUM_sys_8db9709a1c44f7d5() {
 }
 
 
-intgo _wrap_ATTN_SCORE_BLOCK_MAX_sys_8db9709a1c44f7d5() {
+intgo _wrap_ATTN_SCORE_BLOCK_MAX_sys_50f64ebb30cd8506() {
   int result;
   intgo _swig_go_result;
   
@@ -8055,7 +8305,7 @@ intgo _wrap_ATTN_SCORE_BLOCK_MAX_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_attn_select_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_struct_size_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8067,7 +8317,7 @@ void _wrap_attn_select_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-intgo _wrap_attn_select_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_struct_size_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8080,7 +8330,7 @@ intgo _wrap_attn_select_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_se
 }
 
 
-void _wrap_attn_select_desc_score_kind_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_score_kind_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   attn_score_kind arg2 ;
   
@@ -8092,7 +8342,7 @@ void _wrap_attn_select_desc_score_kind_set_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-intgo _wrap_attn_select_desc_score_kind_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_score_kind_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   attn_score_kind result;
   intgo _swig_go_result;
@@ -8105,7 +8355,7 @@ intgo _wrap_attn_select_desc_score_kind_get_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-void _wrap_attn_select_desc_q_heads_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_q_heads_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8117,7 +8367,7 @@ void _wrap_attn_select_desc_q_heads_set_sys_8db9709a1c44f7d5(struct attn_select_
 }
 
 
-intgo _wrap_attn_select_desc_q_heads_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_q_heads_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8130,7 +8380,7 @@ intgo _wrap_attn_select_desc_q_heads_get_sys_8db9709a1c44f7d5(struct attn_select
 }
 
 
-void _wrap_attn_select_desc_dim_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_dim_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8142,7 +8392,7 @@ void _wrap_attn_select_desc_dim_set_sys_8db9709a1c44f7d5(struct attn_select_desc
 }
 
 
-intgo _wrap_attn_select_desc_dim_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_dim_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8155,7 +8405,7 @@ intgo _wrap_attn_select_desc_dim_get_sys_8db9709a1c44f7d5(struct attn_select_des
 }
 
 
-void _wrap_attn_select_desc_q_dtype_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_q_dtype_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8167,7 +8417,7 @@ void _wrap_attn_select_desc_q_dtype_set_sys_8db9709a1c44f7d5(struct attn_select_
 }
 
 
-intgo _wrap_attn_select_desc_q_dtype_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_q_dtype_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8180,7 +8430,7 @@ intgo _wrap_attn_select_desc_q_dtype_get_sys_8db9709a1c44f7d5(struct attn_select
 }
 
 
-void _wrap_attn_select_desc_kv_dtype_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_kv_dtype_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -8192,7 +8442,7 @@ void _wrap_attn_select_desc_kv_dtype_set_sys_8db9709a1c44f7d5(struct attn_select
 }
 
 
-intgo _wrap_attn_select_desc_kv_dtype_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_kv_dtype_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -8205,7 +8455,7 @@ intgo _wrap_attn_select_desc_kv_dtype_get_sys_8db9709a1c44f7d5(struct attn_selec
 }
 
 
-void _wrap_attn_select_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_row_format_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   attn_row_format arg2 ;
   
@@ -8217,7 +8467,7 @@ void _wrap_attn_select_desc_row_format_set_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-intgo _wrap_attn_select_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_row_format_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   attn_row_format result;
   intgo _swig_go_result;
@@ -8230,7 +8480,7 @@ intgo _wrap_attn_select_desc_row_format_get_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-void _wrap_attn_select_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_page_size_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8242,7 +8492,7 @@ void _wrap_attn_select_desc_page_size_set_sys_8db9709a1c44f7d5(struct attn_selec
 }
 
 
-intgo _wrap_attn_select_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_page_size_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8255,7 +8505,7 @@ intgo _wrap_attn_select_desc_page_size_get_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-void _wrap_attn_select_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_max_requests_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8267,7 +8517,7 @@ void _wrap_attn_select_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_se
 }
 
 
-intgo _wrap_attn_select_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_max_requests_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8280,7 +8530,7 @@ intgo _wrap_attn_select_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_s
 }
 
 
-void _wrap_attn_select_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_max_tokens_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8292,7 +8542,7 @@ void _wrap_attn_select_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-intgo _wrap_attn_select_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_max_tokens_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8305,7 +8555,7 @@ intgo _wrap_attn_select_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-void _wrap_attn_select_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_max_query_len_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8317,7 +8567,7 @@ void _wrap_attn_select_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_s
 }
 
 
-intgo _wrap_attn_select_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_max_query_len_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8330,7 +8580,7 @@ intgo _wrap_attn_select_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_select_desc_max_kv_len_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_max_kv_len_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8342,7 +8592,7 @@ void _wrap_attn_select_desc_max_kv_len_set_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-intgo _wrap_attn_select_desc_max_kv_len_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_max_kv_len_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8355,7 +8605,7 @@ intgo _wrap_attn_select_desc_max_kv_len_get_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-void _wrap_attn_select_desc_top_k_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_top_k_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8367,7 +8617,7 @@ void _wrap_attn_select_desc_top_k_set_sys_8db9709a1c44f7d5(struct attn_select_de
 }
 
 
-intgo _wrap_attn_select_desc_top_k_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_top_k_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8380,7 +8630,7 @@ intgo _wrap_attn_select_desc_top_k_get_sys_8db9709a1c44f7d5(struct attn_select_d
 }
 
 
-void _wrap_attn_select_desc_ratio_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_ratio_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8392,7 +8642,7 @@ void _wrap_attn_select_desc_ratio_set_sys_8db9709a1c44f7d5(struct attn_select_de
 }
 
 
-intgo _wrap_attn_select_desc_ratio_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_ratio_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8405,7 +8655,7 @@ intgo _wrap_attn_select_desc_ratio_get_sys_8db9709a1c44f7d5(struct attn_select_d
 }
 
 
-void _wrap_attn_select_desc_expand_groups_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_expand_groups_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8417,7 +8667,7 @@ void _wrap_attn_select_desc_expand_groups_set_sys_8db9709a1c44f7d5(struct attn_s
 }
 
 
-intgo _wrap_attn_select_desc_expand_groups_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_expand_groups_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8430,7 +8680,7 @@ intgo _wrap_attn_select_desc_expand_groups_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_select_desc_block_size_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_block_size_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8442,7 +8692,7 @@ void _wrap_attn_select_desc_block_size_set_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-intgo _wrap_attn_select_desc_block_size_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_block_size_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8455,7 +8705,7 @@ intgo _wrap_attn_select_desc_block_size_get_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-void _wrap_attn_select_desc_first_blocks_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_first_blocks_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8467,7 +8717,7 @@ void _wrap_attn_select_desc_first_blocks_set_sys_8db9709a1c44f7d5(struct attn_se
 }
 
 
-intgo _wrap_attn_select_desc_first_blocks_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_first_blocks_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8480,7 +8730,7 @@ intgo _wrap_attn_select_desc_first_blocks_get_sys_8db9709a1c44f7d5(struct attn_s
 }
 
 
-void _wrap_attn_select_desc_last_blocks_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_last_blocks_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8492,7 +8742,7 @@ void _wrap_attn_select_desc_last_blocks_set_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-intgo _wrap_attn_select_desc_last_blocks_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_last_blocks_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8505,7 +8755,7 @@ intgo _wrap_attn_select_desc_last_blocks_get_sys_8db9709a1c44f7d5(struct attn_se
 }
 
 
-void _wrap_attn_select_desc_kernel_set_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_select_desc_kernel_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -8518,7 +8768,7 @@ void _wrap_attn_select_desc_kernel_set_sys_8db9709a1c44f7d5(struct attn_select_d
 }
 
 
-char *_wrap_attn_select_desc_kernel_get_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+char *_wrap_attn_select_desc_kernel_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -8531,7 +8781,57 @@ char *_wrap_attn_select_desc_kernel_get_sys_8db9709a1c44f7d5(struct attn_select_
 }
 
 
-struct attn_select_desc *_wrap_new_attn_select_desc_sys_8db9709a1c44f7d5() {
+void _wrap_attn_select_desc_indices_are_slots_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->indices_are_slots = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_indices_are_slots_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->indices_are_slots);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_desc_reserved_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t arg2 ;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  arg2 = (int32_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->reserved = arg2;
+  
+}
+
+
+intgo _wrap_attn_select_desc_reserved_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
+  struct attn_select_desc *arg1 = 0 ;
+  int32_t result;
+  intgo _swig_go_result;
+  
+  arg1 = *(struct attn_select_desc **)&_swig_go_0; 
+  
+  result = (int32_t) ((arg1)->reserved);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+struct attn_select_desc *_wrap_new_attn_select_desc_sys_50f64ebb30cd8506() {
   struct attn_select_desc *result = 0 ;
   struct attn_select_desc *_swig_go_result;
   
@@ -8542,7 +8842,7 @@ struct attn_select_desc *_wrap_new_attn_select_desc_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_select_desc_sys_8db9709a1c44f7d5(struct attn_select_desc *_swig_go_0) {
+void _wrap_delete_attn_select_desc_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_select_desc **)&_swig_go_0; 
@@ -8552,7 +8852,7 @@ void _wrap_delete_attn_select_desc_sys_8db9709a1c44f7d5(struct attn_select_desc 
 }
 
 
-intgo _wrap_attn_select_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_select_desc *_swig_go_1, attn_plan **_swig_go_2) {
+intgo _wrap_attn_select_plan_create_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_select_desc *_swig_go_1, attn_plan **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_select_desc *arg2 = 0 ;
   attn_plan **arg3 = 0 ;
@@ -8569,7 +8869,7 @@ intgo _wrap_attn_select_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_
 }
 
 
-intgo _wrap_attn_select_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct attn_select_desc *_swig_go_1) {
+intgo _wrap_attn_select_plan_describe_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, struct attn_select_desc *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   attn_select_desc *arg2 = 0 ;
   attn_status result;
@@ -8584,7 +8884,7 @@ intgo _wrap_attn_select_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0
 }
 
 
-intgo _wrap_attn_select_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
+intgo _wrap_attn_select_kernel_count_sys_50f64ebb30cd8506(int *_swig_go_0) {
   int32_t *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -8597,7 +8897,7 @@ intgo _wrap_attn_select_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_select_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_select_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+intgo _wrap_attn_select_kernel_explain_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_select_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
   attn_backend *arg1 = 0 ;
   attn_select_desc *arg2 = 0 ;
   int32_t arg3 ;
@@ -8616,7 +8916,7 @@ intgo _wrap_attn_select_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_
 }
 
 
-void _wrap_attn_select_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_args_struct_size_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -8628,7 +8928,7 @@ void _wrap_attn_select_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-intgo _wrap_attn_select_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+intgo _wrap_attn_select_args_struct_size_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -8641,7 +8941,7 @@ intgo _wrap_attn_select_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_se
 }
 
 
-void _wrap_attn_select_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_args_num_tokens_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -8653,7 +8953,7 @@ void _wrap_attn_select_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-intgo _wrap_attn_select_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+intgo _wrap_attn_select_args_num_tokens_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -8666,7 +8966,7 @@ intgo _wrap_attn_select_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-void _wrap_attn_select_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_select_args_workspace_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, void *_swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8678,7 +8978,7 @@ void _wrap_attn_select_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_selec
 }
 
 
-void *_wrap_attn_select_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+void *_wrap_attn_select_args_workspace_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8691,7 +8991,7 @@ void *_wrap_attn_select_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-void _wrap_attn_select_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_workspace_bytes_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8703,7 +9003,7 @@ void _wrap_attn_select_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-long long _wrap_attn_select_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_workspace_bytes_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8716,7 +9016,7 @@ long long _wrap_attn_select_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_select_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
+void _wrap_attn_select_args_page_table_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, struct attn_page_table *_swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   attn_page_table *arg2 = 0 ;
   
@@ -8728,7 +9028,7 @@ void _wrap_attn_select_args_page_table_set_sys_8db9709a1c44f7d5(struct attn_sele
 }
 
 
-struct attn_page_table *_wrap_attn_select_args_page_table_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+struct attn_page_table *_wrap_attn_select_args_page_table_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   attn_page_table *result = 0 ;
   struct attn_page_table *_swig_go_result;
@@ -8741,7 +9041,7 @@ struct attn_page_table *_wrap_attn_select_args_page_table_get_sys_8db9709a1c44f7
 }
 
 
-void _wrap_attn_select_args_q_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_select_args_q_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, void *_swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -8753,7 +9053,7 @@ void _wrap_attn_select_args_q_set_sys_8db9709a1c44f7d5(struct attn_select_args *
 }
 
 
-void *_wrap_attn_select_args_q_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+void *_wrap_attn_select_args_q_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -8766,7 +9066,7 @@ void *_wrap_attn_select_args_q_get_sys_8db9709a1c44f7d5(struct attn_select_args 
 }
 
 
-void _wrap_attn_select_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_q_bytes_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8778,7 +9078,7 @@ void _wrap_attn_select_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_
 }
 
 
-long long _wrap_attn_select_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_q_bytes_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8791,7 +9091,7 @@ long long _wrap_attn_select_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_se
 }
 
 
-void _wrap_attn_select_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_q_token_stride_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8803,7 +9103,7 @@ void _wrap_attn_select_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_select_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_q_token_stride_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8816,7 +9116,7 @@ long long _wrap_attn_select_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_select_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_q_head_stride_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8828,7 +9128,7 @@ void _wrap_attn_select_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_s
 }
 
 
-long long _wrap_attn_select_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_q_head_stride_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8841,7 +9141,7 @@ long long _wrap_attn_select_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_select_args_weights_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_select_args_weights_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, float *_swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -8853,7 +9153,7 @@ void _wrap_attn_select_args_weights_set_sys_8db9709a1c44f7d5(struct attn_select_
 }
 
 
-float *_wrap_attn_select_args_weights_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+float *_wrap_attn_select_args_weights_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -8866,7 +9166,7 @@ float *_wrap_attn_select_args_weights_get_sys_8db9709a1c44f7d5(struct attn_selec
 }
 
 
-void _wrap_attn_select_args_weights_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_weights_bytes_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8878,7 +9178,7 @@ void _wrap_attn_select_args_weights_bytes_set_sys_8db9709a1c44f7d5(struct attn_s
 }
 
 
-long long _wrap_attn_select_args_weights_bytes_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_weights_bytes_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8891,7 +9191,7 @@ long long _wrap_attn_select_args_weights_bytes_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_select_args_weights_token_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_weights_token_stride_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8903,7 +9203,7 @@ void _wrap_attn_select_args_weights_token_stride_set_sys_8db9709a1c44f7d5(struct
 }
 
 
-long long _wrap_attn_select_args_weights_token_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_weights_token_stride_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8916,7 +9216,7 @@ long long _wrap_attn_select_args_weights_token_stride_get_sys_8db9709a1c44f7d5(s
 }
 
 
-void _wrap_attn_select_args_weights_head_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_weights_head_stride_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -8928,7 +9228,7 @@ void _wrap_attn_select_args_weights_head_stride_set_sys_8db9709a1c44f7d5(struct 
 }
 
 
-long long _wrap_attn_select_args_weights_head_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_weights_head_stride_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -8941,7 +9241,7 @@ long long _wrap_attn_select_args_weights_head_stride_get_sys_8db9709a1c44f7d5(st
 }
 
 
-void _wrap_attn_select_args_indices_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_select_args_indices_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -8953,7 +9253,7 @@ void _wrap_attn_select_args_indices_set_sys_8db9709a1c44f7d5(struct attn_select_
 }
 
 
-int32_t *_wrap_attn_select_args_indices_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+int32_t *_wrap_attn_select_args_indices_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -8966,7 +9266,7 @@ int32_t *_wrap_attn_select_args_indices_get_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-void _wrap_attn_select_args_indices_bytes_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_indices_bytes_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -8978,7 +9278,7 @@ void _wrap_attn_select_args_indices_bytes_set_sys_8db9709a1c44f7d5(struct attn_s
 }
 
 
-long long _wrap_attn_select_args_indices_bytes_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_indices_bytes_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -8991,7 +9291,7 @@ long long _wrap_attn_select_args_indices_bytes_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_select_args_indices_token_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_indices_token_stride_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9003,7 +9303,7 @@ void _wrap_attn_select_args_indices_token_stride_set_sys_8db9709a1c44f7d5(struct
 }
 
 
-long long _wrap_attn_select_args_indices_token_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_indices_token_stride_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9016,7 +9316,7 @@ long long _wrap_attn_select_args_indices_token_stride_get_sys_8db9709a1c44f7d5(s
 }
 
 
-void _wrap_attn_select_args_indices_head_stride_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_select_args_indices_head_stride_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9028,7 +9328,7 @@ void _wrap_attn_select_args_indices_head_stride_set_sys_8db9709a1c44f7d5(struct 
 }
 
 
-long long _wrap_attn_select_args_indices_head_stride_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+long long _wrap_attn_select_args_indices_head_stride_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9041,7 +9341,7 @@ long long _wrap_attn_select_args_indices_head_stride_get_sys_8db9709a1c44f7d5(st
 }
 
 
-void _wrap_attn_select_args_status_set_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_select_args_status_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -9053,7 +9353,7 @@ void _wrap_attn_select_args_status_set_sys_8db9709a1c44f7d5(struct attn_select_a
 }
 
 
-uint64_t *_wrap_attn_select_args_status_get_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+uint64_t *_wrap_attn_select_args_status_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -9066,7 +9366,107 @@ uint64_t *_wrap_attn_select_args_status_get_sys_8db9709a1c44f7d5(struct attn_sel
 }
 
 
-struct attn_select_args *_wrap_new_attn_select_args_sys_8db9709a1c44f7d5() {
+void _wrap_attn_select_args_index_lens_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, int32_t *_swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int32_t *arg2 = 0 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int32_t *)_swig_go_1;
+  
+  if (arg1) (arg1)->index_lens = arg2;
+  
+}
+
+
+int32_t *_wrap_attn_select_args_index_lens_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int32_t *result = 0 ;
+  int32_t *_swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int32_t *) ((arg1)->index_lens);
+  *(int32_t **)&_swig_go_result = (int32_t *)result;
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_index_lens_bytes_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (uint64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->index_lens_bytes = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_index_lens_bytes_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  uint64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (uint64_t) ((arg1)->index_lens_bytes);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_index_lens_token_stride_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->index_lens_token_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_index_lens_token_stride_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->index_lens_token_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+void _wrap_attn_select_args_index_lens_head_stride_set_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0, long long _swig_go_1) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t arg2 ;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  arg2 = (int64_t)_swig_go_1; 
+  
+  if (arg1) (arg1)->index_lens_head_stride = arg2;
+  
+}
+
+
+long long _wrap_attn_select_args_index_lens_head_stride_get_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
+  struct attn_select_args *arg1 = 0 ;
+  int64_t result;
+  long long _swig_go_result;
+  
+  arg1 = *(struct attn_select_args **)&_swig_go_0; 
+  
+  result = (int64_t) ((arg1)->index_lens_head_stride);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
+struct attn_select_args *_wrap_new_attn_select_args_sys_50f64ebb30cd8506() {
   struct attn_select_args *result = 0 ;
   struct attn_select_args *_swig_go_result;
   
@@ -9077,7 +9477,7 @@ struct attn_select_args *_wrap_new_attn_select_args_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_select_args_sys_8db9709a1c44f7d5(struct attn_select_args *_swig_go_0) {
+void _wrap_delete_attn_select_args_sys_50f64ebb30cd8506(struct attn_select_args *_swig_go_0) {
   struct attn_select_args *arg1 = 0 ;
   
   arg1 = *(struct attn_select_args **)&_swig_go_0; 
@@ -9087,7 +9487,7 @@ void _wrap_delete_attn_select_args_sys_8db9709a1c44f7d5(struct attn_select_args 
 }
 
 
-intgo _wrap_attn_select_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_select_args *_swig_go_2, void *_swig_go_3) {
+intgo _wrap_attn_select_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_select_args *_swig_go_2, void *_swig_go_3) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_select_args *arg3 = 0 ;
@@ -9106,7 +9506,7 @@ intgo _wrap_attn_select_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache *
 }
 
 
-void _wrap_attn_capture_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_capture_desc_struct_size_set_sys_50f64ebb30cd8506(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -9118,7 +9518,7 @@ void _wrap_attn_capture_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_ca
 }
 
 
-intgo _wrap_attn_capture_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0) {
+intgo _wrap_attn_capture_desc_struct_size_get_sys_50f64ebb30cd8506(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -9131,7 +9531,7 @@ intgo _wrap_attn_capture_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_c
 }
 
 
-void _wrap_attn_capture_desc_tensors_set_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_capture_desc_tensors_set_sys_50f64ebb30cd8506(struct attn_capture_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9143,7 +9543,7 @@ void _wrap_attn_capture_desc_tensors_set_sys_8db9709a1c44f7d5(struct attn_captur
 }
 
 
-intgo _wrap_attn_capture_desc_tensors_get_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0) {
+intgo _wrap_attn_capture_desc_tensors_get_sys_50f64ebb30cd8506(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9156,7 +9556,7 @@ intgo _wrap_attn_capture_desc_tensors_get_sys_8db9709a1c44f7d5(struct attn_captu
 }
 
 
-void _wrap_attn_capture_desc_path_set_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_capture_desc_path_set_sys_50f64ebb30cd8506(struct attn_capture_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_capture_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -9169,7 +9569,7 @@ void _wrap_attn_capture_desc_path_set_sys_8db9709a1c44f7d5(struct attn_capture_d
 }
 
 
-char *_wrap_attn_capture_desc_path_get_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0) {
+char *_wrap_attn_capture_desc_path_get_sys_50f64ebb30cd8506(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -9182,7 +9582,7 @@ char *_wrap_attn_capture_desc_path_get_sys_8db9709a1c44f7d5(struct attn_capture_
 }
 
 
-struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_8db9709a1c44f7d5() {
+struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_50f64ebb30cd8506() {
   struct attn_capture_desc *result = 0 ;
   struct attn_capture_desc *_swig_go_result;
   
@@ -9193,7 +9593,7 @@ struct attn_capture_desc *_wrap_new_attn_capture_desc_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_capture_desc_sys_8db9709a1c44f7d5(struct attn_capture_desc *_swig_go_0) {
+void _wrap_delete_attn_capture_desc_sys_50f64ebb30cd8506(struct attn_capture_desc *_swig_go_0) {
   struct attn_capture_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_capture_desc **)&_swig_go_0; 
@@ -9203,7 +9603,7 @@ void _wrap_delete_attn_capture_desc_sys_8db9709a1c44f7d5(struct attn_capture_des
 }
 
 
-intgo _wrap_attn_capture_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
+intgo _wrap_attn_capture_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_cache *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_run_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
   attn_plan *arg1 = 0 ;
   attn_cache *arg2 = 0 ;
   attn_batch *arg3 = 0 ;
@@ -9226,7 +9626,7 @@ intgo _wrap_attn_capture_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_cache 
 }
 
 
-void _wrap_attn_partial_struct_size_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_struct_size_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -9238,7 +9638,7 @@ void _wrap_attn_partial_struct_size_set_sys_8db9709a1c44f7d5(struct attn_partial
 }
 
 
-intgo _wrap_attn_partial_struct_size_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_struct_size_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -9251,7 +9651,7 @@ intgo _wrap_attn_partial_struct_size_get_sys_8db9709a1c44f7d5(struct attn_partia
 }
 
 
-void _wrap_attn_partial_dtype_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_partial_dtype_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, intgo _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -9263,7 +9663,7 @@ void _wrap_attn_partial_dtype_set_sys_8db9709a1c44f7d5(struct attn_partial *_swi
 }
 
 
-intgo _wrap_attn_partial_dtype_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+intgo _wrap_attn_partial_dtype_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -9276,7 +9676,7 @@ intgo _wrap_attn_partial_dtype_get_sys_8db9709a1c44f7d5(struct attn_partial *_sw
 }
 
 
-void _wrap_attn_partial_out_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_partial_out_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, void *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -9288,7 +9688,7 @@ void _wrap_attn_partial_out_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_
 }
 
 
-void *_wrap_attn_partial_out_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+void *_wrap_attn_partial_out_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -9301,7 +9701,7 @@ void *_wrap_attn_partial_out_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig
 }
 
 
-void _wrap_attn_partial_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_bytes_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -9313,7 +9713,7 @@ void _wrap_attn_partial_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_bytes_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -9326,7 +9726,7 @@ long long _wrap_attn_partial_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_part
 }
 
 
-void _wrap_attn_partial_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_token_stride_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9338,7 +9738,7 @@ void _wrap_attn_partial_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_out_token_stride_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_token_stride_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9351,7 +9751,7 @@ long long _wrap_attn_partial_out_token_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_partial_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_out_head_stride_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9363,7 +9763,7 @@ void _wrap_attn_partial_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_par
 }
 
 
-long long _wrap_attn_partial_out_head_stride_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_out_head_stride_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9376,7 +9776,7 @@ long long _wrap_attn_partial_out_head_stride_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_partial_lse_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_partial_lse_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, float *_swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -9388,7 +9788,7 @@ void _wrap_attn_partial_lse_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_
 }
 
 
-float *_wrap_attn_partial_lse_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+float *_wrap_attn_partial_lse_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -9401,7 +9801,7 @@ float *_wrap_attn_partial_lse_get_sys_8db9709a1c44f7d5(struct attn_partial *_swi
 }
 
 
-void _wrap_attn_partial_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_bytes_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -9413,7 +9813,7 @@ void _wrap_attn_partial_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_partial *
 }
 
 
-long long _wrap_attn_partial_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_bytes_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -9426,7 +9826,7 @@ long long _wrap_attn_partial_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_part
 }
 
 
-void _wrap_attn_partial_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_token_stride_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9438,7 +9838,7 @@ void _wrap_attn_partial_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn_pa
 }
 
 
-long long _wrap_attn_partial_lse_token_stride_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_token_stride_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9451,7 +9851,7 @@ long long _wrap_attn_partial_lse_token_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_partial_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_partial_lse_head_stride_set_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   struct attn_partial *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9463,7 +9863,7 @@ void _wrap_attn_partial_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_par
 }
 
 
-long long _wrap_attn_partial_lse_head_stride_get_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+long long _wrap_attn_partial_lse_head_stride_get_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9476,7 +9876,7 @@ long long _wrap_attn_partial_lse_head_stride_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-struct attn_partial *_wrap_new_attn_partial_sys_8db9709a1c44f7d5() {
+struct attn_partial *_wrap_new_attn_partial_sys_50f64ebb30cd8506() {
   struct attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
   
@@ -9487,7 +9887,7 @@ struct attn_partial *_wrap_new_attn_partial_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_partial_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+void _wrap_delete_attn_partial_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   struct attn_partial *arg1 = 0 ;
   
   arg1 = *(struct attn_partial **)&_swig_go_0; 
@@ -9497,7 +9897,7 @@ void _wrap_delete_attn_partial_sys_8db9709a1c44f7d5(struct attn_partial *_swig_g
 }
 
 
-void _wrap_attn_merge_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_struct_size_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -9509,7 +9909,7 @@ void _wrap_attn_merge_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_struct_size_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -9522,7 +9922,7 @@ intgo _wrap_attn_merge_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_num_partials_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_partials_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9534,7 +9934,7 @@ void _wrap_attn_merge_args_num_partials_set_sys_8db9709a1c44f7d5(struct attn_mer
 }
 
 
-intgo _wrap_attn_merge_args_num_partials_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_partials_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9547,7 +9947,7 @@ intgo _wrap_attn_merge_args_num_partials_get_sys_8db9709a1c44f7d5(struct attn_me
 }
 
 
-void _wrap_attn_merge_args_partials_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
+void _wrap_attn_merge_args_partials_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, struct attn_partial *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *arg2 = 0 ;
   
@@ -9559,7 +9959,7 @@ void _wrap_attn_merge_args_partials_set_sys_8db9709a1c44f7d5(struct attn_merge_a
 }
 
 
-struct attn_partial *_wrap_attn_merge_args_partials_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+struct attn_partial *_wrap_attn_merge_args_partials_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -9572,7 +9972,7 @@ struct attn_partial *_wrap_attn_merge_args_partials_get_sys_8db9709a1c44f7d5(str
 }
 
 
-void _wrap_attn_merge_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_num_tokens_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9584,7 +9984,7 @@ void _wrap_attn_merge_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_merge
 }
 
 
-intgo _wrap_attn_merge_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_num_tokens_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9597,7 +9997,7 @@ intgo _wrap_attn_merge_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_heads_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_heads_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9609,7 +10009,7 @@ void _wrap_attn_merge_args_heads_set_sys_8db9709a1c44f7d5(struct attn_merge_args
 }
 
 
-intgo _wrap_attn_merge_args_heads_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_heads_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9622,7 +10022,7 @@ intgo _wrap_attn_merge_args_heads_get_sys_8db9709a1c44f7d5(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_dim_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_dim_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -9634,7 +10034,7 @@ void _wrap_attn_merge_args_dim_set_sys_8db9709a1c44f7d5(struct attn_merge_args *
 }
 
 
-intgo _wrap_attn_merge_args_dim_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_dim_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -9647,7 +10047,7 @@ intgo _wrap_attn_merge_args_dim_get_sys_8db9709a1c44f7d5(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_dtype_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_out_dtype_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -9659,7 +10059,7 @@ void _wrap_attn_merge_args_out_dtype_set_sys_8db9709a1c44f7d5(struct attn_merge_
 }
 
 
-intgo _wrap_attn_merge_args_out_dtype_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_out_dtype_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -9672,7 +10072,7 @@ intgo _wrap_attn_merge_args_out_dtype_get_sys_8db9709a1c44f7d5(struct attn_merge
 }
 
 
-void _wrap_attn_merge_args_out_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_out_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -9684,7 +10084,7 @@ void _wrap_attn_merge_args_out_set_sys_8db9709a1c44f7d5(struct attn_merge_args *
 }
 
 
-void *_wrap_attn_merge_args_out_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_out_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -9697,7 +10097,7 @@ void *_wrap_attn_merge_args_out_get_sys_8db9709a1c44f7d5(struct attn_merge_args 
 }
 
 
-void _wrap_attn_merge_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_bytes_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -9709,7 +10109,7 @@ void _wrap_attn_merge_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_bytes_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -9722,7 +10122,7 @@ long long _wrap_attn_merge_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_token_stride_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9734,7 +10134,7 @@ void _wrap_attn_merge_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-long long _wrap_attn_merge_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_token_stride_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9747,7 +10147,7 @@ long long _wrap_attn_merge_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_merge_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_head_stride_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9759,7 +10159,7 @@ void _wrap_attn_merge_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_head_stride_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9772,7 +10172,7 @@ long long _wrap_attn_merge_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_merge_args_lse_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_lse_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -9784,7 +10184,7 @@ void _wrap_attn_merge_args_lse_set_sys_8db9709a1c44f7d5(struct attn_merge_args *
 }
 
 
-float *_wrap_attn_merge_args_lse_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_lse_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -9797,7 +10197,7 @@ float *_wrap_attn_merge_args_lse_get_sys_8db9709a1c44f7d5(struct attn_merge_args
 }
 
 
-void _wrap_attn_merge_args_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_bytes_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -9809,7 +10209,7 @@ void _wrap_attn_merge_args_lse_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_
 }
 
 
-long long _wrap_attn_merge_args_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_bytes_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -9822,7 +10222,7 @@ long long _wrap_attn_merge_args_lse_bytes_get_sys_8db9709a1c44f7d5(struct attn_m
 }
 
 
-void _wrap_attn_merge_args_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_token_stride_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9834,7 +10234,7 @@ void _wrap_attn_merge_args_lse_token_stride_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-long long _wrap_attn_merge_args_lse_token_stride_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_token_stride_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9847,7 +10247,7 @@ long long _wrap_attn_merge_args_lse_token_stride_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_merge_args_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_lse_head_stride_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -9859,7 +10259,7 @@ void _wrap_attn_merge_args_lse_head_stride_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_lse_head_stride_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_lse_head_stride_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -9872,7 +10272,7 @@ long long _wrap_attn_merge_args_lse_head_stride_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_merge_args_out_scale_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
+void _wrap_attn_merge_args_out_scale_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, float *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   float *arg2 = 0 ;
   
@@ -9884,7 +10284,7 @@ void _wrap_attn_merge_args_out_scale_set_sys_8db9709a1c44f7d5(struct attn_merge_
 }
 
 
-float *_wrap_attn_merge_args_out_scale_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+float *_wrap_attn_merge_args_out_scale_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   float *result = 0 ;
   float *_swig_go_result;
@@ -9897,7 +10297,7 @@ float *_wrap_attn_merge_args_out_scale_get_sys_8db9709a1c44f7d5(struct attn_merg
 }
 
 
-void _wrap_attn_merge_args_out_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_out_scale_bytes_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -9909,7 +10309,7 @@ void _wrap_attn_merge_args_out_scale_bytes_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_merge_args_out_scale_bytes_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_out_scale_bytes_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -9922,7 +10322,7 @@ long long _wrap_attn_merge_args_out_scale_bytes_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_merge_args_sinks_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_merge_args_sinks_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, void *_swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -9934,7 +10334,7 @@ void _wrap_attn_merge_args_sinks_set_sys_8db9709a1c44f7d5(struct attn_merge_args
 }
 
 
-void *_wrap_attn_merge_args_sinks_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+void *_wrap_attn_merge_args_sinks_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -9947,7 +10347,7 @@ void *_wrap_attn_merge_args_sinks_get_sys_8db9709a1c44f7d5(struct attn_merge_arg
 }
 
 
-void _wrap_attn_merge_args_sinks_bytes_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_merge_args_sinks_bytes_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, long long _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -9959,7 +10359,7 @@ void _wrap_attn_merge_args_sinks_bytes_set_sys_8db9709a1c44f7d5(struct attn_merg
 }
 
 
-long long _wrap_attn_merge_args_sinks_bytes_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+long long _wrap_attn_merge_args_sinks_bytes_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -9972,7 +10372,7 @@ long long _wrap_attn_merge_args_sinks_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_merge_args_sinks_dtype_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_sinks_dtype_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -9984,7 +10384,7 @@ void _wrap_attn_merge_args_sinks_dtype_set_sys_8db9709a1c44f7d5(struct attn_merg
 }
 
 
-intgo _wrap_attn_merge_args_sinks_dtype_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_sinks_dtype_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -9997,7 +10397,7 @@ intgo _wrap_attn_merge_args_sinks_dtype_get_sys_8db9709a1c44f7d5(struct attn_mer
 }
 
 
-void _wrap_attn_merge_args_reserved_set_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_merge_args_reserved_set_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10009,7 +10409,7 @@ void _wrap_attn_merge_args_reserved_set_sys_8db9709a1c44f7d5(struct attn_merge_a
 }
 
 
-intgo _wrap_attn_merge_args_reserved_get_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+intgo _wrap_attn_merge_args_reserved_get_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10022,7 +10422,7 @@ intgo _wrap_attn_merge_args_reserved_get_sys_8db9709a1c44f7d5(struct attn_merge_
 }
 
 
-struct attn_merge_args *_wrap_new_attn_merge_args_sys_8db9709a1c44f7d5() {
+struct attn_merge_args *_wrap_new_attn_merge_args_sys_50f64ebb30cd8506() {
   struct attn_merge_args *result = 0 ;
   struct attn_merge_args *_swig_go_result;
   
@@ -10033,7 +10433,7 @@ struct attn_merge_args *_wrap_new_attn_merge_args_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_merge_args_sys_8db9709a1c44f7d5(struct attn_merge_args *_swig_go_0) {
+void _wrap_delete_attn_merge_args_sys_50f64ebb30cd8506(struct attn_merge_args *_swig_go_0) {
   struct attn_merge_args *arg1 = 0 ;
   
   arg1 = *(struct attn_merge_args **)&_swig_go_0; 
@@ -10043,7 +10443,7 @@ void _wrap_delete_attn_merge_args_sys_8db9709a1c44f7d5(struct attn_merge_args *_
 }
 
 
-intgo _wrap_attn_merge_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
+intgo _wrap_attn_merge_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_merge_args *_swig_go_1, void *_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_merge_args *arg2 = 0 ;
   void *arg3 = 0 ;
@@ -10060,7 +10460,7 @@ intgo _wrap_attn_merge_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct att
 }
 
 
-void _wrap_attn_state_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_struct_size_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -10072,7 +10472,7 @@ void _wrap_attn_state_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_stat
 }
 
 
-intgo _wrap_attn_state_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_struct_size_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -10085,7 +10485,7 @@ intgo _wrap_attn_state_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_sta
 }
 
 
-void _wrap_attn_state_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_dtype_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -10097,7 +10497,7 @@ void _wrap_attn_state_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_state_desc
 }
 
 
-intgo _wrap_attn_state_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_dtype_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -10110,7 +10510,7 @@ intgo _wrap_attn_state_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_state_des
 }
 
 
-void _wrap_attn_state_desc_num_slots_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_num_slots_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10122,7 +10522,7 @@ void _wrap_attn_state_desc_num_slots_set_sys_8db9709a1c44f7d5(struct attn_state_
 }
 
 
-intgo _wrap_attn_state_desc_num_slots_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_num_slots_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10135,7 +10535,7 @@ intgo _wrap_attn_state_desc_num_slots_get_sys_8db9709a1c44f7d5(struct attn_state
 }
 
 
-void _wrap_attn_state_desc_first_slot_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_first_slot_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10147,7 +10547,7 @@ void _wrap_attn_state_desc_first_slot_set_sys_8db9709a1c44f7d5(struct attn_state
 }
 
 
-intgo _wrap_attn_state_desc_first_slot_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_first_slot_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10160,7 +10560,7 @@ intgo _wrap_attn_state_desc_first_slot_get_sys_8db9709a1c44f7d5(struct attn_stat
 }
 
 
-void _wrap_attn_state_desc_v_heads_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_v_heads_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10172,7 +10572,7 @@ void _wrap_attn_state_desc_v_heads_set_sys_8db9709a1c44f7d5(struct attn_state_de
 }
 
 
-intgo _wrap_attn_state_desc_v_heads_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_v_heads_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10185,7 +10585,7 @@ intgo _wrap_attn_state_desc_v_heads_get_sys_8db9709a1c44f7d5(struct attn_state_d
 }
 
 
-void _wrap_attn_state_desc_dim_k_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_dim_k_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10197,7 +10597,7 @@ void _wrap_attn_state_desc_dim_k_set_sys_8db9709a1c44f7d5(struct attn_state_desc
 }
 
 
-intgo _wrap_attn_state_desc_dim_k_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_dim_k_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10210,7 +10610,7 @@ intgo _wrap_attn_state_desc_dim_k_get_sys_8db9709a1c44f7d5(struct attn_state_des
 }
 
 
-void _wrap_attn_state_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_dim_v_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10222,7 +10622,7 @@ void _wrap_attn_state_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_state_desc
 }
 
 
-intgo _wrap_attn_state_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_dim_v_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10235,7 +10635,7 @@ intgo _wrap_attn_state_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_state_des
 }
 
 
-void _wrap_attn_state_desc_conv_dtype_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_conv_dtype_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -10247,7 +10647,7 @@ void _wrap_attn_state_desc_conv_dtype_set_sys_8db9709a1c44f7d5(struct attn_state
 }
 
 
-intgo _wrap_attn_state_desc_conv_dtype_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_conv_dtype_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -10260,7 +10660,7 @@ intgo _wrap_attn_state_desc_conv_dtype_get_sys_8db9709a1c44f7d5(struct attn_stat
 }
 
 
-void _wrap_attn_state_desc_conv_rows_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_conv_rows_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10272,7 +10672,7 @@ void _wrap_attn_state_desc_conv_rows_set_sys_8db9709a1c44f7d5(struct attn_state_
 }
 
 
-intgo _wrap_attn_state_desc_conv_rows_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_conv_rows_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10285,7 +10685,7 @@ intgo _wrap_attn_state_desc_conv_rows_get_sys_8db9709a1c44f7d5(struct attn_state
 }
 
 
-void _wrap_attn_state_desc_conv_channels_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_conv_channels_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10297,7 +10697,7 @@ void _wrap_attn_state_desc_conv_channels_set_sys_8db9709a1c44f7d5(struct attn_st
 }
 
 
-intgo _wrap_attn_state_desc_conv_channels_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_conv_channels_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10310,7 +10710,7 @@ intgo _wrap_attn_state_desc_conv_channels_get_sys_8db9709a1c44f7d5(struct attn_s
 }
 
 
-void _wrap_attn_state_desc_recurrent_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_state_desc_recurrent_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10322,7 +10722,7 @@ void _wrap_attn_state_desc_recurrent_set_sys_8db9709a1c44f7d5(struct attn_state_
 }
 
 
-void *_wrap_attn_state_desc_recurrent_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+void *_wrap_attn_state_desc_recurrent_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10335,7 +10735,7 @@ void *_wrap_attn_state_desc_recurrent_get_sys_8db9709a1c44f7d5(struct attn_state
 }
 
 
-void _wrap_attn_state_desc_recurrent_bytes_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_recurrent_bytes_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10347,7 +10747,7 @@ void _wrap_attn_state_desc_recurrent_bytes_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_state_desc_recurrent_bytes_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_recurrent_bytes_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10360,7 +10760,7 @@ long long _wrap_attn_state_desc_recurrent_bytes_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_state_desc_recurrent_slot_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_recurrent_slot_stride_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10372,7 +10772,7 @@ void _wrap_attn_state_desc_recurrent_slot_stride_set_sys_8db9709a1c44f7d5(struct
 }
 
 
-long long _wrap_attn_state_desc_recurrent_slot_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_recurrent_slot_stride_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10385,7 +10785,7 @@ long long _wrap_attn_state_desc_recurrent_slot_stride_get_sys_8db9709a1c44f7d5(s
 }
 
 
-void _wrap_attn_state_desc_recurrent_head_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_recurrent_head_stride_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10397,7 +10797,7 @@ void _wrap_attn_state_desc_recurrent_head_stride_set_sys_8db9709a1c44f7d5(struct
 }
 
 
-long long _wrap_attn_state_desc_recurrent_head_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_recurrent_head_stride_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10410,7 +10810,7 @@ long long _wrap_attn_state_desc_recurrent_head_stride_get_sys_8db9709a1c44f7d5(s
 }
 
 
-void _wrap_attn_state_desc_conv_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_state_desc_conv_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, void *_swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -10422,7 +10822,7 @@ void _wrap_attn_state_desc_conv_set_sys_8db9709a1c44f7d5(struct attn_state_desc 
 }
 
 
-void *_wrap_attn_state_desc_conv_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+void *_wrap_attn_state_desc_conv_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -10435,7 +10835,7 @@ void *_wrap_attn_state_desc_conv_get_sys_8db9709a1c44f7d5(struct attn_state_desc
 }
 
 
-void _wrap_attn_state_desc_conv_bytes_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_conv_bytes_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -10447,7 +10847,7 @@ void _wrap_attn_state_desc_conv_bytes_set_sys_8db9709a1c44f7d5(struct attn_state
 }
 
 
-long long _wrap_attn_state_desc_conv_bytes_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_conv_bytes_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -10460,7 +10860,7 @@ long long _wrap_attn_state_desc_conv_bytes_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-void _wrap_attn_state_desc_conv_slot_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_conv_slot_stride_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10472,7 +10872,7 @@ void _wrap_attn_state_desc_conv_slot_stride_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-long long _wrap_attn_state_desc_conv_slot_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_conv_slot_stride_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10485,7 +10885,7 @@ long long _wrap_attn_state_desc_conv_slot_stride_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_state_desc_conv_row_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_conv_row_stride_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10497,7 +10897,7 @@ void _wrap_attn_state_desc_conv_row_stride_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_state_desc_conv_row_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_conv_row_stride_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10510,7 +10910,7 @@ long long _wrap_attn_state_desc_conv_row_stride_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_state_desc_conv_channel_stride_set_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_state_desc_conv_channel_stride_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, long long _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -10522,7 +10922,7 @@ void _wrap_attn_state_desc_conv_channel_stride_set_sys_8db9709a1c44f7d5(struct a
 }
 
 
-long long _wrap_attn_state_desc_conv_channel_stride_get_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+long long _wrap_attn_state_desc_conv_channel_stride_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -10535,7 +10935,7 @@ long long _wrap_attn_state_desc_conv_channel_stride_get_sys_8db9709a1c44f7d5(str
 }
 
 
-struct attn_state_desc *_wrap_new_attn_state_desc_sys_8db9709a1c44f7d5() {
+struct attn_state_desc *_wrap_new_attn_state_desc_sys_50f64ebb30cd8506() {
   struct attn_state_desc *result = 0 ;
   struct attn_state_desc *_swig_go_result;
   
@@ -10546,7 +10946,7 @@ struct attn_state_desc *_wrap_new_attn_state_desc_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_state_desc_sys_8db9709a1c44f7d5(struct attn_state_desc *_swig_go_0) {
+void _wrap_delete_attn_state_desc_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_state_desc **)&_swig_go_0; 
@@ -10556,7 +10956,7 @@ void _wrap_delete_attn_state_desc_sys_8db9709a1c44f7d5(struct attn_state_desc *_
 }
 
 
-intgo _wrap_attn_state_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_state_desc *_swig_go_1, attn_state **_swig_go_2) {
+intgo _wrap_attn_state_create_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_state_desc *_swig_go_1, attn_state **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_state_desc *arg2 = 0 ;
   attn_state **arg3 = 0 ;
@@ -10573,7 +10973,7 @@ intgo _wrap_attn_state_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, str
 }
 
 
-intgo _wrap_attn_state_destroy_sys_8db9709a1c44f7d5(attn_state *_swig_go_0) {
+intgo _wrap_attn_state_destroy_sys_50f64ebb30cd8506(attn_state *_swig_go_0) {
   attn_state *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -10586,7 +10986,7 @@ intgo _wrap_attn_state_destroy_sys_8db9709a1c44f7d5(attn_state *_swig_go_0) {
 }
 
 
-void _wrap_attn_recur_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_struct_size_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -10598,7 +10998,7 @@ void _wrap_attn_recur_desc_struct_size_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_struct_size_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -10611,7 +11011,7 @@ intgo _wrap_attn_recur_desc_struct_size_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_desc_v_heads_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_v_heads_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10623,7 +11023,7 @@ void _wrap_attn_recur_desc_v_heads_set_sys_8db9709a1c44f7d5(struct attn_recur_de
 }
 
 
-intgo _wrap_attn_recur_desc_v_heads_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_v_heads_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10636,7 +11036,7 @@ intgo _wrap_attn_recur_desc_v_heads_get_sys_8db9709a1c44f7d5(struct attn_recur_d
 }
 
 
-void _wrap_attn_recur_desc_k_heads_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_k_heads_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10648,7 +11048,7 @@ void _wrap_attn_recur_desc_k_heads_set_sys_8db9709a1c44f7d5(struct attn_recur_de
 }
 
 
-intgo _wrap_attn_recur_desc_k_heads_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_k_heads_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10661,7 +11061,7 @@ intgo _wrap_attn_recur_desc_k_heads_get_sys_8db9709a1c44f7d5(struct attn_recur_d
 }
 
 
-void _wrap_attn_recur_desc_dim_k_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_dim_k_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10673,7 +11073,7 @@ void _wrap_attn_recur_desc_dim_k_set_sys_8db9709a1c44f7d5(struct attn_recur_desc
 }
 
 
-intgo _wrap_attn_recur_desc_dim_k_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_dim_k_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10686,7 +11086,7 @@ intgo _wrap_attn_recur_desc_dim_k_get_sys_8db9709a1c44f7d5(struct attn_recur_des
 }
 
 
-void _wrap_attn_recur_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_dim_v_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10698,7 +11098,7 @@ void _wrap_attn_recur_desc_dim_v_set_sys_8db9709a1c44f7d5(struct attn_recur_desc
 }
 
 
-intgo _wrap_attn_recur_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_dim_v_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10711,7 +11111,7 @@ intgo _wrap_attn_recur_desc_dim_v_get_sys_8db9709a1c44f7d5(struct attn_recur_des
 }
 
 
-void _wrap_attn_recur_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_dtype_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -10723,7 +11123,7 @@ void _wrap_attn_recur_desc_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_desc
 }
 
 
-intgo _wrap_attn_recur_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_dtype_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -10736,7 +11136,7 @@ intgo _wrap_attn_recur_desc_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_des
 }
 
 
-void _wrap_attn_recur_desc_state_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_state_dtype_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -10748,7 +11148,7 @@ void _wrap_attn_recur_desc_state_dtype_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_desc_state_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_state_dtype_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -10761,7 +11161,7 @@ intgo _wrap_attn_recur_desc_state_dtype_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_max_requests_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10773,7 +11173,7 @@ void _wrap_attn_recur_desc_max_requests_set_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-intgo _wrap_attn_recur_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_max_requests_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10786,7 +11186,7 @@ intgo _wrap_attn_recur_desc_max_requests_get_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-void _wrap_attn_recur_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_max_tokens_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10798,7 +11198,7 @@ void _wrap_attn_recur_desc_max_tokens_set_sys_8db9709a1c44f7d5(struct attn_recur
 }
 
 
-intgo _wrap_attn_recur_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_max_tokens_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10811,7 +11211,7 @@ intgo _wrap_attn_recur_desc_max_tokens_get_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-void _wrap_attn_recur_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_max_query_len_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10823,7 +11223,7 @@ void _wrap_attn_recur_desc_max_query_len_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-intgo _wrap_attn_recur_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_max_query_len_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10836,7 +11236,7 @@ intgo _wrap_attn_recur_desc_max_query_len_get_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-void _wrap_attn_recur_desc_max_draft_len_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_max_draft_len_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10848,7 +11248,7 @@ void _wrap_attn_recur_desc_max_draft_len_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-intgo _wrap_attn_recur_desc_max_draft_len_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_max_draft_len_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10861,7 +11261,7 @@ intgo _wrap_attn_recur_desc_max_draft_len_get_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-void _wrap_attn_recur_desc_conv_width_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_conv_width_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10873,7 +11273,7 @@ void _wrap_attn_recur_desc_conv_width_set_sys_8db9709a1c44f7d5(struct attn_recur
 }
 
 
-intgo _wrap_attn_recur_desc_conv_width_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_conv_width_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10886,7 +11286,7 @@ intgo _wrap_attn_recur_desc_conv_width_get_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-void _wrap_attn_recur_desc_channel_gates_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_channel_gates_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10898,7 +11298,7 @@ void _wrap_attn_recur_desc_channel_gates_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-intgo _wrap_attn_recur_desc_channel_gates_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_channel_gates_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -10911,7 +11311,7 @@ intgo _wrap_attn_recur_desc_channel_gates_get_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-void _wrap_attn_recur_desc_gate_bound_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_recur_desc_gate_bound_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -10923,7 +11323,7 @@ void _wrap_attn_recur_desc_gate_bound_set_sys_8db9709a1c44f7d5(struct attn_recur
 }
 
 
-float _wrap_attn_recur_desc_gate_bound_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+float _wrap_attn_recur_desc_gate_bound_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -10936,7 +11336,7 @@ float _wrap_attn_recur_desc_gate_bound_get_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-void _wrap_attn_recur_desc_scale_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_recur_desc_scale_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -10948,7 +11348,7 @@ void _wrap_attn_recur_desc_scale_set_sys_8db9709a1c44f7d5(struct attn_recur_desc
 }
 
 
-float _wrap_attn_recur_desc_scale_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+float _wrap_attn_recur_desc_scale_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -10961,7 +11361,7 @@ float _wrap_attn_recur_desc_scale_get_sys_8db9709a1c44f7d5(struct attn_recur_des
 }
 
 
-void _wrap_attn_recur_desc_norm_eps_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
+void _wrap_attn_recur_desc_norm_eps_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, float _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   float arg2 ;
   
@@ -10973,7 +11373,7 @@ void _wrap_attn_recur_desc_norm_eps_set_sys_8db9709a1c44f7d5(struct attn_recur_d
 }
 
 
-float _wrap_attn_recur_desc_norm_eps_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+float _wrap_attn_recur_desc_norm_eps_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   float result;
   float _swig_go_result;
@@ -10986,7 +11386,7 @@ float _wrap_attn_recur_desc_norm_eps_get_sys_8db9709a1c44f7d5(struct attn_recur_
 }
 
 
-void _wrap_attn_recur_desc_batch_invariant_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_batch_invariant_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -10998,7 +11398,7 @@ void _wrap_attn_recur_desc_batch_invariant_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-intgo _wrap_attn_recur_desc_batch_invariant_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_batch_invariant_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -11011,7 +11411,7 @@ intgo _wrap_attn_recur_desc_batch_invariant_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_recur_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_desc_reserved_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -11023,7 +11423,7 @@ void _wrap_attn_recur_desc_reserved_set_sys_8db9709a1c44f7d5(struct attn_recur_d
 }
 
 
-intgo _wrap_attn_recur_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+intgo _wrap_attn_recur_desc_reserved_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -11036,7 +11436,7 @@ intgo _wrap_attn_recur_desc_reserved_get_sys_8db9709a1c44f7d5(struct attn_recur_
 }
 
 
-void _wrap_attn_recur_desc_decode_kernel_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_recur_desc_decode_kernel_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -11049,7 +11449,7 @@ void _wrap_attn_recur_desc_decode_kernel_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-char *_wrap_attn_recur_desc_decode_kernel_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+char *_wrap_attn_recur_desc_decode_kernel_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -11062,7 +11462,7 @@ char *_wrap_attn_recur_desc_decode_kernel_get_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-void _wrap_attn_recur_desc_prefill_kernel_set_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
+void _wrap_attn_recur_desc_prefill_kernel_set_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0, char *_swig_go_1) {
   struct attn_recur_desc *arg1 = 0 ;
   char *arg2 = 0 ;
   
@@ -11075,7 +11475,7 @@ void _wrap_attn_recur_desc_prefill_kernel_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-char *_wrap_attn_recur_desc_prefill_kernel_get_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+char *_wrap_attn_recur_desc_prefill_kernel_get_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   char *result = 0 ;
   char *_swig_go_result;
@@ -11088,7 +11488,7 @@ char *_wrap_attn_recur_desc_prefill_kernel_get_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-struct attn_recur_desc *_wrap_new_attn_recur_desc_sys_8db9709a1c44f7d5() {
+struct attn_recur_desc *_wrap_new_attn_recur_desc_sys_50f64ebb30cd8506() {
   struct attn_recur_desc *result = 0 ;
   struct attn_recur_desc *_swig_go_result;
   
@@ -11099,7 +11499,7 @@ struct attn_recur_desc *_wrap_new_attn_recur_desc_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_recur_desc_sys_8db9709a1c44f7d5(struct attn_recur_desc *_swig_go_0) {
+void _wrap_delete_attn_recur_desc_sys_50f64ebb30cd8506(struct attn_recur_desc *_swig_go_0) {
   struct attn_recur_desc *arg1 = 0 ;
   
   arg1 = *(struct attn_recur_desc **)&_swig_go_0; 
@@ -11109,7 +11509,7 @@ void _wrap_delete_attn_recur_desc_sys_8db9709a1c44f7d5(struct attn_recur_desc *_
 }
 
 
-intgo _wrap_attn_recur_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, attn_plan **_swig_go_2) {
+intgo _wrap_attn_recur_plan_create_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, attn_plan **_swig_go_2) {
   attn_backend *arg1 = 0 ;
   attn_recur_desc *arg2 = 0 ;
   attn_plan **arg3 = 0 ;
@@ -11126,7 +11526,7 @@ intgo _wrap_attn_recur_plan_create_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0
 }
 
 
-intgo _wrap_attn_recur_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, struct attn_recur_desc *_swig_go_1) {
+intgo _wrap_attn_recur_plan_describe_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, struct attn_recur_desc *_swig_go_1) {
   attn_plan *arg1 = 0 ;
   attn_recur_desc *arg2 = 0 ;
   attn_status result;
@@ -11141,7 +11541,7 @@ intgo _wrap_attn_recur_plan_describe_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0,
 }
 
 
-intgo _wrap_attn_recur_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
+intgo _wrap_attn_recur_kernel_count_sys_50f64ebb30cd8506(int *_swig_go_0) {
   int32_t *arg1 = 0 ;
   attn_status result;
   intgo _swig_go_result;
@@ -11154,7 +11554,7 @@ intgo _wrap_attn_recur_kernel_count_sys_8db9709a1c44f7d5(int *_swig_go_0) {
 }
 
 
-intgo _wrap_attn_recur_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
+intgo _wrap_attn_recur_kernel_explain_sys_50f64ebb30cd8506(attn_backend *_swig_go_0, struct attn_recur_desc *_swig_go_1, intgo _swig_go_2, struct attn_kernel_info *_swig_go_3) {
   attn_backend *arg1 = 0 ;
   attn_recur_desc *arg2 = 0 ;
   int32_t arg3 ;
@@ -11173,7 +11573,7 @@ intgo _wrap_attn_recur_kernel_explain_sys_8db9709a1c44f7d5(attn_backend *_swig_g
 }
 
 
-void _wrap_attn_recur_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_struct_size_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint32_t arg2 ;
   
@@ -11185,7 +11585,7 @@ void _wrap_attn_recur_args_struct_size_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_struct_size_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint32_t result;
   intgo _swig_go_result;
@@ -11198,7 +11598,7 @@ intgo _wrap_attn_recur_args_struct_size_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_num_requests_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_num_requests_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -11210,7 +11610,7 @@ void _wrap_attn_recur_args_num_requests_set_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-intgo _wrap_attn_recur_args_num_requests_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_num_requests_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -11223,7 +11623,7 @@ intgo _wrap_attn_recur_args_num_requests_get_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-void _wrap_attn_recur_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_num_tokens_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -11235,7 +11635,7 @@ void _wrap_attn_recur_args_num_tokens_set_sys_8db9709a1c44f7d5(struct attn_recur
 }
 
 
-intgo _wrap_attn_recur_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_num_tokens_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -11248,7 +11648,7 @@ intgo _wrap_attn_recur_args_num_tokens_get_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-void _wrap_attn_recur_args_keep_padding_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_keep_padding_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t arg2 ;
   
@@ -11260,7 +11660,7 @@ void _wrap_attn_recur_args_keep_padding_set_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-intgo _wrap_attn_recur_args_keep_padding_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_keep_padding_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
@@ -11273,7 +11673,7 @@ intgo _wrap_attn_recur_args_keep_padding_get_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-void _wrap_attn_recur_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_workspace_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11285,7 +11685,7 @@ void _wrap_attn_recur_args_workspace_set_sys_8db9709a1c44f7d5(struct attn_recur_
 }
 
 
-void *_wrap_attn_recur_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_workspace_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11298,7 +11698,7 @@ void *_wrap_attn_recur_args_workspace_get_sys_8db9709a1c44f7d5(struct attn_recur
 }
 
 
-void _wrap_attn_recur_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_workspace_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11310,7 +11710,7 @@ void _wrap_attn_recur_args_workspace_bytes_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_recur_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_workspace_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11323,7 +11723,7 @@ long long _wrap_attn_recur_args_workspace_bytes_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_recur_args_q_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_q_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11335,7 +11735,7 @@ void _wrap_attn_recur_args_q_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_q_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_q_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11348,7 +11748,7 @@ void *_wrap_attn_recur_args_q_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_q_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11360,7 +11760,7 @@ void _wrap_attn_recur_args_q_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_q_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11373,7 +11773,7 @@ long long _wrap_attn_recur_args_q_bytes_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_q_token_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11385,7 +11785,7 @@ void _wrap_attn_recur_args_q_token_stride_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_q_token_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11398,7 +11798,7 @@ long long _wrap_attn_recur_args_q_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_recur_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_q_head_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11410,7 +11810,7 @@ void _wrap_attn_recur_args_q_head_stride_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_q_head_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11423,7 +11823,7 @@ long long _wrap_attn_recur_args_q_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_k_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_k_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11435,7 +11835,7 @@ void _wrap_attn_recur_args_k_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_k_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_k_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11448,7 +11848,7 @@ void *_wrap_attn_recur_args_k_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_k_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11460,7 +11860,7 @@ void _wrap_attn_recur_args_k_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_k_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11473,7 +11873,7 @@ long long _wrap_attn_recur_args_k_bytes_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_k_token_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11485,7 +11885,7 @@ void _wrap_attn_recur_args_k_token_stride_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_k_token_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11498,7 +11898,7 @@ long long _wrap_attn_recur_args_k_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_recur_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_k_head_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11510,7 +11910,7 @@ void _wrap_attn_recur_args_k_head_stride_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_k_head_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11523,7 +11923,7 @@ long long _wrap_attn_recur_args_k_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_v_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_v_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11535,7 +11935,7 @@ void _wrap_attn_recur_args_v_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_v_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_v_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11548,7 +11948,7 @@ void *_wrap_attn_recur_args_v_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_v_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11560,7 +11960,7 @@ void _wrap_attn_recur_args_v_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_v_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11573,7 +11973,7 @@ long long _wrap_attn_recur_args_v_bytes_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_v_token_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11585,7 +11985,7 @@ void _wrap_attn_recur_args_v_token_stride_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_v_token_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11598,7 +11998,7 @@ long long _wrap_attn_recur_args_v_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_recur_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_v_head_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11610,7 +12010,7 @@ void _wrap_attn_recur_args_v_head_stride_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_v_head_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11623,7 +12023,7 @@ long long _wrap_attn_recur_args_v_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_a_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_a_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11635,7 +12035,7 @@ void _wrap_attn_recur_args_a_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_a_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_a_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11648,7 +12048,7 @@ void *_wrap_attn_recur_args_a_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_a_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_a_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11660,7 +12060,7 @@ void _wrap_attn_recur_args_a_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_a_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_a_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11673,7 +12073,7 @@ long long _wrap_attn_recur_args_a_bytes_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_a_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_a_token_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11685,7 +12085,7 @@ void _wrap_attn_recur_args_a_token_stride_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_a_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_a_token_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11698,7 +12098,7 @@ long long _wrap_attn_recur_args_a_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_recur_args_a_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_a_head_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11710,7 +12110,7 @@ void _wrap_attn_recur_args_a_head_stride_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_a_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_a_head_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11723,7 +12123,7 @@ long long _wrap_attn_recur_args_a_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_b_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_b_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11735,7 +12135,7 @@ void _wrap_attn_recur_args_b_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_s
 }
 
 
-void *_wrap_attn_recur_args_b_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_b_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11748,7 +12148,7 @@ void *_wrap_attn_recur_args_b_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_
 }
 
 
-void _wrap_attn_recur_args_b_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_b_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11760,7 +12160,7 @@ void _wrap_attn_recur_args_b_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_ar
 }
 
 
-long long _wrap_attn_recur_args_b_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_b_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11773,7 +12173,7 @@ long long _wrap_attn_recur_args_b_bytes_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_b_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_b_token_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11785,7 +12185,7 @@ void _wrap_attn_recur_args_b_token_stride_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_b_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_b_token_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11798,7 +12198,7 @@ long long _wrap_attn_recur_args_b_token_stride_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_recur_args_b_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_b_head_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11810,7 +12210,7 @@ void _wrap_attn_recur_args_b_head_stride_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_b_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_b_head_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11823,7 +12223,7 @@ long long _wrap_attn_recur_args_b_head_stride_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_out_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_out_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11835,7 +12235,7 @@ void _wrap_attn_recur_args_out_set_sys_8db9709a1c44f7d5(struct attn_recur_args *
 }
 
 
-void *_wrap_attn_recur_args_out_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_out_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11848,7 +12248,7 @@ void *_wrap_attn_recur_args_out_get_sys_8db9709a1c44f7d5(struct attn_recur_args 
 }
 
 
-void _wrap_attn_recur_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_out_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11860,7 +12260,7 @@ void _wrap_attn_recur_args_out_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_
 }
 
 
-long long _wrap_attn_recur_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_out_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11873,7 +12273,7 @@ long long _wrap_attn_recur_args_out_bytes_get_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-void _wrap_attn_recur_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_out_token_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11885,7 +12285,7 @@ void _wrap_attn_recur_args_out_token_stride_set_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-long long _wrap_attn_recur_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_out_token_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11898,7 +12298,7 @@ long long _wrap_attn_recur_args_out_token_stride_get_sys_8db9709a1c44f7d5(struct
 }
 
 
-void _wrap_attn_recur_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_out_head_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -11910,7 +12310,7 @@ void _wrap_attn_recur_args_out_head_stride_set_sys_8db9709a1c44f7d5(struct attn_
 }
 
 
-long long _wrap_attn_recur_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_out_head_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -11923,7 +12323,7 @@ long long _wrap_attn_recur_args_out_head_stride_get_sys_8db9709a1c44f7d5(struct 
 }
 
 
-void _wrap_attn_recur_args_a_log_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_a_log_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11935,7 +12335,7 @@ void _wrap_attn_recur_args_a_log_set_sys_8db9709a1c44f7d5(struct attn_recur_args
 }
 
 
-void *_wrap_attn_recur_args_a_log_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_a_log_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11948,7 +12348,7 @@ void *_wrap_attn_recur_args_a_log_get_sys_8db9709a1c44f7d5(struct attn_recur_arg
 }
 
 
-void _wrap_attn_recur_args_a_log_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_a_log_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -11960,7 +12360,7 @@ void _wrap_attn_recur_args_a_log_bytes_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-long long _wrap_attn_recur_args_a_log_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_a_log_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -11973,7 +12373,7 @@ long long _wrap_attn_recur_args_a_log_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_recur_args_dt_bias_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_dt_bias_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -11985,7 +12385,7 @@ void _wrap_attn_recur_args_dt_bias_set_sys_8db9709a1c44f7d5(struct attn_recur_ar
 }
 
 
-void *_wrap_attn_recur_args_dt_bias_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_dt_bias_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -11998,7 +12398,7 @@ void *_wrap_attn_recur_args_dt_bias_get_sys_8db9709a1c44f7d5(struct attn_recur_a
 }
 
 
-void _wrap_attn_recur_args_dt_bias_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_dt_bias_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -12010,7 +12410,7 @@ void _wrap_attn_recur_args_dt_bias_bytes_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_dt_bias_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_dt_bias_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -12023,7 +12423,7 @@ long long _wrap_attn_recur_args_dt_bias_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_conv_weight_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_conv_weight_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -12035,7 +12435,7 @@ void _wrap_attn_recur_args_conv_weight_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-void *_wrap_attn_recur_args_conv_weight_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_conv_weight_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -12048,7 +12448,7 @@ void *_wrap_attn_recur_args_conv_weight_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_conv_weight_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_conv_weight_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -12060,7 +12460,7 @@ void _wrap_attn_recur_args_conv_weight_bytes_set_sys_8db9709a1c44f7d5(struct att
 }
 
 
-long long _wrap_attn_recur_args_conv_weight_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_conv_weight_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -12073,7 +12473,7 @@ long long _wrap_attn_recur_args_conv_weight_bytes_get_sys_8db9709a1c44f7d5(struc
 }
 
 
-void _wrap_attn_recur_args_a_log_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_a_log_dtype_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -12085,7 +12485,7 @@ void _wrap_attn_recur_args_a_log_dtype_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_args_a_log_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_a_log_dtype_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -12098,7 +12498,7 @@ intgo _wrap_attn_recur_args_a_log_dtype_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_dt_bias_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_dt_bias_dtype_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -12110,7 +12510,7 @@ void _wrap_attn_recur_args_dt_bias_dtype_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-intgo _wrap_attn_recur_args_dt_bias_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_dt_bias_dtype_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -12123,7 +12523,7 @@ intgo _wrap_attn_recur_args_dt_bias_dtype_get_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-void _wrap_attn_recur_args_conv_weight_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_conv_weight_dtype_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -12135,7 +12535,7 @@ void _wrap_attn_recur_args_conv_weight_dtype_set_sys_8db9709a1c44f7d5(struct att
 }
 
 
-intgo _wrap_attn_recur_args_conv_weight_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_conv_weight_dtype_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -12148,7 +12548,7 @@ intgo _wrap_attn_recur_args_conv_weight_dtype_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_slots_dtype_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_recur_args_slots_dtype_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
@@ -12160,7 +12560,7 @@ void _wrap_attn_recur_args_slots_dtype_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-intgo _wrap_attn_recur_args_slots_dtype_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+intgo _wrap_attn_recur_args_slots_dtype_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
@@ -12173,7 +12573,7 @@ intgo _wrap_attn_recur_args_slots_dtype_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_slots_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
+void _wrap_attn_recur_args_slots_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, void *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   void *arg2 = 0 ;
   
@@ -12185,7 +12585,7 @@ void _wrap_attn_recur_args_slots_set_sys_8db9709a1c44f7d5(struct attn_recur_args
 }
 
 
-void *_wrap_attn_recur_args_slots_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void *_wrap_attn_recur_args_slots_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   void *result = 0 ;
   void *_swig_go_result;
@@ -12198,7 +12598,7 @@ void *_wrap_attn_recur_args_slots_get_sys_8db9709a1c44f7d5(struct attn_recur_arg
 }
 
 
-void _wrap_attn_recur_args_slots_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_slots_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -12210,7 +12610,7 @@ void _wrap_attn_recur_args_slots_bytes_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-long long _wrap_attn_recur_args_slots_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_slots_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -12223,7 +12623,7 @@ long long _wrap_attn_recur_args_slots_bytes_get_sys_8db9709a1c44f7d5(struct attn
 }
 
 
-void _wrap_attn_recur_args_slots_stride_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_slots_stride_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t arg2 ;
   
@@ -12235,7 +12635,7 @@ void _wrap_attn_recur_args_slots_stride_set_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-long long _wrap_attn_recur_args_slots_stride_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_slots_stride_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int64_t result;
   long long _swig_go_result;
@@ -12248,7 +12648,7 @@ long long _wrap_attn_recur_args_slots_stride_get_sys_8db9709a1c44f7d5(struct att
 }
 
 
-void _wrap_attn_recur_args_accepted_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_recur_args_accepted_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -12260,7 +12660,7 @@ void _wrap_attn_recur_args_accepted_set_sys_8db9709a1c44f7d5(struct attn_recur_a
 }
 
 
-int32_t *_wrap_attn_recur_args_accepted_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+int32_t *_wrap_attn_recur_args_accepted_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -12273,7 +12673,7 @@ int32_t *_wrap_attn_recur_args_accepted_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_accepted_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_accepted_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -12285,7 +12685,7 @@ void _wrap_attn_recur_args_accepted_bytes_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_accepted_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_accepted_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -12298,7 +12698,7 @@ long long _wrap_attn_recur_args_accepted_bytes_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_recur_args_draft_state_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, attn_state *_swig_go_1) {
+void _wrap_attn_recur_args_draft_state_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, attn_state *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   attn_state *arg2 = 0 ;
   
@@ -12310,7 +12710,7 @@ void _wrap_attn_recur_args_draft_state_set_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-attn_state *_wrap_attn_recur_args_draft_state_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+attn_state *_wrap_attn_recur_args_draft_state_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   attn_state *result = 0 ;
   attn_state *_swig_go_result;
@@ -12323,7 +12723,7 @@ attn_state *_wrap_attn_recur_args_draft_state_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_parents_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
+void _wrap_attn_recur_args_parents_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, int32_t *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t *arg2 = 0 ;
   
@@ -12335,7 +12735,7 @@ void _wrap_attn_recur_args_parents_set_sys_8db9709a1c44f7d5(struct attn_recur_ar
 }
 
 
-int32_t *_wrap_attn_recur_args_parents_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+int32_t *_wrap_attn_recur_args_parents_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   int32_t *result = 0 ;
   int32_t *_swig_go_result;
@@ -12348,7 +12748,7 @@ int32_t *_wrap_attn_recur_args_parents_get_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-void _wrap_attn_recur_args_parents_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_parents_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -12360,7 +12760,7 @@ void _wrap_attn_recur_args_parents_bytes_set_sys_8db9709a1c44f7d5(struct attn_re
 }
 
 
-long long _wrap_attn_recur_args_parents_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_parents_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -12373,7 +12773,7 @@ long long _wrap_attn_recur_args_parents_bytes_get_sys_8db9709a1c44f7d5(struct at
 }
 
 
-void _wrap_attn_recur_args_is_draft_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, uint8_t *_swig_go_1) {
+void _wrap_attn_recur_args_is_draft_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, uint8_t *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint8_t *arg2 = 0 ;
   
@@ -12385,7 +12785,7 @@ void _wrap_attn_recur_args_is_draft_set_sys_8db9709a1c44f7d5(struct attn_recur_a
 }
 
 
-uint8_t *_wrap_attn_recur_args_is_draft_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+uint8_t *_wrap_attn_recur_args_is_draft_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint8_t *result = 0 ;
   uint8_t *_swig_go_result;
@@ -12398,7 +12798,7 @@ uint8_t *_wrap_attn_recur_args_is_draft_get_sys_8db9709a1c44f7d5(struct attn_rec
 }
 
 
-void _wrap_attn_recur_args_is_draft_bytes_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
+void _wrap_attn_recur_args_is_draft_bytes_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, long long _swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t arg2 ;
   
@@ -12410,7 +12810,7 @@ void _wrap_attn_recur_args_is_draft_bytes_set_sys_8db9709a1c44f7d5(struct attn_r
 }
 
 
-long long _wrap_attn_recur_args_is_draft_bytes_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+long long _wrap_attn_recur_args_is_draft_bytes_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t result;
   long long _swig_go_result;
@@ -12423,7 +12823,7 @@ long long _wrap_attn_recur_args_is_draft_bytes_get_sys_8db9709a1c44f7d5(struct a
 }
 
 
-void _wrap_attn_recur_args_status_set_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0, uint64_t *_swig_go_1) {
+void _wrap_attn_recur_args_status_set_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0, uint64_t *_swig_go_1) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t *arg2 = 0 ;
   
@@ -12435,7 +12835,7 @@ void _wrap_attn_recur_args_status_set_sys_8db9709a1c44f7d5(struct attn_recur_arg
 }
 
 
-uint64_t *_wrap_attn_recur_args_status_get_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+uint64_t *_wrap_attn_recur_args_status_get_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   uint64_t *result = 0 ;
   uint64_t *_swig_go_result;
@@ -12448,7 +12848,7 @@ uint64_t *_wrap_attn_recur_args_status_get_sys_8db9709a1c44f7d5(struct attn_recu
 }
 
 
-struct attn_recur_args *_wrap_new_attn_recur_args_sys_8db9709a1c44f7d5() {
+struct attn_recur_args *_wrap_new_attn_recur_args_sys_50f64ebb30cd8506() {
   struct attn_recur_args *result = 0 ;
   struct attn_recur_args *_swig_go_result;
   
@@ -12459,7 +12859,7 @@ struct attn_recur_args *_wrap_new_attn_recur_args_sys_8db9709a1c44f7d5() {
 }
 
 
-void _wrap_delete_attn_recur_args_sys_8db9709a1c44f7d5(struct attn_recur_args *_swig_go_0) {
+void _wrap_delete_attn_recur_args_sys_50f64ebb30cd8506(struct attn_recur_args *_swig_go_0) {
   struct attn_recur_args *arg1 = 0 ;
   
   arg1 = *(struct attn_recur_args **)&_swig_go_0; 
@@ -12469,7 +12869,7 @@ void _wrap_delete_attn_recur_args_sys_8db9709a1c44f7d5(struct attn_recur_args *_
 }
 
 
-intgo _wrap_attn_recur_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_state *_swig_go_1, struct attn_recur_args *_swig_go_2, void *_swig_go_3) {
+intgo _wrap_attn_recur_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_state *_swig_go_1, struct attn_recur_args *_swig_go_2, void *_swig_go_3) {
   attn_plan *arg1 = 0 ;
   attn_state *arg2 = 0 ;
   attn_recur_args *arg3 = 0 ;
@@ -12488,7 +12888,7 @@ intgo _wrap_attn_recur_sys_8db9709a1c44f7d5(attn_plan *_swig_go_0, attn_state *_
 }
 
 
-_gostring_ _wrap_string_at_sys_8db9709a1c44f7d5(void *_swig_go_0) {
+_gostring_ _wrap_string_at_sys_50f64ebb30cd8506(void *_swig_go_0) {
   void *arg1 = 0 ;
   char *result = 0 ;
   _gostring_ _swig_go_result;
@@ -12501,7 +12901,7 @@ _gostring_ _wrap_string_at_sys_8db9709a1c44f7d5(void *_swig_go_0) {
 }
 
 
-struct attn_partial *_wrap_new_partials_sys_8db9709a1c44f7d5(long long _swig_go_0) {
+struct attn_partial *_wrap_new_partials_sys_50f64ebb30cd8506(long long _swig_go_0) {
   size_t arg1 ;
   attn_partial *result = 0 ;
   struct attn_partial *_swig_go_result;
@@ -12514,7 +12914,7 @@ struct attn_partial *_wrap_new_partials_sys_8db9709a1c44f7d5(long long _swig_go_
 }
 
 
-void _wrap_delete_partials_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0) {
+void _wrap_delete_partials_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0) {
   attn_partial *arg1 = 0 ;
   
   arg1 = *(attn_partial **)&_swig_go_0; 
@@ -12524,7 +12924,7 @@ void _wrap_delete_partials_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0)
 }
 
 
-struct attn_partial *_wrap_partials_getitem_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1) {
+struct attn_partial *_wrap_partials_getitem_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, long long _swig_go_1) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial result;
@@ -12543,7 +12943,7 @@ struct attn_partial *_wrap_partials_getitem_sys_8db9709a1c44f7d5(struct attn_par
 }
 
 
-void _wrap_partials_setitem_sys_8db9709a1c44f7d5(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
+void _wrap_partials_setitem_sys_50f64ebb30cd8506(struct attn_partial *_swig_go_0, long long _swig_go_1, struct attn_partial *_swig_go_2) {
   attn_partial *arg1 = 0 ;
   size_t arg2 ;
   attn_partial arg3 ;

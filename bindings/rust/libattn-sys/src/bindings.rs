@@ -706,10 +706,14 @@ pub struct attn_plan_desc {
     pub split_keys: i32,
     pub v_in_k: i32,
     pub row_format: attn_row_format,
+    pub index_lens: i32,
+    pub indices_are_slots: i32,
+    pub extra_ratio: i32,
+    pub extra_page_size: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of attn_plan_desc"][::core::mem::size_of::<attn_plan_desc>() - 152usize];
+    ["Size of attn_plan_desc"][::core::mem::size_of::<attn_plan_desc>() - 168usize];
     ["Alignment of attn_plan_desc"][::core::mem::align_of::<attn_plan_desc>() - 8usize];
     ["Offset of field: attn_plan_desc::struct_size"]
         [::core::mem::offset_of!(attn_plan_desc, struct_size) - 0usize];
@@ -783,6 +787,14 @@ const _: () = {
         [::core::mem::offset_of!(attn_plan_desc, v_in_k) - 144usize];
     ["Offset of field: attn_plan_desc::row_format"]
         [::core::mem::offset_of!(attn_plan_desc, row_format) - 148usize];
+    ["Offset of field: attn_plan_desc::index_lens"]
+        [::core::mem::offset_of!(attn_plan_desc, index_lens) - 152usize];
+    ["Offset of field: attn_plan_desc::indices_are_slots"]
+        [::core::mem::offset_of!(attn_plan_desc, indices_are_slots) - 156usize];
+    ["Offset of field: attn_plan_desc::extra_ratio"]
+        [::core::mem::offset_of!(attn_plan_desc, extra_ratio) - 160usize];
+    ["Offset of field: attn_plan_desc::extra_page_size"]
+        [::core::mem::offset_of!(attn_plan_desc, extra_page_size) - 164usize];
 };
 impl Default for attn_plan_desc {
     fn default() -> Self {
@@ -1032,10 +1044,16 @@ pub struct attn_run_args {
     pub block_indices_token_stride: i64,
     pub block_indices_head_stride: i64,
     pub status: *mut u64,
+    pub index_lens: *const i32,
+    pub index_lens_bytes: u64,
+    pub index_lens_token_stride: i64,
+    pub index_lens_head_stride: i64,
+    pub extra_cache: *const attn_cache,
+    pub extra_page_table: *const attn_page_table,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of attn_run_args"][::core::mem::size_of::<attn_run_args>() - 408usize];
+    ["Size of attn_run_args"][::core::mem::size_of::<attn_run_args>() - 456usize];
     ["Alignment of attn_run_args"][::core::mem::align_of::<attn_run_args>() - 8usize];
     ["Offset of field: attn_run_args::struct_size"]
         [::core::mem::offset_of!(attn_run_args, struct_size) - 0usize];
@@ -1140,6 +1158,18 @@ const _: () = {
         [::core::mem::offset_of!(attn_run_args, block_indices_head_stride) - 392usize];
     ["Offset of field: attn_run_args::status"]
         [::core::mem::offset_of!(attn_run_args, status) - 400usize];
+    ["Offset of field: attn_run_args::index_lens"]
+        [::core::mem::offset_of!(attn_run_args, index_lens) - 408usize];
+    ["Offset of field: attn_run_args::index_lens_bytes"]
+        [::core::mem::offset_of!(attn_run_args, index_lens_bytes) - 416usize];
+    ["Offset of field: attn_run_args::index_lens_token_stride"]
+        [::core::mem::offset_of!(attn_run_args, index_lens_token_stride) - 424usize];
+    ["Offset of field: attn_run_args::index_lens_head_stride"]
+        [::core::mem::offset_of!(attn_run_args, index_lens_head_stride) - 432usize];
+    ["Offset of field: attn_run_args::extra_cache"]
+        [::core::mem::offset_of!(attn_run_args, extra_cache) - 440usize];
+    ["Offset of field: attn_run_args::extra_page_table"]
+        [::core::mem::offset_of!(attn_run_args, extra_page_table) - 448usize];
 };
 impl Default for attn_run_args {
     fn default() -> Self {
@@ -1183,10 +1213,12 @@ pub struct attn_select_desc {
     pub first_blocks: i32,
     pub last_blocks: i32,
     pub kernel: *const ::core::ffi::c_char,
+    pub indices_are_slots: i32,
+    pub reserved: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of attn_select_desc"][::core::mem::size_of::<attn_select_desc>() - 80usize];
+    ["Size of attn_select_desc"][::core::mem::size_of::<attn_select_desc>() - 88usize];
     ["Alignment of attn_select_desc"][::core::mem::align_of::<attn_select_desc>() - 8usize];
     ["Offset of field: attn_select_desc::struct_size"]
         [::core::mem::offset_of!(attn_select_desc, struct_size) - 0usize];
@@ -1226,6 +1258,10 @@ const _: () = {
         [::core::mem::offset_of!(attn_select_desc, last_blocks) - 68usize];
     ["Offset of field: attn_select_desc::kernel"]
         [::core::mem::offset_of!(attn_select_desc, kernel) - 72usize];
+    ["Offset of field: attn_select_desc::indices_are_slots"]
+        [::core::mem::offset_of!(attn_select_desc, indices_are_slots) - 80usize];
+    ["Offset of field: attn_select_desc::reserved"]
+        [::core::mem::offset_of!(attn_select_desc, reserved) - 84usize];
 };
 impl Default for attn_select_desc {
     fn default() -> Self {
@@ -1281,10 +1317,14 @@ pub struct attn_select_args {
     pub indices_token_stride: i64,
     pub indices_head_stride: i64,
     pub status: *mut u64,
+    pub index_lens: *mut i32,
+    pub index_lens_bytes: u64,
+    pub index_lens_token_stride: i64,
+    pub index_lens_head_stride: i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of attn_select_args"][::core::mem::size_of::<attn_select_args>() - 136usize];
+    ["Size of attn_select_args"][::core::mem::size_of::<attn_select_args>() - 168usize];
     ["Alignment of attn_select_args"][::core::mem::align_of::<attn_select_args>() - 8usize];
     ["Offset of field: attn_select_args::struct_size"]
         [::core::mem::offset_of!(attn_select_args, struct_size) - 0usize];
@@ -1322,6 +1362,14 @@ const _: () = {
         [::core::mem::offset_of!(attn_select_args, indices_head_stride) - 120usize];
     ["Offset of field: attn_select_args::status"]
         [::core::mem::offset_of!(attn_select_args, status) - 128usize];
+    ["Offset of field: attn_select_args::index_lens"]
+        [::core::mem::offset_of!(attn_select_args, index_lens) - 136usize];
+    ["Offset of field: attn_select_args::index_lens_bytes"]
+        [::core::mem::offset_of!(attn_select_args, index_lens_bytes) - 144usize];
+    ["Offset of field: attn_select_args::index_lens_token_stride"]
+        [::core::mem::offset_of!(attn_select_args, index_lens_token_stride) - 152usize];
+    ["Offset of field: attn_select_args::index_lens_head_stride"]
+        [::core::mem::offset_of!(attn_select_args, index_lens_head_stride) - 160usize];
 };
 impl Default for attn_select_args {
     fn default() -> Self {

@@ -84,6 +84,15 @@ pub struct PlanDesc<'a> {
     pub v_in_k: bool,
     /// The cache's. Packed rows imply `v_in_k` and a `kv_dtype` of e4m3.
     pub row_format: RowFormat,
+    /// With `top_k`: runs may carry the length of each list.
+    pub index_lens: bool,
+    /// With `top_k`: lists name slots. No mask and no page table applies.
+    pub indices_are_slots: bool,
+    /// DeepSeek V4. Above 0, a query sees its causal window of the cache, and the entries
+    /// e < (p + 1) / `extra_ratio` of an extra cache: with `top_k`, those in its list.
+    pub extra_ratio: usize,
+    /// Entries in a page of the extra cache. 0: `page_size`.
+    pub extra_page_size: usize,
 }
 
 /// The C struct, with the strings that it points at.
@@ -132,6 +141,10 @@ impl PlanDesc<'_> {
             split_keys: int("split_keys", self.split_keys)?,
             v_in_k: self.v_in_k.into(),
             row_format: self.row_format as i32,
+            index_lens: self.index_lens.into(),
+            indices_are_slots: self.indices_are_slots.into(),
+            extra_ratio: int("extra_ratio", self.extra_ratio)?,
+            extra_page_size: int("extra_page_size", self.extra_page_size)?,
             reserved: 0,
         };
         Ok(Lowered { desc, _names: [decode_kernel, prefill_kernel] })
@@ -227,6 +240,10 @@ impl Plan<'_> {
             split_keys: raw.split_keys as usize,
             v_in_k: raw.v_in_k != 0,
             row_format: raw.row_format.try_into()?,
+            index_lens: raw.index_lens != 0,
+            indices_are_slots: raw.indices_are_slots != 0,
+            extra_ratio: raw.extra_ratio as usize,
+            extra_page_size: raw.extra_page_size as usize,
         })
     }
 

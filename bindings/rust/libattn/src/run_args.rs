@@ -3,7 +3,7 @@
 use crate::DType::{F32, I32};
 use crate::buffer::Region;
 use crate::ffi::{int, nullable, struct_size};
-use crate::{Buffer, BufferMut, PageTable, Plan, Result, StatusRecord, sys};
+use crate::{Buffer, BufferMut, Cache, PageTable, Plan, Result, StatusRecord, sys};
 
 /// The arguments of [`Step::run`](crate::Step::run).
 #[derive(Debug, Default)]
@@ -46,16 +46,32 @@ pub struct RunArgs<'a> {
     pub alibi_slopes: Buffer<'a>,
     /// `[num_tokens, kv_heads, top_k]`, for plans with `top_k`. -1 is padding.
     pub block_indices: Buffer<'a>,
+    /// Optional `[num_tokens, kv_heads]`, for plans with `index_lens`: 0 to `top_k`.
+    pub index_lens: Buffer<'a>,
+    /// For plans with `extra_ratio`.
+    pub extra_cache: Option<&'a Cache<'a>>,
+    /// Each request's pages of the extra cache, unless lists name its slots.
+    pub extra_page_table: Option<PageTable<'a>>,
     /// Optional: where bad metadata is reported.
     pub status: StatusRecord<'a>,
 }
 
+/// A run's page table and extra page table.
+type Tables = [Option<sys::attn_page_table>; 2];
+
 impl RunArgs<'_> {
+    pub(crate) fn tables(&self, plan: &Plan<'_>) -> Result<Tables> {
+        let lower =
+            |table: Option<PageTable<'_>>| table.map(|t| t.lower(&plan.backend)).transpose();
+        Ok([lower(self.page_table)?, lower(self.extra_page_table)?])
+    }
+
+    /// The result points at `tables`.
     pub(crate) fn lower(
         &self,
         plan: &Plan<'_>,
         workspace: Region,
-        page_table: Option<&sys::attn_page_table>,
+        tables: &Tables,
     ) -> Result<sys::attn_run_args> {
         let backend = &plan.backend;
         let q = backend.tensor("q", self.q.0, Some(plan.q_dtype))?;
@@ -72,10 +88,11 @@ impl RunArgs<'_> {
         let sinks = backend.array("sinks", self.sinks.0, None)?;
         let alibi_slopes = backend.array("alibi_slopes", self.alibi_slopes.0, Some(F32))?;
         let block_indices = backend.tensor("block_indices", self.block_indices.0, Some(I32))?;
+        let index_lens = backend.tensor("index_lens", self.index_lens.0, Some(I32))?;
         Ok(sys::attn_run_args {
             struct_size: struct_size::<sys::attn_run_args>(),
             num_tokens: int("num_tokens", self.num_tokens)?,
-            page_table: nullable(page_table),
+            page_table: nullable(tables[0].as_ref()),
             q: q.ptr,
             q_bytes: q.bytes,
             q_token_stride: q.strides.token,
@@ -124,6 +141,12 @@ impl RunArgs<'_> {
             block_indices_bytes: block_indices.bytes,
             block_indices_token_stride: block_indices.strides.token,
             block_indices_head_stride: block_indices.strides.head,
+            index_lens: index_lens.ptr.cast(),
+            index_lens_bytes: index_lens.bytes,
+            index_lens_token_stride: index_lens.strides.token,
+            index_lens_head_stride: index_lens.strides.head,
+            extra_cache: self.extra_cache.map_or(std::ptr::null(), |cache| cache.raw.cast_const()),
+            extra_page_table: nullable(tables[1].as_ref()),
             status: backend.status(self.status)?,
             workspace: workspace.ptr,
             workspace_bytes: workspace.bytes,

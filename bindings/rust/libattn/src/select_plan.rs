@@ -61,6 +61,8 @@ pub struct SelectDesc<'a> {
     pub last_blocks: usize,
     /// Default: $ATTN_SELECT_KERNEL, or else the best that fits.
     pub kernel: Option<&'a str>,
+    /// `ReluSum` only: lists name the slots of their entries.
+    pub indices_are_slots: bool,
 }
 
 impl SelectDesc<'_> {
@@ -87,6 +89,8 @@ impl SelectDesc<'_> {
             first_blocks: int("first_blocks", self.first_blocks)?,
             last_blocks: int("last_blocks", self.last_blocks)?,
             kernel: kernel.as_ptr(),
+            indices_are_slots: self.indices_are_slots.into(),
+            reserved: 0,
         };
         Ok((desc, kernel))
     }
@@ -170,6 +174,7 @@ impl SelectPlan {
             block_size: raw.block_size as usize,
             first_blocks: raw.first_blocks as usize,
             last_blocks: raw.last_blocks as usize,
+            indices_are_slots: raw.indices_are_slots != 0,
             // SAFETY: the library's kernel names are static strings.
             kernel: unsafe { static_name(raw.kernel) },
         })

@@ -23,6 +23,8 @@ pub struct SelectArgs<'a> {
     /// `[num_tokens, lists, places]`, as a run takes its `block_indices`: the best candidates in
     /// rising order, and then -1. Ties go to the lower index, and NaN beats every number.
     pub indices: BufferMut<'a>,
+    /// Optional `[num_tokens, lists]`: the places of a list before its padding.
+    pub index_lens: BufferMut<'a>,
     /// Optional: where bad metadata is reported.
     pub status: StatusRecord<'a>,
 }
@@ -38,6 +40,7 @@ impl SelectArgs<'_> {
         let q = backend.tensor("q", self.q.0, plan.q_dtype)?;
         let weights = backend.tensor("weights", self.weights.0, Some(F32))?;
         let indices = backend.tensor("indices", self.indices.0, Some(I32))?;
+        let index_lens = backend.tensor("index_lens", self.index_lens.0, Some(I32))?;
         Ok(sys::attn_select_args {
             struct_size: struct_size::<sys::attn_select_args>(),
             num_tokens: int("num_tokens", self.num_tokens)?,
@@ -56,6 +59,10 @@ impl SelectArgs<'_> {
             indices_bytes: indices.bytes,
             indices_token_stride: indices.strides.token,
             indices_head_stride: indices.strides.head,
+            index_lens: index_lens.ptr.cast(),
+            index_lens_bytes: index_lens.bytes,
+            index_lens_token_stride: index_lens.strides.token,
+            index_lens_head_stride: index_lens.strides.head,
             status: backend.status(self.status)?,
         })
     }

@@ -146,8 +146,8 @@ impl Step<'_> {
     ) -> Result<()> {
         let plan = self.plan;
         let cache = cache.map_or(ptr::null_mut(), |cache| cache.raw);
-        let page_table = args.page_table.map(|table| table.lower(&plan.backend)).transpose()?;
-        let args = args.lower(plan, self.workspace.region, page_table.as_ref())?;
+        let tables = args.tables(plan)?;
+        let args = args.lower(plan, self.workspace.region, &tables)?;
         // SAFETY: the buffers are checked and borrowed, and the workspace holds this step.
         check(unsafe { sys::attn_run(plan.raw, cache, &args, stream.0) })
     }
@@ -164,8 +164,8 @@ impl Step<'_> {
         let plan = self.plan;
         let cache = cache.map_or(ptr::null_mut(), |cache| cache.raw);
         let batch = self.batch.lower(&plan.backend)?;
-        let page_table = args.page_table.map(|table| table.lower(&plan.backend)).transpose()?;
-        let args = args.lower(plan, self.workspace.region, page_table.as_ref())?;
+        let tables = args.tables(plan)?;
+        let args = args.lower(plan, self.workspace.region, &tables)?;
         let path = Name::path("path", Some(desc.path))?;
         let desc = sys::attn_capture_desc {
             struct_size: struct_size::<sys::attn_capture_desc>(),

@@ -105,6 +105,44 @@ fn attention_sees_the_keys_that_the_indexer_lists() -> Result<()> {
 }
 
 #[test]
+fn one_softmax_covers_a_window_and_listed_entries() -> Result<()> {
+    let backend = Backend::cpu()?;
+    let plan = backend.plan(&PlanDesc {
+        q_heads: 1,
+        dim_qk: 512,
+        q_dtype: DType::F32,
+        row_format: RowFormat::Packed584,
+        page_size: 4,
+        max_requests: 1,
+        max_tokens: 1,
+        max_kv_len: 4,
+        causal: true,
+        window: 1,
+        top_k: 2,
+        index_lens: true,
+        extra_ratio: 2,
+        ..Default::default()
+    })?;
+    let window = packed(&backend, RowFormat::Packed584, 512, [64.0, 64.0, 64.0, 6.0]);
+    let entries = packed(&backend, RowFormat::Packed584, 512, [32.0, 2.0, 32.0, 32.0]);
+    let (mut workspace, mut out) = (Workspace::host(plan.workspace_size()), [0f32; 512]);
+    let args = RunArgs {
+        num_tokens: 1,
+        page_table: Some(page_table()),
+        q: (&[0f32; 512]).into(),
+        block_indices: (&[1, 0]).into(),
+        index_lens: (&[1]).into(),
+        extra_cache: Some(&entries),
+        extra_page_table: Some(page_table()),
+        out: (&mut out).into(),
+        ..Default::default()
+    };
+    plan.schedule(&batch(), &mut workspace, NOW)?.run(Some(&window), args, NOW)?;
+    assert_eq!(out, [4.0; 512]);
+    Ok(())
+}
+
+#[test]
 fn bad_arguments_are_refused() -> Result<()> {
     let backend = Backend::cpu()?;
     let plan = backend.select_plan(&desc())?;
