@@ -70,7 +70,7 @@ struct PlanField {
   X(cp_rank,         kCount,  kSchedule, kNothing,    "this rank") \
   X(cp_interleave,   kCount,  kSchedule, kExact,      "positions in a rank's turn") \
   X(softcap,         kFactor, kRuns,     kWhetherSet, "soft cap on scores") \
-  X(v_in_k,          kSwitch, kRuns,     kNothing,    "V is part of K, as in MLA") \
+  X(v_in_k,          kSwitch, kRuns,     kExact,      "V is part of K, as in MLA") \
   X(row_format,      kCount,  kRuns,     kExact,      "packed latent rows: 656 or 584") \
   X(index_lens,      kSwitch, kRuns,     kExact,      "lists come with their lengths") \
   X(indices_are_slots, kSwitch, kRuns,   kExact,      "lists name slots, not positions") \
@@ -87,6 +87,11 @@ struct PlanField {
             help},
 inline constexpr std::array kPlanFields = {ATTN_PLAN_FIELDS(ATTN_ROW)};
 #undef ATTN_ROW
+
+// Those of MLA, as 576/512 and 320/256.
+constexpr bool has_latent_sizes(const attn_plan_desc& desc) {
+  return desc.dim_qk > 256 && desc.dim_v < desc.dim_qk;
+}
 
 // Stops compiling when the struct has a field that the table lacks. Only the count matters.
 inline void every_plan_field_is_in_the_table(const attn_plan_desc& desc) {

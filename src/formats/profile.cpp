@@ -27,6 +27,8 @@ attn_plan_desc tuning_key(const attn_plan_desc& plan) {
       field.kind == PlanField::kFactor ? field.set(key, 1.0F) : field.set(key, 1);
     }
   }
+  // These sizes imply it on a GPU, and the entries of 0.1.0 have only the sizes.
+  if (has_latent_sizes(plan)) key.v_in_k = 1;
   return key;
 }
 

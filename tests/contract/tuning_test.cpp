@@ -144,7 +144,19 @@ ATTN_TEST(entry_serves_plans_of_its_layer_and_size) {
   assert_false(tunes_with(&attn_plan_desc::max_query_len, 2));
   assert_false(tunes_with(&attn_plan_desc::page_size, 64));
   assert_false(tunes_with(&attn_plan_desc::window, 128));
+  assert_false(tunes_with(&attn_plan_desc::v_in_k, 1));
   assert_false(tunes_with(&attn_plan_desc::split_keys, 512));  // The descriptor comes first.
+}
+
+ATTN_TEST(entry_for_mla_from_before_v_in_k_still_serves) {
+  Case c{.requests = {{1, 3000}}};
+  use_mla(c, 16);
+  const attn_plan_desc plan = described(target.backend(), plan_desc_of(c));
+  const TunedDevice tuned(target.info(), plan);
+  tuned.profile.sections[0]->entries[0]->plan->v_in_k = false;
+  attn_plan_desc open = plan_desc_of(c);
+  open.v_in_k = 1;
+  assert_true(tuned.tunes(open));
 }
 
 ATTN_TEST(batch_invariant_plans_take_nothing_from_a_profile) {

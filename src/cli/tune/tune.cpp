@@ -57,7 +57,7 @@ void save(const std::string& path, const attn_device_info& device, const Group& 
   }
   auto& entries = (*section)->entries;
   std::erase_if(entries, [&](const auto& entry) {
-    return formats::same_key(formats::desc_of(*entry->plan), group.key);
+    return formats::same_key(formats::tuning_key(formats::desc_of(*entry->plan)), group.key);
   });
   attn_plan_desc desc = group.key;
   winner.choice.apply(&desc);

@@ -12,8 +12,6 @@
 namespace attn {
 namespace {
 
-constexpr int32_t kMaxUsualHeadSize = 256;
-
 void check_kind(const PlanField& field, const attn_plan_desc& desc) {
   switch (field.kind) {
     case PlanField::kSize:
@@ -40,9 +38,8 @@ void fill_defaults(attn_plan_desc& d, const Device& device) {
   };
   default_to(d.kv_heads, d.q_heads);
   default_to(d.dim_v, d.dim_qk);
-  const bool is_latent = d.dim_qk > kMaxUsualHeadSize && d.dim_v < d.dim_qk;
   const bool packed = d.row_format != ATTN_ROW_PLAIN;
-  default_to(d.v_in_k, packed || (is_latent && device.type != ATTN_DEVICE_CPU) ? 1 : 0);
+  default_to(d.v_in_k, packed || (has_latent_sizes(d) && device.type != ATTN_DEVICE_CPU) ? 1 : 0);
   default_to(d.q_dtype, ATTN_DTYPE_BF16);
   default_to(d.kv_dtype, packed ? ATTN_DTYPE_E4M3 : d.q_dtype);
   default_to(d.out_dtype, is_fp8(d.q_dtype) ? ATTN_DTYPE_BF16 : d.q_dtype);
