@@ -20,6 +20,17 @@ void for_each_format(const std::function<void(Case)>& test) {
   }
 }
 
+// And for the indexer's, which attention does not read.
+void for_each_cache_format(const std::function<void(Case)>& test) {
+  for_each_format(test);
+  Case c{.name = "format 132"};
+  use_mla(c, 1, 128);
+  c.plan.dim_v = 128;
+  c.plan.row_format = ATTN_ROW_PACKED_132;
+  c.plan.page_size = kPageSize;
+  variant(c.name, [&] { test(c); });
+}
+
 PackedSlot slot_in(const KvStore& kv, uint8_t* bytes, int32_t slot) {
   return {kv.row_format, bytes + slot / kPageSize * kv.desc().k_page_stride, kPageSize,
           slot % kPageSize};
@@ -57,7 +68,7 @@ std::vector<double> counting(int32_t count) {
 }
 
 ATTN_TEST(write_gives_the_defined_bytes) {
-  for_each_format([&](Case c) {
+  for_each_cache_format([&](Case c) {
     Random random(1);
     for (const int32_t rope_dim : {0, 64}) {
       c.layout.rope_dim = rope_dim;
@@ -77,18 +88,19 @@ ATTN_TEST(write_gives_the_defined_bytes) {
 }
 
 ATTN_TEST(write_norms_and_turns_before_it_packs) {
-  for_each_format([&](const Case& c) {
+  for_each_cache_format([&](const Case& c) {
     for (const attn_rotary rotary : {ATTN_ROTARY_INTERLEAVED, ATTN_ROTARY_HALVES}) {
       Write write(target, c, ATTN_DTYPE_BF16, counting(9));
       write.add_rotary(rotary, c.plan.dim_qk - 96, 96, ATTN_DTYPE_F32,
                        [](int32_t position, int32_t pair) { return position * (pair + 1) * 0.1; });
-      write.args.k_norm_dim = 512;
+      write.args.k_norm_dim = std::min(c.plan.dim_qk, 512);
       write.add_norms(ATTN_NORM_PLAIN, ATTN_NORM_WEIGHT, ATTN_NORM_NONE);
       require(write.run());
       write.kv.packed->download();
       for (int32_t t = 0; t < write.args.num_tokens; ++t) {
-        const auto wanted = write.turned(
-            write.normed(row_of(write.k, t, 0), ATTN_NORM_WEIGHT, write.k_weight, 512), t);
+        const auto wanted = write.turned(write.normed(row_of(write.k, t, 0), ATTN_NORM_WEIGHT,
+                                                      write.k_weight, write.k_norm_dim()),
+                                         t);
         const auto got = stored_row(write.kv, t);
         for (size_t d = 0; d < got.size(); ++d) {
           const bool wide = d >= (c.plan.row_format == ATTN_ROW_PACKED_656 ? 512 : 448);
@@ -102,7 +114,7 @@ ATTN_TEST(write_norms_and_turns_before_it_packs) {
 }
 
 ATTN_TEST(write_reports_a_bad_slot_and_stores_the_others) {
-  for_each_format([&](const Case& c) {
+  for_each_cache_format([&](const Case& c) {
     Write write(target, c, ATTN_DTYPE_BF16, {3, kCachePages * kPageSize, 7});
     expect_fault(target, write.run(), write.status, ATTN_FAULT_SLOT, 1);
     write.kv.packed->download();
@@ -114,7 +126,7 @@ ATTN_TEST(write_reports_a_bad_slot_and_stores_the_others) {
 }
 
 ATTN_TEST(gather_gives_the_real_values) {
-  for_each_format([&](const Case& c) {
+  for_each_cache_format([&](const Case& c) {
     Write write(target, c, ATTN_DTYPE_BF16, counting(3 * kPageSize));
     fill(write);
     const std::vector<double> order = {2, 0, 1};
@@ -141,7 +153,7 @@ ATTN_TEST(gather_gives_the_real_values) {
 }
 
 ATTN_TEST(copy_moves_scales_with_their_rows) {
-  for_each_format([&](const Case& c) {
+  for_each_cache_format([&](const Case& c) {
     for (const int32_t whole_pages : {0, 1}) {
       Write write(target, c, ATTN_DTYPE_BF16, counting(kCachePages * kPageSize));
       fill(write);
