@@ -16,28 +16,28 @@ type KernelInfo struct {
 // Explain says what [Backend.NewPlan] would make of every kernel, even for a plan that none can
 // serve. With a nil desc, it says whether each runs on this device at all.
 func (b *Backend) Explain(desc *PlanDesc) ([]KernelInfo, error) {
+	return listKernels(b, desc, (*PlanDesc).lower, sys.Attn_kernel_count, sys.Attn_kernel_explain)
+}
+
+// listKernels explains the kernels of any operation. desc may be nil.
+func listKernels[Desc, Lowered any](b *Backend, desc *Desc, lower func(*Desc, *call) Lowered,
+	countKernels func(*int32) int,
+	explain func(uintptr, Lowered, int, sys.Attn_kernel_info) int) ([]KernelInfo, error) {
 	var c call
 	defer c.release()
 	backend := c.use("backend", b.handle)
-	var lowered sys.Attn_plan_desc
+	var lowered Lowered
 	if desc != nil {
-		lowered = desc.lower(&c)
+		lowered = lower(desc, &c)
 	}
-	return listKernels(&c, sys.Attn_kernel_count, func(i int, info sys.Attn_kernel_info) int {
-		return sys.Attn_kernel_explain(backend, lowered, i, info)
-	})
-}
-
-func listKernels(c *call, countKernels func(*int32) int,
-	explain func(int, sys.Attn_kernel_info) int) ([]KernelInfo, error) {
 	var count int32
 	if err := c.invoke(func() int { return countKernels(&count) }); err != nil {
 		return nil, err
 	}
-	info := alloc(c, sys.NewAttn_kernel_info, sys.DeleteAttn_kernel_info)
+	info := alloc(&c, sys.NewAttn_kernel_info, sys.DeleteAttn_kernel_info)
 	kernels := make([]KernelInfo, count)
 	for i := range kernels {
-		err := c.invoke(func() int { return explain(i, info) })
+		err := c.invoke(func() int { return explain(backend, lowered, i, info) })
 		if err != nil {
 			return nil, err
 		}

@@ -123,14 +123,6 @@ func (p *RecurPlan) Close() error { return p.plan.Close() }
 
 // ExplainRecur is [Backend.Explain] for [Backend.NewRecurPlan].
 func (b *Backend) ExplainRecur(desc *RecurDesc) ([]KernelInfo, error) {
-	var c call
-	defer c.release()
-	backend := c.use("backend", b.handle)
-	var lowered sys.Attn_recur_desc
-	if desc != nil {
-		lowered = desc.lower(&c)
-	}
-	return listKernels(&c, sys.Attn_recur_kernel_count, func(i int, info sys.Attn_kernel_info) int {
-		return sys.Attn_recur_kernel_explain(backend, lowered, i, info)
-	})
+	return listKernels(b, desc, (*RecurDesc).lower, sys.Attn_recur_kernel_count,
+		sys.Attn_recur_kernel_explain)
 }

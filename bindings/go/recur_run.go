@@ -82,12 +82,9 @@ func (a *RecurArgs) lower(c *call, dtype DType, workspace uintptr) sys.Attn_recu
 func (p *RecurPlan) Run(state *State, args RecurArgs, stream Stream) error {
 	c := call{onGPU: p.plan.onGPU}
 	defer c.release()
-	memory, err := args.Workspace.take(&c)
+	memory, err := args.Workspace.follow(&c)
 	if err != nil {
 		return err
-	}
-	if !args.Workspace.scheduled {
-		return invalid("workspace holds no schedule: call Schedule first")
 	}
 	if state == nil {
 		return invalid("state is missing")

@@ -101,12 +101,9 @@ func (a *RunArgs) lower(c *call, plan *Plan, workspace uintptr) sys.Attn_run_arg
 func (p *Plan) Run(cache *Cache, args RunArgs, stream Stream) error {
 	c := call{onGPU: p.onGPU}
 	defer c.release()
-	memory, err := args.Workspace.take(&c)
+	memory, err := args.Workspace.follow(&c)
 	if err != nil {
 		return err
-	}
-	if !args.Workspace.scheduled {
-		return invalid("workspace holds no schedule: call Schedule first")
 	}
 	plan, lowered := c.use("plan", p.handle), args.lower(&c, p, memory)
 	var pages uintptr

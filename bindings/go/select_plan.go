@@ -127,14 +127,6 @@ func (p *SelectPlan) Close() error { return p.plan.Close() }
 
 // ExplainSelect is [Backend.Explain] for [Backend.NewSelectPlan].
 func (b *Backend) ExplainSelect(desc *SelectDesc) ([]KernelInfo, error) {
-	var c call
-	defer c.release()
-	backend := c.use("backend", b.handle)
-	var lowered sys.Attn_select_desc
-	if desc != nil {
-		lowered = desc.lower(&c)
-	}
-	return listKernels(&c, sys.Attn_select_kernel_count, func(i int, info sys.Attn_kernel_info) int {
-		return sys.Attn_select_kernel_explain(backend, lowered, i, info)
-	})
+	return listKernels(b, desc, (*SelectDesc).lower, sys.Attn_select_kernel_count,
+		sys.Attn_select_kernel_explain)
 }

@@ -44,12 +44,9 @@ func (a *SelectArgs) lower(c *call, qDType DType, workspace uintptr) sys.Attn_se
 func (p *SelectPlan) Run(cache *Cache, args SelectArgs, stream Stream) error {
 	c := call{onGPU: p.plan.onGPU}
 	defer c.release()
-	memory, err := args.Workspace.take(&c)
+	memory, err := args.Workspace.follow(&c)
 	if err != nil {
 		return err
-	}
-	if !args.Workspace.scheduled {
-		return invalid("workspace holds no schedule: call Schedule first")
 	}
 	if cache == nil {
 		return invalid("cache is missing")

@@ -57,3 +57,12 @@ func (w *Workspace) take(c *call) (uintptr, error) {
 	address := c.address("workspace", w.memory, anyType)
 	return address, c.err
 }
+
+// follow is take, for a run of the workspace's schedule.
+func (w *Workspace) follow(c *call) (uintptr, error) {
+	address, err := w.take(c)
+	if err == nil && !w.scheduled {
+		err = invalid("workspace holds no schedule: call Schedule first")
+	}
+	return address, err
+}
