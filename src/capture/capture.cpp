@@ -5,6 +5,7 @@
 #include <map>
 
 #include "kernels/common/convert.h"
+#include "src/base/run_arrays.h"
 #include "src/capture/metadata.h"
 #include "src/core/operands.h"
 
@@ -14,9 +15,10 @@ namespace {
 using formats::CaptureT;
 using formats::TensorT;
 
-static_assert(sizeof(attn_batch) == 192 && sizeof(attn_run_args) == 456 &&
+static_assert(sizeof(attn_batch) == 192 && run_args_bytes_outside_the_table() == 376 &&
                   sizeof(attn_cache_desc) == 152 && sizeof(attn_page_table) == 80,
-              "A capture must hold every argument: record the new one, then update its size here.");
+              "A capture must hold every argument. Give the new one a row in run_arrays.h, or "
+              "record it here and update its size.");
 
 constexpr std::array<int32_t, 1> kOnlyPage = {0};
 
@@ -70,29 +72,31 @@ void record_data(DeviceReader& reader, const Views& views, CaptureT& c) {
   c.has_tensors = true;
 }
 
-void record_score_arrays(DeviceReader& reader, const RunParams& run, CaptureT& c) {
-  const Problem& p = run.problem;
-  c.alibi_slopes = reader.array(run.alibi_slopes, p.q_heads);
-  if (const Sinks& sinks = run.out.sinks; sinks.data != nullptr) {
-    const std::vector<char> stored =
-        reader.array(static_cast<const char*>(sinks.data), p.q_heads * dtype_bytes(sinks.dtype));
-    c.sinks_dtype = static_cast<formats::Dtype>(sinks.dtype);
-    for (int32_t head = 0; head < p.q_heads; ++head) {
-      c.sinks.push_back(load_value(stored.data(), sinks.dtype, head));
-    }
+void record_sinks(DeviceReader& reader, const RunParams& run, CaptureT& c) {
+  const Sinks& sinks = run.out.sinks;
+  if (sinks.data == nullptr) return;
+  const int32_t heads = run.problem.q_heads;
+  const std::vector<char> stored =
+      reader.array(static_cast<const char*>(sinks.data), heads * dtype_bytes(sinks.dtype));
+  c.sinks_dtype = static_cast<formats::Dtype>(sinks.dtype);
+  for (int32_t head = 0; head < heads; ++head) {
+    c.sinks.push_back(load_value(stored.data(), sinks.dtype, head));
   }
-  const auto lists = [&](const Rows& rows, int32_t width) {
-    if (!rows || run.num_tokens == 0) return std::vector<int32_t>();
-    const uint64_t count = uint64_t{1} * run.num_tokens * p.kv_heads * width;
-    reader.reserve(count * sizeof(int32_t));
-    const std::vector<uint8_t> packed = reader.pages(
-        one_page(rows), {run.num_tokens, p.kv_heads, width, ATTN_DTYPE_I32}, kOnlyPage);
-    std::vector<int32_t> values(count);
-    std::memcpy(values.data(), packed.data(), packed.size());
-    return values;
-  };
-  c.block_indices = lists(run.block_indices, p.top_k);
-  c.index_lens = lists(run.index_lens, 1);
+}
+
+template <class T>
+void record_array(DeviceReader& reader, const Shape& shape, const T* from, std::vector<T>& to) {
+  to = reader.array(from, shape.heads);
+}
+
+template <class T>
+void record_array(DeviceReader& reader, const Shape& shape, const Rows& from, std::vector<T>& to) {
+  if (!from || shape.tokens == 0) return;
+  const uint64_t count = uint64_t{1} * shape.tokens * shape.heads * shape.width;
+  reader.reserve(count * sizeof(T));
+  const std::vector<uint8_t> packed = reader.pages(one_page(from), shape, kOnlyPage);
+  to.resize(count);
+  std::memcpy(to.data(), packed.data(), packed.size());
 }
 
 }  // namespace
@@ -120,7 +124,11 @@ void capture(const AttentionPlan& plan, const Caches& caches, const attn_batch& 
   DeviceReader reader(plan.backend().executor(), stream);
   c.batch = record_batch(reader, schedule, run.num_tokens);
   if (run.status != nullptr) c.status = reader.array(run.status, 1)[0];
-  record_score_arrays(reader, run, c);
+  record_sinks(reader, run, c);
+  for_each_run_array(problem, [&](const RunArray& array, auto member, auto /*fields*/) {
+    record_array(reader, {run.num_tokens, array.heads, array.values_in_head(), array.dtype},
+                 member(run), member(c));
+  });
   if (run.problem.paged) record_pages(reader, run, c);
   const Views views = describe_tensors(reader, run, c);
   if (with_tensors) record_data(reader, views, c);

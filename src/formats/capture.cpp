@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/common/problem.h"
+#include "src/base/run_arrays.h"
 
 namespace attn::formats {
 namespace {
@@ -133,11 +134,12 @@ class CaptureChecker : public Checker {
     check_optional("sinks", capture.sinks, plan.q_heads);
     require(capture.sinks.empty() || is_between(capture.sinks_dtype, Dtype::bf16, Dtype::f32),
             "the type of its sinks is unknown");
-    check_size("alibi_slopes", capture.alibi_slopes, plan.alibi ? plan.q_heads : 0);
-    const uint64_t rows = uint64_t{1} * capture.num_tokens * plan.kv_heads;
-    check_size("block_indices", capture.block_indices,
-               std::min<uint64_t>(rows, UINT32_MAX) * plan.top_k);
-    check_optional("index_lens", capture.index_lens, rows);
+    for_each_run_array(plan, [&](const RunArray& array, auto member, auto /*fields*/) {
+      if (array.need == RunArray::kOptional && member(capture).empty()) return;
+      const uint64_t rows = uint64_t{1} * (array.per_token ? capture.num_tokens : 1) * array.heads;
+      const uint64_t size = std::min<uint64_t>(rows, UINT32_MAX) * array.values_in_head();
+      check_size(array.name, member(capture), array.is_taken ? size : 0);
+    });
   }
 };
 

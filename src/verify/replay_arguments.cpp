@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "src/base/run_arrays.h"
 #include "src/verify/numbers.h"
 #include "src/verify/packed_rows.h"
 #include "src/verify/util.h"
@@ -141,9 +142,9 @@ const attn_page_table* bind_table(const Binder& bind, const formats::PagesT& pag
 }
 
 void bind_scores(const Binder& bind, const CaptureT& capture, attn_run_args& run) {
-  bind.array(ATTN_FIELD(run, alibi_slopes), capture.alibi_slopes);
-  bind.array(ATTN_FIELD(run, block_indices), capture.block_indices);
-  bind.array(ATTN_FIELD(run, index_lens), capture.index_lens);
+  for_each_run_array(*capture.plan, [&](const RunArray& /*array*/, auto member, auto fields) {
+    bind.array(member(run), std::get<1>(fields(run)), member(capture));
+  });
   if (capture.sinks.empty()) return;
   run.sinks_dtype = static_cast<attn_dtype>(capture.sinks_dtype);
   std::vector<uint8_t> sinks(capture.sinks.size() * ref_dtype_bytes(run.sinks_dtype));

@@ -2,6 +2,7 @@
 #include "bindings/python/native/recur.h"
 #include "bindings/python/native/select.h"
 #include "bindings/python/native/workspace.h"
+#include "src/base/run_arrays.h"
 
 namespace attn::python {
 namespace {
@@ -44,6 +45,14 @@ attn_batch read_batch(Arguments& in, const attn_plan_desc& plan) {
 
   batch.status = in.status();
   return batch;
+}
+
+Tensor read_array(Arguments& in, const RunArray& array, int32_t tokens) {
+  Tensor tensor = in.read(array.name).typed({array.dtype});
+  if (!array.per_token) return tensor.shaped({array.heads});
+  if (array.width == RunArray::kScalar) return tensor.shaped({tokens, array.heads});
+  // Where the plan does not take it, the library has the better message.
+  return tensor.shaped({tokens, array.heads, array.is_taken ? array.width : kAny});
 }
 
 // The result may point at `tables`.
@@ -93,20 +102,10 @@ attn_run_args read_run(Arguments& in, const attn_plan_desc& plan, int32_t num_re
                          .shaped({plan.q_heads})
                          .store(args.sinks, args.sinks_bytes)
                          .dtype();
-  in.read("alibi_slopes")
-      .typed({ATTN_DTYPE_F32})
-      .shaped({plan.q_heads})
-      .store(args.alibi_slopes, args.alibi_slopes_bytes);
-  in.read("block_indices")
-      .typed({ATTN_DTYPE_I32})
-      .shaped({tokens, plan.kv_heads, plan.top_k > 0 ? plan.top_k : kAny})
-      .store(args.block_indices, args.block_indices_bytes, args.block_indices_token_stride,
-             args.block_indices_head_stride);
-  in.read("index_lens")
-      .typed({ATTN_DTYPE_I32})
-      .shaped({tokens, plan.kv_heads})
-      .store(args.index_lens, args.index_lens_bytes, args.index_lens_token_stride,
-             args.index_lens_head_stride);
+  for_each_run_array(plan, [&](const RunArray& array, auto /*member*/, auto fields) {
+    Tensor tensor = read_array(in, array, tokens);
+    std::apply([&](auto&... field) { tensor.store(field...); }, fields(args));
+  });
   const auto table = [&](const Arguments::TableNames& names, attn_page_table& to) {
     return in.has(names) ? &(to = in.page_table(num_requests, names)) : nullptr;
   };

@@ -19,6 +19,9 @@ STRUCTS = {
     name: set(re.findall(r"(\w+)(?:\[\d+\])?;", body)) - {"struct_size", "reserved", "reserved_2"}
     for name, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", HEADER, re.DOTALL)
 }
+RUN_ARRAYS = re.findall(
+    r"^  ATTN_PER_\w+\((\w+)", (BINDING.parents[1] / "src/base/run_arrays.h").read_text(), re.M
+)
 
 
 def fields_that_native_code_sets(struct):
@@ -45,6 +48,9 @@ def fields_in_binding(struct):
         return {field.name for field in dataclasses.fields(libattn.KernelInfo)}
     if struct == "attn_fault":
         return set(libattn.MetadataError.__annotations__)
+    if struct == "attn_run_args":
+        parts = ("", "_bytes", "_token_stride", "_head_stride")
+        return fields_that_native_code_sets(struct) | {a + b for a in RUN_ARRAYS for b in parts}
     return fields_that_native_code_sets(struct)
 
 
@@ -89,6 +95,8 @@ def test_every_argument_that_native_code_reads_is_declared(method, keywords, rea
     for table, names in re.findall(r"TableNames (k\w+)\{(.*?)\}", NATIVE, re.S):
         if table in "".join(bodies) or (table == "kPageTable" and "page_table" in readers):
             read |= set(re.findall(r'"(\w+)"', names))
+    if "for_each_run_array" in "".join(bodies):
+        read |= set(RUN_ARRAYS)
     assert read and read <= {*inspect.signature(method).parameters, *keywords.__annotations__}
 
 

@@ -1,4 +1,5 @@
 #include "src/base/dtype.h"
+#include "src/base/run_arrays.h"
 #include "src/core/operands.h"
 #include "src/ops/attention/step.h"
 
@@ -126,26 +127,27 @@ void read_extra_keys(Buffers& buffers, const Cache* cache, const attn_run_args& 
   }
 }
 
-void read_score_arrays(Buffers& buffers, const attn_run_args& args, RunParams& p) {
-  const Problem& problem = p.problem;
-  if (problem.alibi) {
-    buffers.array_size(ATTN_BUFFER(args, alibi_slopes), ATTN_DTYPE_F32, problem.q_heads);
-    p.alibi_slopes = args.alibi_slopes;
-  } else {
-    require_absent("alibi_slopes", args.alibi_slopes, "the plan was made without alibi");
-  }
-  if (problem.top_k > 0) {
-    const Shape shape{p.num_tokens, problem.kv_heads, problem.top_k, ATTN_DTYPE_I32};
-    p.block_indices = buffers.element_rows(ATTN_TENSOR(args, block_indices), shape);
-  } else {
-    require_absent("block_indices", args.block_indices, "the plan was made without top_k");
-  }
-  if (!problem.index_lens) {
-    require_absent("index_lens", args.index_lens, "the plan was made without index_lens");
-  } else if (args.index_lens != nullptr) {
-    const Shape shape{p.num_tokens, problem.kv_heads, 1, ATTN_DTYPE_I32};
-    p.index_lens = buffers.element_rows(ATTN_TENSOR(args, index_lens), shape);
-  }
+template <class T>
+const T* read_array(Buffers& buffers, const RunArray& array, int32_t /*tokens*/, const T* data,
+                    uint64_t bytes) {
+  buffers.array_size({array.name, data, bytes}, array.dtype, array.heads);
+  return data;
+}
+
+Rows read_array(Buffers& buffers, const RunArray& array, int32_t tokens, const void* data,
+                uint64_t bytes, int64_t token_stride, int64_t head_stride) {
+  return buffers.element_rows({{array.name, data, bytes}, 0, token_stride, head_stride},
+                              {tokens, array.heads, array.values_in_head(), array.dtype});
+}
+
+void read_arrays(Buffers& buffers, const attn_run_args& args, RunParams& p) {
+  for_each_run_array(p.problem, [&](const RunArray& array, auto member, auto fields) {
+    if (!array.is_taken) return require_absent(array.name, member(args), array.why_not);
+    if (array.need == RunArray::kOptional && member(args) == nullptr) return;
+    member(p) = std::apply(
+        [&](auto... values) { return read_array(buffers, array, p.num_tokens, values...); },
+        fields(args));
+  });
 }
 
 }  // namespace
@@ -157,7 +159,7 @@ RunParams run_params(Buffers& buffers, const Problem& problem, const Workspace& 
   read_queries(buffers, args, p);
   read_keys(buffers, caches.first, args, p);
   read_extra_keys(buffers, caches.extra, args, p);
-  read_score_arrays(buffers, args, p);
+  read_arrays(buffers, args, p);
   p.out = output(buffers, args, {p.num_tokens, problem.q_heads, problem.dim_v, problem.out_dtype});
   p.keep_padding = switch_field("keep_padding", args.keep_padding);
   p.status = buffers.status_record(args.status);
