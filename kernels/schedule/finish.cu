@@ -13,10 +13,12 @@ constexpr int kBlocks = 128;  // Each further 128 would add 0.15 us to every run
 constexpr int kMaxThreads = 512;
 constexpr int kMinWays = 4;  // Where there are several.
 constexpr int kMaxWays = 32;
+constexpr int64_t kLargeMergeFloats = 1 << 20;
 constexpr int kThreadBytes = sizeof(Float4) + sizeof(float2);  // Of shared memory.
 
-// How many threads share a task's splits: more while that shortens their chains of loads and there
-// are threads to spare. It decides the order of the sum, so batch invariance fixes it.
+// A way is one of the threads that share a task's splits. There are more while that shortens their
+// chains of loads and there are threads to spare. Their number decides the order of the sum, so
+// batch invariance fixes it.
 ATTN_DEVICE int ways_for(const RunParams& p, const Header& header, int64_t tasks) {
   if (p.problem.batch_invariant) return kMinWays;
   const int64_t threads = int64_t{gridDim.x} * blockDim.x;
@@ -108,7 +110,7 @@ void load_finish_kernel() {
 void launch_finish(const RunParams& params, void* stream) {
   const int64_t floats = int64_t{params.workspace.partial_rows} * params.problem.dim_v;
   // Larger blocks merge faster, but keep the next run's blocks off their SMs for longer.
-  const bool large = floats > (1 << 20);
+  const bool large = floats > kLargeMergeFloats;
   const int threads = params.workspace.prefill.rows > 0 ? kMaxThreads / 2
                       : large                           ? kMaxThreads
                                                         : kMaxThreads / 4;

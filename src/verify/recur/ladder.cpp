@@ -2,18 +2,6 @@
 
 namespace attn::test {
 
-std::vector<attn_kernel_info> recur_kernels_of(Target& target) {
-  int32_t count = 0;
-  require(attn_recur_kernel_count(&count));
-  std::vector<attn_kernel_info> kernels;
-  for (int32_t i = 0; i < count; ++i) {
-    auto kernel = sized<attn_kernel_info>();
-    require(attn_recur_kernel_explain(target.backend(), nullptr, i, &kernel));
-    if (kernel.verdict != ATTN_VERDICT_REJECTED) kernels.push_back(kernel);
-  }
-  return kernels;
-}
-
 void assign_kernel(const attn_kernel_info& kernel, RecurCase& c) {
   if (kernel.phase == ATTN_PHASE_DECODE) {
     c.plan.decode_kernel = kernel.name;

@@ -1,12 +1,10 @@
 // The kernels of the gated delta rule, and the directed cases that `attn check` gives each.
 #pragma once
 
+#include "src/verify/kernels.h"
 #include "src/verify/recur/case.h"
 
 namespace attn::test {
-
-// Those that run on the target.
-std::vector<attn_kernel_info> recur_kernels_of(Target& target);
 
 // The case's plan then points into `kernel`. For a prefill kernel the case also gets a prompt, and
 // the sizes and types that such a kernel takes.

@@ -1,42 +1,22 @@
 #include "src/verify/select/ladder.h"
 
 #include <algorithm>
-#include <string_view>
 
 namespace attn::test {
 namespace {
-
-std::vector<attn_kernel_info> explain(const attn_backend* backend, const attn_select_desc* desc) {
-  int32_t count = 0;
-  require(attn_select_kernel_count(&count));
-  std::vector<attn_kernel_info> all(count, sized<attn_kernel_info>());
-  for (int32_t i = 0; i < count; ++i)
-    require(attn_select_kernel_explain(backend, desc, i, &all[i]));
-  return all;
-}
 
 // No kernel's support depends on the capacities.
 std::vector<attn_kernel_info> explain(Target& target, const SelectCase& c) {
   attn_select_desc desc = c.plan;
   desc.max_requests = desc.max_tokens = desc.max_kv_len = 1;
-  return explain(target.backend(c.multiprocessors), &desc);
+  return explain_select(target.backend(c.multiprocessors), &desc);
 }
 
 }  // namespace
 
-std::vector<attn_kernel_info> select_kernels_of(Target& target) {
-  std::vector<attn_kernel_info> all = explain(target.backend(), nullptr);
-  std::erase_if(all, [](const auto& kernel) { return kernel.verdict == ATTN_VERDICT_REJECTED; });
-  return all;
-}
-
 std::string assign_kernel(Target& target, const attn_kernel_info& kernel, SelectCase& c) {
   c.plan.kernel = kernel.name;
-  for (const attn_kernel_info& info : explain(target, c)) {
-    if (std::string_view(info.name) == kernel.name && info.verdict != ATTN_VERDICT_CHOSEN)
-      return info.reasons;
-  }
-  return "";
+  return why_not_chosen(explain(target, c), kernel);
 }
 
 SelectCase random_select_case_for(Target& target, const attn_kernel_info& kernel, uint64_t seed) {

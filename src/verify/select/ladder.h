@@ -1,12 +1,10 @@
 // The kernels of attn_select, and the cases that `attn check` and the stress test give each.
 #pragma once
 
+#include "src/verify/kernels.h"
 #include "src/verify/select/indexer.h"
 
 namespace attn::test {
-
-// Those that run on the target.
-std::vector<attn_kernel_info> select_kernels_of(Target& target);
 
 // Names the kernel in the case's plan, which then points into `kernel`. Returns why the kernel
 // would not run for that plan, or nothing if it would.

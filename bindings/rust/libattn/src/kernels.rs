@@ -52,22 +52,39 @@ impl Backend {
     pub fn explain(&self, desc: Option<&PlanDesc<'_>>) -> Result<Vec<KernelInfo>> {
         let lowered = desc.map(PlanDesc::lower).transpose()?;
         let desc = lowered.as_ref().map(|lowered| &lowered.desc);
+        // SAFETY: the functions are of one operation, and `lowered` holds the strings.
+        unsafe { self.list_kernels(desc, sys::attn_kernel_count, sys::attn_kernel_explain) }
+    }
+
+    /// # Safety
+    /// The functions are an operation's pair from the header, and the strings of `desc` are live.
+    pub(crate) unsafe fn list_kernels<Desc>(
+        &self,
+        desc: Option<&Desc>,
+        count_kernels: unsafe extern "C" fn(*mut i32) -> i32,
+        explain: Explain<Desc>,
+    ) -> Result<Vec<KernelInfo>> {
         let mut count = 0;
         // SAFETY: `count` is writable.
-        check(unsafe { sys::attn_kernel_count(&mut count) })?;
+        check(unsafe { count_kernels(&mut count) })?;
         let explain = |index| {
             // SAFETY: the handle is live, and both structs outlive the call.
-            KernelInfo::read(|info| unsafe {
-                sys::attn_kernel_explain(self.raw(), nullable(desc), index, info)
-            })
+            KernelInfo::read(|info| unsafe { explain(self.raw(), nullable(desc), index, info) })
         };
         (0..count).map(explain).collect()
     }
 }
 
+type Explain<Desc> = unsafe extern "C" fn(
+    *const sys::attn_backend,
+    *const Desc,
+    i32,
+    *mut sys::attn_kernel_info,
+) -> i32;
+
 impl KernelInfo {
     /// What `explain` fills a sized struct with.
-    pub(crate) fn read(explain: impl FnOnce(&mut sys::attn_kernel_info) -> i32) -> Result<Self> {
+    fn read(explain: impl FnOnce(&mut sys::attn_kernel_info) -> i32) -> Result<Self> {
         let mut info = sys::attn_kernel_info {
             struct_size: struct_size::<sys::attn_kernel_info>(),
             ..Default::default()

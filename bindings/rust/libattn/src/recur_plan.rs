@@ -5,7 +5,7 @@ use std::ptr;
 
 use crate::dtype::or_default;
 use crate::error::check;
-use crate::ffi::{Name, int, nullable, static_name, struct_size};
+use crate::ffi::{Name, int, static_name, struct_size};
 use crate::{Backend, DType, KernelInfo, Result, sys};
 
 /// The geometry, types and capacities of a [`RecurPlan`].
@@ -110,17 +110,11 @@ impl Backend {
     /// As [`Backend::explain`], for [`Backend::recur_plan`].
     pub fn explain_recur(&self, desc: Option<&RecurDesc<'_>>) -> Result<Vec<KernelInfo>> {
         let lowered = desc.map(RecurDesc::lower).transpose()?;
-        let desc = nullable(lowered.as_ref().map(|(desc, _names)| desc));
-        let mut count = 0;
-        // SAFETY: `count` is writable.
-        check(unsafe { sys::attn_recur_kernel_count(&mut count) })?;
-        let explain = |index| {
-            // SAFETY: the handle is live, and both structs outlive the call.
-            KernelInfo::read(|info| unsafe {
-                sys::attn_recur_kernel_explain(self.raw(), desc, index, info)
-            })
-        };
-        (0..count).map(explain).collect()
+        let desc = lowered.as_ref().map(|(desc, _names)| desc);
+        // SAFETY: the functions are of one operation, and `lowered` holds the strings.
+        unsafe {
+            self.list_kernels(desc, sys::attn_recur_kernel_count, sys::attn_recur_kernel_explain)
+        }
     }
 }
 

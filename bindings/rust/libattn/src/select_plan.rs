@@ -4,7 +4,7 @@ use std::ptr;
 
 use crate::dtype::or_default;
 use crate::error::check;
-use crate::ffi::{Name, c_enum, int, nullable, static_name, struct_size};
+use crate::ffi::{Name, c_enum, int, static_name, struct_size};
 use crate::{Backend, DType, KernelInfo, Result, RowFormat, sys};
 
 c_enum! {
@@ -128,17 +128,11 @@ impl Backend {
     /// As [`Backend::explain`], for [`Backend::select_plan`].
     pub fn explain_select(&self, desc: Option<&SelectDesc<'_>>) -> Result<Vec<KernelInfo>> {
         let lowered = desc.map(SelectDesc::lower).transpose()?;
-        let desc = nullable(lowered.as_ref().map(|(desc, _name)| desc));
-        let mut count = 0;
-        // SAFETY: `count` is writable.
-        check(unsafe { sys::attn_select_kernel_count(&mut count) })?;
-        let explain = |index| {
-            // SAFETY: the handle is live, and both structs outlive the call.
-            KernelInfo::read(|info| unsafe {
-                sys::attn_select_kernel_explain(self.raw(), desc, index, info)
-            })
-        };
-        (0..count).map(explain).collect()
+        let desc = lowered.as_ref().map(|(desc, _names)| desc);
+        // SAFETY: the functions are of one operation, and `lowered` holds the strings.
+        unsafe {
+            self.list_kernels(desc, sys::attn_select_kernel_count, sys::attn_select_kernel_explain)
+        }
     }
 }
 
