@@ -48,6 +48,10 @@ class Framework:
     def forbid_backward(self, result: Tensor, *inputs: Tensor) -> None:
         """Makes a backward pass from `result` to the inputs fail, and not skip them in silence."""
 
+    def share_allocation(self, first: Tensor, second: Tensor | None) -> bool:
+        """Whether a compiler sees the tensors lie in one allocation."""
+        return False
+
     def are_slices_of_one(self, first: Tensor, second: Tensor | None) -> bool:
         """Whether a compiler sees the tensors lie one after the other in one allocation."""
         return False
@@ -117,11 +121,15 @@ class Torch(Framework):
         if self.torch.is_grad_enabled():
             self._no_backward.apply(result, *inputs)
 
-    def are_slices_of_one(self, first: Tensor, second: Tensor | None) -> bool:
+    def share_allocation(self, first: Tensor, second: Tensor | None) -> bool:
         if not isinstance(second, self.torch.Tensor):
             return False
-        apart = abs(first.data_ptr() - second.data_ptr()) >= min(first.nbytes, second.nbytes)
-        return apart and first.untyped_storage() is second.untyped_storage()
+        return first.untyped_storage() is second.untyped_storage()
+
+    def are_slices_of_one(self, first: Tensor, second: Tensor | None) -> bool:
+        if second is None or not self.share_allocation(first, second):
+            return False
+        return bool(abs(first.data_ptr() - second.data_ptr()) >= min(first.nbytes, second.nbytes))
 
     def _stream(self, like: Tensor, stream: Stream) -> Any:
         if isinstance(stream, self.torch.cuda.Stream):

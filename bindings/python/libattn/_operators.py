@@ -13,7 +13,8 @@ import torch
 from libattn import _keywords
 from libattn._cache import Cache
 from libattn._one_shot import attention, merge
-from libattn._plan import Plan, Step
+from libattn._plan import Scheduled
+from libattn._recur import State
 from libattn._tracing import handles
 from libattn._types import DTYPE_NAMES
 
@@ -116,19 +117,19 @@ _BATCH = _tensors("q_offsets", "kv_lens") | _types_of(_keywords.Batch)
 
 # By workspace, the step that was last scheduled there, and where its arrays were. A schedule holds
 # their addresses, so a run that is given them elsewhere has to schedule again.
-_schedules: dict[object, tuple[object, Step]] = {}
+_schedules: dict[object, tuple[object, Scheduled]] = {}
 
 
 def _place(tensor: torch.Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.dtype
 
 
-def _signature(plan: Plan, batch: Arguments) -> object:
+def _signature(plan: Any, batch: Arguments) -> object:
     return plan, {name: _place(array) for name, array in batch.items() if name != "status"}
 
 
-def _schedule_and_remember(plan: Plan, batch: Arguments) -> Step:
-    step = plan.schedule(**batch)
+def _schedule_and_remember(plan: Any, batch: Arguments) -> Scheduled:
+    step: Scheduled = plan.schedule(**batch)
     step._release_tensors()
     _schedules[_place(batch["workspace"])] = _signature(plan, batch), step
     for oldest in list(_schedules)[:-_REMEMBERED_SCHEDULES]:
@@ -173,9 +174,20 @@ def _schedule_without_status(arguments: Arguments) -> torch.Tensor:
     return _scheduled_workspace(arguments)
 
 
+_STEP = {"plan": "SymInt"}
+_STEP |= {f"batch_{name}": kind for name, kind in _BATCH.items() if name != "status"}
+
+
+def _take_step(arguments: Arguments) -> Any:
+    plan, batch = handles[arguments.pop("plan")], _take(arguments, "batch_")
+    signature, step = _schedules.get(_place(batch["workspace"]), (None, None))
+    if step is None or signature != _signature(plan, batch):
+        step = _schedule_and_remember(plan, batch)
+    return step
+
+
 @_operator(
-    {"plan": "SymInt"}
-    | {f"batch_{name}": kind for name, kind in _BATCH.items() if name != "status"}
+    _STEP
     | _CACHE
     | {f"extra_{name}": kind for name, kind in _CACHE.items()}
     | _tensors("q", "page_table")
@@ -183,12 +195,36 @@ def _schedule_without_status(arguments: Arguments) -> torch.Tensor:
     writes=("out", "lse", "status"),
 )
 def _run(arguments: Arguments) -> None:
-    plan, batch = handles[arguments.pop("plan")], _take(arguments, "batch_")
-    signature, step = _schedules.get(_place(batch["workspace"]), (None, None))
-    if step is None or signature != _signature(plan, batch):
-        step = _schedule_and_remember(plan, batch)
-    extra_cache = _take_cache(arguments, "extra_cache_")
-    step.run(cache=_take_cache(arguments), extra_cache=extra_cache, **arguments)
+    cache, extra_cache = _take_cache(arguments), _take_cache(arguments, "extra_cache_")
+    _take_step(arguments).run(cache=cache, extra_cache=extra_cache, **arguments)
+
+
+@_operator(
+    _STEP | _CACHE | _tensors("q", "page_table") | _types_of(_keywords.SelectArgs),
+    writes=("indices", "index_lens", "status"),
+)
+def _select(arguments: Arguments) -> None:
+    _take_step(arguments).run(cache=_take_cache(arguments), **arguments)
+
+
+_STATE = _tensors("recurrent", "conv") | {"first_slot": "int", "backend": "SymInt"}
+
+
+def _take_state(arguments: Arguments, prefix: str) -> State | None:
+    desc = _take(arguments, prefix)
+    return State(handles[desc.pop("backend")], **desc) if desc else None
+
+
+@_operator(
+    _STEP
+    | {prefix + name: kind for prefix in ("state_", "draft_") for name, kind in _STATE.items()}
+    | _tensors("q", "k", "v", "slots")
+    | _types_of(_keywords.RecurArgs),
+    writes=("state_recurrent", "state_conv", "draft_recurrent", "draft_conv", "out", "status"),
+)
+def _recur(arguments: Arguments) -> None:
+    state, drafts = _take_state(arguments, "state_"), _take_state(arguments, "draft_")
+    _take_step(arguments).run(state=state, draft_state=drafts, **arguments)
 
 
 # ---- Merges and one-shot calls ----

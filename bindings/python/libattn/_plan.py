@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from libattn import _capi
 from libattn._backend import Backend
@@ -19,14 +19,19 @@ if TYPE_CHECKING:
 # would add a microsecond or two to each call.
 _new_step, _run_step = _capi._native.new_Step, _capi._native.Step_run
 
+_Step = TypeVar("_Step", bound="Scheduled")
 
-def with_workspace(batch: dict[str, Any], size: int) -> dict[str, Any]:
-    """Gives a batch that has no workspace one from the framework of its offsets."""
+
+def schedule_step(plan: Any, kind: type[_Step], batch: dict[str, Any]) -> _Step:
+    """A batch that has no workspace gets one from the framework of its offsets."""
+    if is_tracing():
+        step: _Step = traced().schedule(plan, kind, batch)
+        return step
     if batch.get("workspace") is None:
-        offsets = batch["q_offsets"]
+        offsets, size = batch["q_offsets"], plan.workspace_size
         framework = require_tensor("q_offsets", offsets)
         batch["workspace"] = framework.empty(offsets, (size,), "uint8", batch.get("stream"))
-    return batch
+    return kind(plan, batch, _new_step(plan._native.this, batch))
 
 
 class Plan:
@@ -59,29 +64,31 @@ class Plan:
         The arrays must not change until the step's last run. `workspace` is any contiguous tensor
         of at least `workspace_size` bytes. By default the framework of `q_offsets` allocates one.
         """
-        keywords = {"q_offsets": q_offsets, "kv_lens": kv_lens, **batch}
-        if is_tracing():
-            step: Step = traced().schedule(self, keywords)
-            return step
-        keywords = with_workspace(keywords, self.workspace_size)
-        return Step(self, keywords, _new_step(self._native.this, keywords))
+        return schedule_step(self, Step, {"q_offsets": q_offsets, "kv_lens": kv_lens, **batch})
 
 
-class Step:
-    """A scheduled batch, from `Plan.schedule`. It keeps its workspace and its arrays alive.
+class Scheduled:
+    """What the steps of all kinds of plan share."""
 
-    If another step has used its workspace since, a run schedules the batch again first.
-    """
-
-    def __init__(self, plan: Plan, batch: dict[str, Any], pointer: Any) -> None:
+    def __init__(self, plan: Any, batch: dict[str, Any], pointer: Any) -> None:
         self._plan = plan
         self._batch = batch
         self._pointer = pointer  # None if a compiled function made the step, until an eager run.
+
+    def _schedule(self) -> None:
+        self._pointer = _new_step(self._plan._native.this, self._batch)
 
     def _release_tensors(self) -> None:
         """From now on the step knows only their addresses, and its owner keeps them alive."""
         self._batch = {}
         _capi._native.Step_release_tensors(self._pointer)
+
+
+class Step(Scheduled):
+    """A scheduled batch, from `Plan.schedule`. It keeps its workspace and its arrays alive.
+
+    If another step has used its workspace since, a run schedules the batch again first.
+    """
 
     @takes(RunArgs)
     def run(
@@ -107,7 +114,7 @@ class Step:
         if is_tracing():
             return traced().run(self, cache, extra_cache, keywords)
         if self._pointer is None:
-            self._pointer = _new_step(self._plan._native.this, self._batch)
+            self._schedule()
         if (out := args.get("out")) is None:
             shape = (*q.shape[:1], *self._plan._out_row) if hasattr(q, "shape") else ()
             out = require_tensor("q", q).empty(q, shape, self._plan._out_dtype, args.get("stream"))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from libattn import _capi
 from libattn._backend import Backend
 from libattn._frameworks import require_tensor
 from libattn._keywords import PlainBatch, RecurArgs, takes
-from libattn._plan import with_workspace
+from libattn._plan import Scheduled, schedule_step
+from libattn._tracing import enrol, is_tracing, traced
 from libattn._types import DTYPE_NAMES, RecurDesc, Tensor, described, kernel_names, recur_desc
 
 if TYPE_CHECKING:
@@ -26,14 +28,23 @@ class State:
     def __init__(
         self, backend: Backend, recurrent: Tensor, conv: Tensor | None = None, first_slot: int = 0
     ) -> None:
-        desc = {"recurrent": recurrent, "conv": conv, "first_slot": first_slot}
-        self._native = _capi.State(backend._native, desc)
+        self._backend = backend
+        self._desc = {"recurrent": recurrent, "conv": conv, "first_slot": first_slot}
+        self._shares_allocation = False
+        if not is_tracing():
+            self._native = _capi.State(backend._native, self._desc)
+            framework = require_tensor("recurrent", recurrent)
+            self._shares_allocation = framework.share_allocation(recurrent, conv)
+
+    @cached_property
+    def _native(self) -> Any:
+        """A state that a compiled function has made gets its handle on its first eager use."""
+        return _capi.State(self._backend._native, self._desc)
 
 
-def _native_state(name: str, state: State) -> Any:
+def _require_state(name: str, state: object) -> None:
     if not isinstance(state, State):
         raise TypeError(f"{name} is a {type(state).__name__}, but must be a libattn.State")
-    return state._native
 
 
 class RecurPlan:
@@ -44,6 +55,7 @@ class RecurPlan:
 
     def __init__(self, backend: Backend, **desc: Unpack[RecurDesc]) -> None:
         self._native = _capi.RecurPlan(backend._native, recur_desc(desc))
+        self._number = enrol(self)
         resolved = self._native.recur_desc()
         self._out_row = (resolved.v_heads, resolved.dim_v)
         self._out_dtype = DTYPE_NAMES[resolved.dtype]
@@ -64,16 +76,11 @@ class RecurPlan:
         every request goes on from its slot.
         """
         keywords = {"q_offsets": q_offsets, "kv_lens": kv_lens, **batch}
-        return RecurStep(
-            self, _capi.Step(self._native, with_workspace(keywords, self.workspace_size))
-        )
+        return schedule_step(self, RecurStep, keywords)
 
 
-class RecurStep:
+class RecurStep(Scheduled):
     """A scheduled batch, from `RecurPlan.schedule`. It keeps its workspace and its arrays alive."""
-
-    def __init__(self, plan: RecurPlan, native: Any) -> None:
-        self._plan, self._native = plan, native
 
     @takes(RecurArgs)
     def run(
@@ -92,11 +99,18 @@ class RecurStep:
         `slots` is [requests], or [requests, columns] of which only drafts use more than the first.
         `a`, `b`, `a_log` and `dt_bias` are required. Keywords are the fields of attn_recur_args.
         """
+        _require_state("state", state)
+        if draft_state is not None:
+            _require_state("draft_state", draft_state)
         keywords: dict[str, Any] = {**args, "q": q, "k": k, "v": v, "slots": slots}
+        if is_tracing():
+            return traced().recur(self, state, draft_state, keywords)
+        if self._pointer is None:
+            self._schedule()
         if args.get("out") is None:
             shape = (*v.shape[:1], *self._plan._out_row) if hasattr(v, "shape") else ()
             framework, dtype = require_tensor("v", v), self._plan._out_dtype
             keywords["out"] = framework.empty(v, shape, dtype, args.get("stream"))
-        drafts = None if draft_state is None else _native_state("draft_state", draft_state)
-        self._native.recur(self._plan._native, _native_state("state", state), drafts, keywords)
+        plan, drafts = self._plan._native.this, draft_state and draft_state._native.this
+        _capi._native.Step_recur(self._pointer, plan, state._native.this, drafts, keywords)
         return keywords["out"]

@@ -9,7 +9,8 @@ from libattn._backend import Backend
 from libattn._cache import Cache
 from libattn._frameworks import require_tensor
 from libattn._keywords import PlainBatch, SelectArgs, takes
-from libattn._plan import with_workspace
+from libattn._plan import Scheduled, schedule_step
+from libattn._tracing import enrol, is_tracing, traced
 from libattn._types import SCORE_KINDS, SelectDesc, Tensor, described, select_desc
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class SelectPlan:
 
     def __init__(self, backend: Backend, **desc: Unpack[SelectDesc]) -> None:
         self._native = _capi.SelectPlan(backend._native, select_desc(desc))
+        self._number = enrol(self)
         resolved = self._native.select_desc()
         lists = resolved.q_heads if resolved.score_kind == _capi.ATTN_SCORE_BLOCK_MAX else 1
         expanded = (resolved.top_k + 1) * resolved.ratio - 1
@@ -42,16 +44,11 @@ class SelectPlan:
     ) -> SelectStep:
         """Divides a batch's work, on the device, as `Plan.schedule` does."""
         keywords = {"q_offsets": q_offsets, "kv_lens": kv_lens, **batch}
-        return SelectStep(
-            self, _capi.Step(self._native, with_workspace(keywords, self.workspace_size))
-        )
+        return schedule_step(self, SelectStep, keywords)
 
 
-class SelectStep:
+class SelectStep(Scheduled):
     """A scheduled batch, from `SelectPlan.schedule`. It keeps its workspace and arrays alive."""
-
-    def __init__(self, plan: SelectPlan, native: Any) -> None:
-        self._plan, self._native = plan, native
 
     @takes(SelectArgs)
     def run(
@@ -65,9 +62,14 @@ class SelectStep:
         if not isinstance(cache, Cache):
             raise TypeError(f"cache is a {type(cache).__name__}, but must be a libattn.Cache")
         keywords: dict[str, Any] = {**args, "q": q, "page_table": page_table}
+        if is_tracing():
+            return traced().select(self, cache, keywords)
+        if self._pointer is None:
+            self._schedule()
         if args.get("indices") is None:
             framework = require_tensor("q", q)
             shape = (*q.shape[:1], *self._plan._lists)
             keywords["indices"] = framework.empty(q, shape, "int32", args.get("stream"))
-        self._native.select(self._plan._native, cache._native, keywords)
+        plan = self._plan._native.this
+        _capi._native.Step_select(self._pointer, plan, cache._native.this, keywords)
         return keywords["indices"]

@@ -12,7 +12,9 @@ from libattn import _one_shot
 from libattn._backend import Backend
 from libattn._cache import Cache
 from libattn._operators import Arguments, parameters
-from libattn._plan import Plan, Step
+from libattn._plan import Scheduled, Step
+from libattn._recur import RecurStep, State
+from libattn._select import SelectStep
 from libattn._types import Tensor
 
 
@@ -97,24 +99,28 @@ def on_cache(method: str, cache: Cache, keywords: Arguments) -> None:
         _emit(method, arguments)
 
 
-def schedule(plan: Plan, batch: Arguments) -> Step:
+def schedule(plan: Any, kind: type[Scheduled], batch: Arguments) -> Scheduled:
     # The graph owns the workspace. It could move a caller's, behind the back of other steps there.
     arguments = {"plan": plan._number, "workspace_size": plan.workspace_size, **batch}
     arguments["workspace"] = None
     if not _fits("schedule", arguments) or batch["q_offsets"] is None:
-        step: Step = _outside_the_graph(Plan.schedule, plan, **batch)
+        step: Scheduled = _outside_the_graph(type(plan).schedule, plan, **batch)
         return step
     names = [name for name in batch if name != "status" and arguments[name] is not None]
     copies = _emit("snapshot", {"arrays": [batch[name] for name in names]})
     arrays = dict(zip(names, copies, strict=True))
     operator = "schedule_without_status" if batch.get("status") is None else "schedule"
-    return Step(plan, {**arrays, "workspace": _emit(operator, {**arguments, **arrays})}, None)
+    return kind(plan, {**arrays, "workspace": _emit(operator, {**arguments, **arrays})}, None)
+
+
+def _of_step(step: Scheduled) -> Arguments:
+    batch = {name: array for name, array in step._batch.items() if name != "status"}
+    return {"plan": step._plan._number, **_prefixed("batch_", batch)}
 
 
 def run(step: Step, cache: Cache | None, extra_cache: Cache | None, keywords: Arguments) -> Tensor:
     plan, q = step._plan, keywords["q"]
-    batch = {name: array for name, array in step._batch.items() if name != "status"}
-    arguments = {"plan": plan._number, **_prefixed("batch_", batch), **keywords}
+    arguments = {**_of_step(step), **keywords}
     for prefix, given in (("", cache), ("extra_", extra_cache)):
         if isinstance(given, Cache) and not _holds_gradients(given):
             arguments.update(_prefixed(prefix, _view(given)))
@@ -126,6 +132,33 @@ def run(step: Step, cache: Cache | None, extra_cache: Cache | None, keywords: Ar
         shape = (q.shape[0], *plan._out_row)
         arguments["out"] = q.new_empty(shape, dtype=getattr(torch, plan._out_dtype))
     _emit("run", arguments)
+    return arguments["out"]
+
+
+def select(step: SelectStep, cache: Cache, keywords: Arguments) -> Tensor:
+    arguments, q = {**_of_step(step), **_view(cache), **keywords}, keywords["q"]
+    if not _fits("select", arguments) or q is None or _holds_gradients(cache):
+        return _outside_the_graph(SelectStep.run, step, cache=cache, **keywords)
+    if arguments.get("indices") is None:
+        arguments["indices"] = q.new_empty((q.shape[0], *step._plan._lists), dtype=torch.int32)
+    _emit("select", arguments)
+    return arguments["indices"]
+
+
+def recur(step: RecurStep, state: State, drafts: State | None, keywords: Arguments) -> Tensor:
+    plan, v = step._plan, keywords["v"]
+    arguments, is_apart = {**_of_step(step), **keywords}, True
+    for prefix, each in (("state_", state), ("draft_", drafts)):
+        if each is not None:
+            arguments.update(_prefixed(prefix, {"backend": each._backend._number, **each._desc}))
+            # PyTorch cannot compile writes to views of one allocation in two types.
+            is_apart = is_apart and not each._shares_allocation
+    if not _fits("recur", arguments) or v is None or not is_apart:
+        return _outside_the_graph(RecurStep.run, step, state=state, draft_state=drafts, **keywords)
+    if arguments.get("out") is None:
+        shape = (v.shape[0], *plan._out_row)
+        arguments["out"] = v.new_empty(shape, dtype=getattr(torch, plan._out_dtype))
+    _emit("recur", arguments)
     return arguments["out"]
 
 

@@ -155,6 +155,106 @@ def test_one_shot_calls_with_lists(device, compiler):
     assert_same(whole(function, compiler)(layer.q), function(layer.q))
 
 
+@compilers
+def test_an_indexer_feeds_attention(device, compiler, schedules):
+    layer = Layer(device, [(1, 40), (20, 33)])
+    sizes = layer.batch.capacities() | {"top_k": 2}
+    blocks = {"score_kind": "block_max", "q_heads": 2, "dim": 128, "last_blocks": 1}
+    indexer = libattn.SelectPlan(layer.backend, **blocks, **sizes)
+    plan, cache = layer.plan(top_k=2, block_size=16), layer.cache()
+    keys = libattn.Cache(layer.backend, layer.normal(len(layer.k), 16, 1, 128), dim_v=128)
+
+    def function(q_offsets, kv_lens):
+        step = indexer.schedule(q_offsets, kv_lens - 1)
+        lists = [step.run(q, keys, layer.table) for q in layer.q[:, :4].split(2, 1)]
+        attend = plan.schedule(q_offsets, kv_lens - 1)
+        return lists, attend.run(layer.q, cache, layer.table, block_indices=lists[0])
+
+    compiled = whole(function, compiler)
+    for batch in [([0, 1, 21], [40, 33]), ([0, 9, 21], [35, 22])]:
+        inputs = [layer.tensor(array) for array in batch]
+        assert_same(compiled(*inputs), function(*inputs))
+    assert len(schedules) == 4
+
+
+@compilers
+def test_an_indexer_gives_its_lengths(compiler):
+    layer = Layer("cpu", [(1, 40), (20, 33)])
+    sizes = layer.batch.capacities() | {"top_k": 3, "q_heads": 2, "dim": 128}
+    indexer = libattn.SelectPlan(layer.backend, score_kind="block_max", **sizes)
+    keys = libattn.Cache(layer.backend, layer.normal(len(layer.k), 16, 1, 128), dim_v=128)
+
+    def function(q_offsets, kv_lens):
+        lengths = torch.zeros(21, 2, dtype=torch.int32)
+        step = indexer.schedule(q_offsets, kv_lens)
+        return step.run(layer.q[:, :2], keys, layer.table, index_lens=lengths), lengths
+
+    lists, lengths = whole(function, compiler)(layer.tensor([0, 1, 21]), layer.tensor([40, 33]))
+    assert lengths.tolist() == (lists >= 0).sum(-1).tolist()
+
+
+class Linear:
+    """A linear-attention layer, whose second request is a draft."""
+
+    def __init__(self, device, share_pages=False):
+        torch.manual_seed(1)
+        layer = Layer(device)
+        sizes = {"max_requests": 2, "max_tokens": 8, "max_draft_len": 3, "conv_width": 4}
+        self.plan = libattn.RecurPlan(layer.backend, v_heads=2, k_heads=1, dim_k=16, **sizes)
+        self.slots = [
+            [layer.normal(count, 2, 16, 16).float(), layer.normal(count, 3, 64)] for count in (4, 6)
+        ]
+        if share_pages:  # As in vLLM.
+            pages = torch.cat([part.flatten(1).view(torch.uint8) for part in self.slots[0]], 1)
+            self.slots[0] = [
+                memory.view(part.dtype).view(part.shape)
+                for memory, part in zip(pages.split(2048, 1), self.slots[0], strict=True)
+            ]
+        self.state, self.drafts = (libattn.State(layer.backend, *parts) for parts in self.slots)
+        self.args = {
+            "slots": layer.tensor([3, 1]),
+            "is_draft": layer.tensor([0, 1], torch.bool),
+            "a_log": layer.normal(2),
+            "dt_bias": layer.normal(2),
+            "conv_weight": layer.normal(64, 4),
+        }
+        self.inputs = layer.normal(8, 4, 16), layer.normal(2, 8, 2), layer.tensor([0, 5, 8])
+
+    def forward(self, qkv, gates, q_offsets):
+        args = {"a": gates[0], "b": gates[1], "draft_state": self.drafts, **self.args}
+        step = self.plan.schedule(q_offsets)
+        return [step.run(*qkv.split([1, 1, 2], 1), self.state, **args) for _ in range(2)]
+
+
+@compilers
+def test_a_linear_layer_updates_its_states(device, compiler, schedules):
+    eager, ours = Linear(device), Linear(device)
+    forward = whole(ours.forward, compiler)
+    for _ in range(2):
+        assert_same(forward(*ours.inputs), eager.forward(*eager.inputs))
+        assert_same(ours.slots, eager.slots)
+    assert len(schedules) == 2
+
+
+def test_inductor_updates_a_state_in_place(device, monkeypatch):
+    layer, seen = Linear(device), set()
+
+    def spy(backend, recurrent, conv, first_slot):
+        seen.update([recurrent.data_ptr(), conv.data_ptr()])
+        return libattn.State(backend, recurrent, conv, first_slot)
+
+    monkeypatch.setattr(_operators, "State", spy)
+    whole(layer.forward, "inductor")(*layer.inputs)
+    assert seen == {part.data_ptr() for parts in layer.slots for part in parts}
+
+
+def test_a_state_in_one_allocation_breaks_the_graph():
+    eager, ours = Linear("cpu"), Linear("cpu", share_pages=True)
+    forward = torch.compile(ours.forward, backend="aot_eager")
+    assert_same(forward(*ours.inputs), eager.forward(*eager.inputs))
+    assert_same(ours.slots, eager.slots)
+
+
 def test_v_as_part_of_k():
     layer = Layer("cpu", [(1, 20)], heads=(8, 1), dim=192)
     plan, new, slot = layer.plan(dim_v=128, scale=0.1), layer.normal(1, 1, 192), layer.table[0, :1]
