@@ -92,8 +92,9 @@ def _distribution(name: str, shape: tuple[int, ...], config: Any) -> tuple[float
     if "k_norm" in name and config.model_type.startswith("gemma4"):
         return 0.1, 0.01  # Its scores have no other scale.
     if "norm" in name:
-        adds_1 = config.model_type.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
-        return (0 if adds_1 else 1), 0.1
+        adds_1 = config.model_type.startswith(("gemma3", "qwen3_5", "minimax_m3"))
+        is_offset = "bias" in name or (adds_1 and "linear_attn" not in name)
+        return (0 if is_offset else 1), 0.1
     if "dt_bias" in name:
         return -4, 1.5  # Memories of a few tokens to a thousand.
     if "embed_tokens" in name:

@@ -1,11 +1,13 @@
 """An attention backend for vLLM: `vllm serve MODEL --attention-backend CUSTOM`.
 
-vLLM calls `register` in each of its processes. Nothing else here is loaded until it is asked for
-the backend.
+vLLM calls `register` in each of its processes. Nothing else here is loaded until an engine asks
+for the backend.
 """
 
+import functools
 import importlib.metadata
 import logging
+from typing import Any
 
 from libattn import _errors
 
@@ -24,6 +26,28 @@ def register() -> None:
         return
     if not AttentionBackendEnum.CUSTOM.is_overridden():
         register_backend(AttentionBackendEnum.CUSTOM, f"{__name__}.Backend")
+        if _is_our_release():
+            _watch_workers()
+
+
+@functools.cache
+def _watch_workers() -> None:
+    """Some layers never ask for a backend, so a worker that has ours shows us its whole model."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    start = WorkerBase.__init__
+
+    @functools.wraps(start)
+    def start_and_watch(self: Any, vllm_config: Any, *args: Any, **keywords: Any) -> None:
+        start(self, vllm_config, *args, **keywords)
+        backend = vllm_config.attention_config.backend
+        if backend is AttentionBackendEnum.CUSTOM and backend.get_path() == f"{__name__}.Backend":
+            from libattn.vllm import _models
+
+            _models.watch()
+
+    WorkerBase.__init__ = start_and_watch
 
 
 def check_status() -> None:
@@ -37,6 +61,10 @@ def check_status() -> None:
     _errors.check_status(status_on(current_device()).record)
 
 
+def _is_our_release() -> bool:
+    return importlib.metadata.version("vllm").startswith(f"{_VLLM_RELEASE}.")
+
+
 def _version_message() -> str:
     return (
         f"libattn's attention backend is for vLLM {_VLLM_RELEASE}, and this is vLLM "
@@ -47,7 +75,7 @@ def _version_message() -> str:
 def __getattr__(name: str) -> object:
     if name != "Backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if not importlib.metadata.version("vllm").startswith(f"{_VLLM_RELEASE}."):
+    if not _is_our_release():
         raise _errors.UnsupportedError(_version_message())
     from libattn.vllm._backends import Selector
 

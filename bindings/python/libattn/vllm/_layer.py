@@ -1,6 +1,5 @@
 """One dense attention layer: its write, and its run."""
 
-import os
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from libattn._plan import Step
 from libattn._serving import FP8, CacheView, Desc
 from libattn.vllm import _fusion
 from libattn.vllm._batch import ENCODERS, Batch
-from libattn.vllm._cache import cache_dtype
+from libattn.vllm._cache import cache_dtype, keys_and_values
 from libattn.vllm._plans import require_served
 
 # The head sizes at which prefill is faster in FP8 arithmetic. The others keep a 16-bit Q.
@@ -48,7 +47,7 @@ class Layer(AttentionImpl):
             raise UnsupportedError(f"libattn does not serve a layer with {', '.join(others)}")
         if self.dcp_world_size > 1 and num_kv_heads > 1:
             raise UnsupportedError("ranks that shard their keys must each have the same KV head")
-        config = self._config = get_current_vllm_config()
+        config = get_current_vllm_config()
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         self.reads_only_its_cache = attn_type not in ENCODERS
@@ -80,20 +79,13 @@ class Layer(AttentionImpl):
         require_served(**self.desc, page_size=16 if self.reads_only_its_cache else 0)
         _fusion.enable(config)
 
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        if os.environ.get("ATTN_VLLM_LINEAR") == "1":  # By now the whole model is built.
-            from libattn.vllm import _linear
-
-            _linear.adopt_layers(self._config)
-
     def fused_output_quant_supported(self, quant_key: object) -> bool:
         return bool(quant_key == kFp8StaticTensorSym and self.dcp_world_size == 1)
 
     def view(self, layer: Attention, pages: torch.Tensor) -> CacheView:
-        """`pages` is [pages, kv_heads, page_size, 2 * head_size], in any order in memory."""
         view = self._kv_view_cache
         if view is None or not view.shows(pages):
-            k, v = pages.transpose(1, 2).chunk(2, dim=-1)
+            k, v = keys_and_values(pages)
             view = CacheView(pages, k, v, k_scale=layer._k_scale, v_scale=layer._v_scale)
             self._kv_view_cache = view
         return view

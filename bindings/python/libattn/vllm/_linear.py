@@ -1,31 +1,32 @@
-"""The Gated DeltaNet layers of Qwen3-Next and Qwen3.5: one call for all between the projections."""
+"""What linear-attention layers share: one call does all that lies between their projections."""
 
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
-from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
-    QwenGatedDeltaNetAttention,
-    QwenGDNAttentionBackend,
-)
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
-from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID, mamba_get_block_table_tensor
 
 from libattn._errors import InvalidArgumentError, UnsupportedError
 from libattn._recur import RecurPlan, State
-from libattn._serving import Desc, Plans, Steps, backend_on, status_on
+from libattn._serving import Plans, Steps, backend_on, status_on
 from libattn.vllm._device import current_device
+from libattn.vllm._paged import batch_of, require, require_one_batch
 from libattn.vllm._plans import capacities
 
+_BY_DEFAULT = False  # ATTN_VLLM_LINEAR overrides it, with 1 or 0.
+_ROW_ALIGNMENT = 16  # On a GPU, in bytes.
+
+_Base = Any if TYPE_CHECKING else object
 _logger = init_logger("vllm.libattn")
 
 
@@ -36,6 +37,8 @@ class Schedules:
 
     def __init__(self, query_lens: tuple[int, ...], **desc: Any) -> None:
         self.plans = Plans(current_device(), desc, query_lens, RecurPlan)
+        self.dim_k, self.dim_v = desc["dim_k"], desc["dim_v"]
+        self.widths = [desc["k_heads"] * self.dim_k] * 2 + [desc["v_heads"] * self.dim_v]
 
 
 @dataclass
@@ -94,13 +97,19 @@ class LinearBuilder(GDNAttentionMetadataBuilder):
         return self.build(0, common_attn_metadata)
 
 
-class LinearBackend(QwenGDNAttentionBackend):
+class LinearBackend(GDNAttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[LinearBuilder]:
         return LinearBuilder
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
-class LinearLayer(QwenGatedDeltaNetAttention):
+
+class LinearLayer(_Base):  # type: ignore[misc, valid-type]
+    """Goes before one of vLLM's classes. A subclass can `describe` a layer of that class."""
+
     schedules: Schedules
     _pages: Sequence[torch.Tensor] = ()
     _state: State | None = None
@@ -120,76 +129,70 @@ class LinearLayer(QwenGatedDeltaNetAttention):
         """vLLM also frees a cache in this way, and the view must not keep it alive."""
         self._pages, self._state = pages, None
 
-    def _forward_core(
-        self, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor
-    ) -> None:
-        batch = (get_forward_context().attn_metadata or {}).get(self.prefix)
-        if batch is None:  # vLLM is measuring its memory.
-            core_attn_out.zero_()
+    def recur(self, qkv: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+        if (batch := batch_of(self.prefix)) is None:
+            out.zero_()
             return
         if self._state is None:
             conv, recurrent = self.kv_cache
             rows = conv.transpose(1, 2) if is_conv_state_dim_first() else conv
             self._state = State(backend_on(conv.device), recurrent, rows, NULL_BLOCK_ID + 1)
-        keys, values = self.key_dim // self.tp_size, self.value_dim // self.tp_size
-        q, k, v = mixed_qkv.split([keys, keys, values], dim=1)
-        self.schedules.steps.step(self.schedules.plans, self).run(
-            q.unflatten(1, (-1, self.head_k_dim)),
-            k.unflatten(1, (-1, self.head_k_dim)),
-            v.unflatten(1, (-1, self.head_v_dim)),
+        # A KDA row also holds a beta for each head, and a rank may have few of those.
+        if qkv.stride(0) * qkv.element_size() % _ROW_ALIGNMENT:
+            qkv = qkv.clone(memory_format=torch.contiguous_format)
+        kind = self.schedules
+        q, k, v = qkv.split(kind.widths, dim=1)
+        kind.steps.step(kind.plans, self).run(
+            q.unflatten(1, (-1, kind.dim_k)),
+            k.unflatten(1, (-1, kind.dim_k)),
+            v.unflatten(1, (-1, kind.dim_v)),
             self._state,
             batch.slots,
             a=a,
             b=b,
-            a_log=self.A_log.data,
-            dt_bias=self.dt_bias.data,
+            a_log=self.A_log.data.view(-1),
+            dt_bias=self.dt_bias.data.view(a.shape[1:]),
             conv_weight=self.conv1d.weight.data[:, 0],
-            out=core_attn_out,
+            out=out,
             keep_padding=True,
-            status=status_on(mixed_qkv.device).record,
+            status=status_on(qkv.device).record,
             **batch.drafts,
         )
 
 
-def describe(layer: QwenGatedDeltaNetAttention, config: VllmConfig) -> Desc:
-    dtype = config.model_config.dtype
-    conv_dtype, state_dtype = layer.get_state_dtype()[:2]
-    lacks = {
-        "ReplaySSM": layer.use_replayssm,
-        "a beta of up to 2": layer.beta_scale != 1,
-        f"the activation {layer.activation}": layer.activation not in ("silu", "swish"),
-        "a conv state in another type than the model's": conv_dtype != dtype,
-    }
-    if any(lacks.values()):
-        raise UnsupportedError(f"libattn lacks {' and '.join(filter(lacks.get, lacks))}")
-    bounds, drafts = capacities(config), config.num_spec_tokens_for_verification
-    return {
-        "query_lens": (max_decode_query_len(config), bounds["max_tokens"]),
-        "max_requests": bounds["max_requests"],
-        "max_tokens": bounds["max_tokens"],
-        "max_draft_len": drafts + 1 if drafts else 0,
-        "k_heads": layer.num_k_heads // layer.tp_size,
-        "v_heads": layer.num_v_heads // layer.tp_size,
-        "dim_k": layer.head_k_dim,
-        "dim_v": layer.head_v_dim,
-        "conv_width": layer.conv_kernel_size,
-        "dtype": dtype,
-        "state_dtype": state_dtype,
-        "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT),
-    }
+def _is_wanted() -> bool:
+    value = os.environ.get("ATTN_VLLM_LINEAR") or str(int(_BY_DEFAULT))
+    if value not in ("0", "1"):
+        raise InvalidArgumentError(f"ATTN_VLLM_LINEAR is {value!r}, but must be 0 or 1")
+    return value == "1"
 
 
-def adopt_layers(config: VllmConfig) -> None:
-    """Takes over the model's linear layers. They may be built before vLLM asks for any backend."""
+def adopt(layers: list[Any], config: VllmConfig, theirs: type[Any], ours: type[Any]) -> list[Any]:
+    """Gives our class to each layer of theirs that libattn can serve, and returns those."""
+    if not _is_wanted():
+        return []
     schedules_for = functools.cache(Schedules)
-    for layer in config.compilation_config.static_forward_context.values():
-        if type(layer) is not QwenGatedDeltaNetAttention:
-            continue
+    bounds, drafts = capacities(config), config.num_spec_tokens_for_verification
+    dtype, adopted = config.model_config.dtype, []
+    for layer in (layer for layer in layers if type(layer) is theirs):
+        conv_dtype, state_dtype = layer.get_state_dtype()[:2]
         try:
-            layer.schedules = schedules_for(**describe(layer, config))
+            require({"a conv state in another type than the model's": conv_dtype != dtype})
+            require_one_batch(config)
+            layer.schedules = schedules_for(
+                query_lens=(max_decode_query_len(config), bounds["max_tokens"]),
+                max_requests=bounds["max_requests"],
+                max_tokens=bounds["max_tokens"],
+                max_draft_len=drafts + 1 if drafts else 0,
+                dtype=dtype,
+                state_dtype=state_dtype,
+                batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+                **ours.describe(layer),
+            )
         except (InvalidArgumentError, UnsupportedError) as error:
             _logger.warning_once("vLLM's own kernels serve the linear layers: %s", str(error))
             continue
-        layer.__class__ = LinearLayer
-        layer.enable_fused_gdn_spec_decode = False
+        layer.__class__ = ours
+        adopted.append(layer)
         _logger.info_once("libattn serves the linear layers.")
+    return adopted

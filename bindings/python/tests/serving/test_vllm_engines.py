@@ -5,8 +5,11 @@ Each starts two or three engines. Run the tests side by side, and find the logs 
     pytest -n 9 -rP --basetemp logs bindings/python/tests/serving/test_vllm_engines.py
 """
 
+import fcntl
 import importlib.metadata
+import os
 import re
+import statistics
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +30,7 @@ pytestmark = [
 ]
 
 LENGTHS = (1, 5, 16, 17, 100, 129, 300, 500, 1000, 1500, 2047, 3000)
+LONG_LENGTHS = (*LENGTHS, 6000, 10000)  # An indexer drops most of these keys.
 STEPS = 32
 ENGINE = {
     "max_model_len": 4096,
@@ -97,7 +101,44 @@ QWEN_3_5 = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-HYBRID = {"kv_cache_memory_bytes": 1 << 30, "additional_config": {"gdn_prefill_backend": "triton"}}
+KIMI_LINEAR = DEEPSEEK_V3 | {
+    "architectures": ["KimiLinearForCausalLM"],
+    "model_type": "kimi_linear",
+    "q_lora_rank": None,
+    "mla_use_nope": True,
+    "rope_parameters": None,
+    "linear_attn_config": {
+        "kda_layers": [1, 2, 4, 5],
+        "full_attn_layers": [3, 6],
+        "num_heads": 32,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+    },
+}
+MINIMAX_M3 = {
+    "architectures": ["MiniMaxM3SparseForCausalLM"],
+    "model_type": "minimax_m3_vl_text",
+    "hidden_size": 2048,
+    "dense_intermediate_size": 2048,
+    "layer_types": ["full_attention"] + ["minimax_m3_sparse"] * 5,
+    "mlp_layer_types": ["dense"] * 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5},
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# For the engines that are timed. vLLM compiles only the Triton kernels that they come to use.
+LONG = {
+    "max_model_len": 20480,
+    "max_num_batched_tokens": 8192,
+    "kv_cache_memory_bytes": 2 << 30,
+    "kernel_config": {"enable_jit_warmup": False},
+}
+TIMINGS = {
+    "decode, 1 x 16,384": ("decode", 1, 16384),
+    "decode, 16 x 4,096": ("decode", 16, 4096),
+    "prompt of 16,384": ("first_token", 16384),
+}
+HYBRID = LONG | {"additional_config": {"gdn_prefill_backend": "triton"}}
 FEWER_EXPERTS = {
     "num_local_experts": 4,
     "intermediate_size": 1024,
@@ -127,6 +168,7 @@ class Case(NamedTuple):
     # Where the stock backend's batched and single runs share most of their roundings, they say
     # little about the noise. A run in this type then shows how far each backend is from the truth.
     finer_dtype: str = ""
+    takes_over: str = ""  # What libattn says that it serves, beside attention. These are timed.
 
 
 CASES = {
@@ -143,9 +185,25 @@ CASES = {
     "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4, finer_dtype="float16"),
     "deepseek-v3": Case("deepseek-v3", "FLASHMLA", fused_layers=0),
     "deepseek-v3.2": Case(
-        "deepseek-v3.2", "FLASHMLA_SPARSE", fused_layers=0, options={"kv_cache_dtype": "fp8_ds_mla"}
+        "deepseek-v3.2",
+        "FLASHMLA_SPARSE",
+        fused_layers=0,
+        options=LONG | {"kv_cache_dtype": "fp8_ds_mla"},
+        takes_over="the indexer",
     ),
-    "qwen3.5": Case("qwen3.5", fused_layers=0, options=HYBRID),
+    "minimax-m3": Case(
+        "minimax-m3", fused_layers=0, options=LONG | {"block_size": 128}, takes_over="MiniMax M3"
+    ),
+    "qwen3.5": Case(
+        "qwen3.5",
+        fused_layers=0,
+        options=HYBRID,
+        finer_dtype="float16",
+        takes_over="the linear layers",
+    ),
+    "kimi-linear": Case(
+        "kimi-linear", "FLASHMLA", fused_layers=0, options=HYBRID, takes_over="the linear layers"
+    ),
     "smollm2": Case("smollm2", fused_layers=30, finer_dtype="float32"),
 }
 
@@ -162,7 +220,9 @@ def model_options(name, request, folder):
         "gemma-4": GEMMA_4 | SMALL,
         "deepseek-v3": DEEPSEEK_V3 | SMALL,
         "deepseek-v3.2": DEEPSEEK_V3_2 | SMALL,
+        "minimax-m3": MINIMAX_M3 | SMALL,
         "qwen3.5": QWEN_3_5 | SMALL,
+        "kimi-linear": KIMI_LINEAR | SMALL,
     }[name]
     engine_models.write(config, folder)
     return {"model": str(folder), "load_format": "random"}
@@ -181,21 +241,44 @@ def distance(ours, theirs):
     return np.mean(differences)
 
 
+@pytest.fixture
+def card(tmp_path_factory):
+    """A lock that the tests share, until one needs the card to itself."""
+    folder = os.open(tmp_path_factory.getbasetemp().parent, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_SH)
+    yield folder
+    os.close(folder)
+
+
+def print_times(name, engines):
+    """So few layers may wait for the host, and so the time of the kernels is given too."""
+    for title, (method, *args) in TIMINGS.items():
+        for backend, engine in engines.items():
+            _, *speeds = (engine.call(method, seed, *args) for seed in range(4))
+            kernels = engine.call("profile", method, 4, *args)
+            busy = sum(kernel["added"] for kernel in kernels.values()) / 1e3
+            speed = statistics.median(speeds)
+            print(f"{name}: {title}: {backend} {speed:.0f} tokens/s, kernels {busy:.2f} ms")
+            for label, kernel in sorted(kernels.items(), key=lambda item: -item[1]["added"])[:12]:
+                mean = kernel["added"] / kernel["calls"]
+                print(f"{kernel['calls']:9.0f} x {mean:8.2f} us  {label[:90]}")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
-    name, request, tmp_path, monkeypatch
+    name, request, tmp_path, monkeypatch, card
 ):
     monkeypatch.syspath_prepend(BENCH)
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("ATTN_VLLM_LINEAR", str(int(name == "qwen3.5")))
+    monkeypatch.setenv("ATTN_VLLM_LINEAR", "1")
     monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")  # So that each run rewrites the graph.
     from engine_process import EngineProcess
 
     case = CASES[name]
     options = ENGINE | {"compilation_config": GRAPHS} | case.options
     options |= model_options(case.model, request, tmp_path / "model")
-    engines = ExitStack()
+    engines, lengths = ExitStack(), LONG_LENGTHS if case.takes_over else LENGTHS
 
     def start(label, **changes):
         log = tmp_path / f"{name}-{label}.log"
@@ -206,10 +289,10 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
         precise = case.finer_dtype and start("finer", dtype=case.finer_dtype, **FINER)
         for engine in (ours, stock) if options.get("kv_cache_dtype") == "fp8" else ():
             engine.call("set_cache_scales", 0.25, 0.125, 0.5)
-        stock.send("log_probabilities", LENGTHS, STEPS, True)
-        stock.send("log_probabilities", LENGTHS, STEPS, False)
-        our_batch = ours.call("log_probabilities", LENGTHS, STEPS, True)
-        our_singles = ours.call("log_probabilities", LENGTHS, STEPS, False)
+        stock.send("log_probabilities", lengths, STEPS, True)
+        stock.send("log_probabilities", lengths, STEPS, False)
+        our_batch = ours.call("log_probabilities", lengths, STEPS, True)
+        our_singles = ours.call("log_probabilities", lengths, STEPS, False)
         description = ours.call("describe")
         accepted = ours.call("counter", "vllm:spec_decode_num_accepted_tokens")
         batch, singles = stock.receive(), stock.receive()
@@ -218,7 +301,11 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
         print(f"{name}: {case.stock} from itself {noise:.5f}", end=", ")
         print(f"libattn from itself {distance(our_batch, our_singles):.5f}", end=", ")
         print("libattn from it {:.5f} batched and {:.5f} alone".format(*distances))
-        truth = precise and precise.call("log_probabilities", LENGTHS, STEPS, True)
+        truth = precise and precise.call("log_probabilities", lengths, STEPS, True)
+        if case.takes_over:
+            fcntl.flock(card, fcntl.LOCK_EX)
+            print_times(name, {case.stock: stock, "CUSTOM": ours})
+            ours.call("describe")
 
     assert any(kind.startswith("libattn") for kind in description["attention"])
     assert "FULL" in description["graphs"]
@@ -226,7 +313,7 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     log = (tmp_path / f"{name}-CUSTOM.log").read_text()
     fused = re.findall(r"fused RoPE into the cache writes of (\d+)", log)
     assert sum(map(int, fused)) == case.fused_layers
-    assert ("libattn serves the linear layers" in log) == (case.model == "qwen3.5")
+    assert not case.takes_over or f"libattn serves {case.takes_over}" in log
 
     ratio = np.mean(distances) / noise
     if truth:

@@ -1,34 +1,43 @@
-"""vLLM's Gated DeltaNet layers, once libattn has taken them over, against a float64 recurrence."""
+"""vLLM's linear-attention layers, once libattn has taken them over, against float64."""
 
 from types import SimpleNamespace
 
 import pytest
 import vllm_on_cpu
+from vllm_groups import build
 
 # isort: split
 import torch
 from torch.nn import functional
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.models.glm5next.common.kda import Glm5NextLinearAttention
 from vllm.v1.worker.utils import AttentionGroup
 
-from libattn.vllm import check_status
+from libattn import RecurStep
+from libattn.vllm import _linear, check_status
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
-DIM, K_HEADS, V_HEADS, TOKENS = 128, 1, 2, 100
-CHANNELS = (2 * K_HEADS + V_HEADS) * DIM
+DIM, HEADS, TOKENS = 128, 2, 100
+KIMI = {"head_dim": DIM, "num_heads": HEADS, "short_conv_kernel_size": 4}
 MODEL = {
     "hidden_size": 64,
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
-    "linear_num_key_heads": K_HEADS,
-    "linear_num_value_heads": V_HEADS,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": HEADS,
     "linear_key_head_dim": DIM,
     "linear_value_head_dim": DIM,
-    "linear_conv_kernel_dim": 4,
+    "linear_attn_config": KIMI,
+    "linear_head_dim": DIM,
+    "linear_num_heads": HEADS,
+    "linear_lower_bound": -5.0,
 }
+QWEN, KDA, GLM = QwenGatedDeltaNetAttention, KimiGatedDeltaNetAttention, Glm5NextLinearAttention
+kinds = pytest.mark.parametrize("kind", [QWEN, KDA, GLM])
 
 
 @pytest.fixture(autouse=True)
@@ -36,17 +45,32 @@ def _asked_for(monkeypatch):
     monkeypatch.setenv("ATTN_VLLM_LINEAR", "1")
 
 
-def build_layers(vllm, **model):
-    """Two linear layers, and then the full one that tells libattn of the model."""
+def build_layers(vllm, kind, **model):
     vllm.config.cache_config.mamba_block_size = vllm_on_cpu.PAGE_SIZE
     config = SimpleNamespace(**MODEL | model)
-    layers = [QwenGatedDeltaNetAttention(config, vllm.config, f"layers.{i}.gdn") for i in (0, 1)]
+    layers = build(vllm, lambda: [kind(config, vllm.config, f"layers.{i}.x") for i in (0, 1)])
     for layer in layers:
         layer.conv1d.weight.normal_(0, 0.5)
         layer.A_log.uniform_(-1, 1)
         layer.dt_bias.uniform_(-6, -2)
-    Attention(1, DIM, 1.0, prefix="layers.2.attn").process_weights_after_loading()
+        if isinstance(layer, KDA):  # It calls vLLM's gated norm itself.
+            layer.o_norm.forward = lambda out, gates: out * gates
     return layers
+
+
+def widths(layer):
+    """Of q, k and v together, of b, and of a."""
+    return [len(layer.conv1d.weight), HEADS, len(layer.dt_bias)]
+
+
+def call(layer, qkv, b, a):
+    out = torch.empty(1, len(qkv), HEADS, DIM)
+    if isinstance(layer, QWEN):
+        torch.ops.vllm.qwen_gdn_attention_core(qkv, b, a, out[0], layer_name=layer.prefix)
+        return out[0]
+    gates = {"g1": a.unflatten(1, (HEADS, DIM))[None], "g2": 2, "beta": b[None]}
+    layer._forward(qkv, **gates, core_attn_out=out)
+    return out[0] / 2 if isinstance(layer, KDA) else out[0]
 
 
 def start(vllm, layers):
@@ -62,18 +86,22 @@ def start(vllm, layers):
 
 
 def reference(layer, sequence):
-    x, b, a = sequence.double().split([CHANNELS, V_HEADS, V_HEADS], dim=1)
+    x, b, a = sequence.double().split(widths(layer), dim=1)
     x = functional.conv1d(
-        functional.pad(x.T, (3, 0)), layer.conv1d.weight.double(), groups=CHANNELS
+        functional.pad(x.T, (3, 0)), layer.conv1d.weight.double(), groups=x.shape[1]
     )
-    q, k, v = functional.silu(x).T.unflatten(1, (-1, DIM)).split([K_HEADS, K_HEADS, V_HEADS], 1)
-    q, k = (each * (each.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
-    decays = (-layer.A_log.double().exp() * functional.softplus(a + layer.dt_bias)).exp()
-    state, outputs = torch.zeros(V_HEADS, DIM, DIM, dtype=torch.float64), []
+    qk, v = functional.silu(x).T.unflatten(1, (-1, DIM)).tensor_split([-HEADS], 1)
+    q, k = (qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).chunk(2, 1)
+    a, rates = (a + layer.dt_bias).unflatten(1, (HEADS, 1, -1)), layer.A_log.view(-1, 1, 1).exp()
+    if bound := getattr(layer, "kda_lower_bound", getattr(layer, "gate_lower_bound", None)):
+        decays = (bound * (rates * a).sigmoid()).exp()
+    else:
+        decays = (-rates * functional.softplus(a)).exp()
+    state, outputs = torch.zeros(HEADS, DIM, DIM, dtype=torch.float64), []
     for t in range(len(sequence)):
-        state = state * decays[t, :, None, None]
-        state += (b[t, :, None].sigmoid() * (v[t] - state @ k[t, 0]))[..., None] * k[t, 0]
-        outputs.append(state @ q[t, 0] / DIM**0.5)
+        state, key = state * decays[t], k[t, :, None]
+        state += (b[t, :, None].sigmoid() * (v[t] - (state * key).sum(-1)))[..., None] * key
+        outputs.append((state * q[t, :, None]).sum(-1) / DIM**0.5)
     return torch.stack(outputs)
 
 
@@ -83,26 +111,34 @@ def check_step(vllm, layers, builders, sequences, requests, **drafts):
         layer.prefix: builder.build(0, common, **drafts)
         for layer, builder in zip(layers, builders, strict=True)
     }
-    inputs = vllm_on_cpu.rows(sequences, requests, 2).split([CHANNELS, V_HEADS, V_HEADS], dim=1)
+    inputs = vllm_on_cpu.rows(sequences, requests, 2).split(widths(layers[0]), dim=1)
     with set_forward_context(batches, vllm.config):
         for layer in layers:
-            out = torch.empty(len(inputs[0]), V_HEADS, DIM)
-            torch.ops.vllm.qwen_gdn_attention_core(*inputs, out, layer_name=layer.prefix)
+            out = call(layer, *inputs)
             expected = vllm_on_cpu.rows([reference(layer, each) for each in sequences], requests)
             errors = (out[:-2] - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
             assert errors.max() < 5e-3
     check_status()
 
 
-def draw_sequences():
-    return [torch.randn(TOKENS, CHANNELS + 2 * V_HEADS) for _ in range(3)]
+def draw_sequences(layer):
+    return [torch.randn(TOKENS, sum(widths(layer))) for _ in range(3)]
 
 
-def test_prefill_and_decode_in_mixed_batches():
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [
+        (QWEN, {}),
+        (KDA, {}),
+        (KDA, {"linear_attn_config": KIMI | {"gate_lower_bound": -3}}),
+        (GLM, {}),
+    ],
+)
+def test_prefill_and_decode_in_mixed_batches(kind, model):
     with vllm_on_cpu.engine() as vllm:
         vllm.config.cache_config.enable_prefix_caching = False
-        layers = build_layers(vllm)
-        builders, sequences = start(vllm, layers), draw_sequences()
+        layers = build_layers(vllm, kind, **model)
+        builders, sequences = start(vllm, layers), draw_sequences(layers[0])
         assert layers[0].schedules is layers[1].schedules
         for requests in (
             [(70, 70), (1, 1)],
@@ -112,11 +148,27 @@ def test_prefill_and_decode_in_mixed_batches():
             check_step(vllm, layers, builders, sequences, requests)
 
 
-def test_a_cached_prefix_stays_as_it_was():
+def test_rows_are_aligned_for_a_gpu(monkeypatch):
+    run, strides = RecurStep.run, []
+
+    def spy(step, q, *args, **keywords):
+        strides.append(q.stride(0) * q.element_size())
+        return run(step, q, *args, **keywords)
+
+    monkeypatch.setattr(RecurStep, "run", spy)
+    with vllm_on_cpu.engine() as vllm:
+        layers = build_layers(vllm, KDA)
+        assert sum(widths(layers[0])) % 8
+        check_step(vllm, layers, start(vllm, layers), draw_sequences(layers[0]), [(5, 5)])
+    assert [stride % 16 for stride in strides] == [0, 0]
+
+
+@kinds
+def test_a_cached_prefix_stays_as_it_was(kind):
     with vllm_on_cpu.engine() as vllm:
         vllm.config.cache_config.enable_prefix_caching = True
-        layers = build_layers(vllm)
-        builders, sequences = start(vllm, layers), draw_sequences()
+        layers = build_layers(vllm, kind)
+        builders, sequences = start(vllm, layers), draw_sequences(layers[0])
         check_step(vllm, layers, builders, sequences, [(32, 32)])
         cached, running = vllm.page_table[0, 1:3]
         for _ in range(2):  # vLLM copies the prefix's state into each request that hits it.
@@ -126,12 +178,13 @@ def test_a_cached_prefix_stays_as_it_was():
             check_step(vllm, layers, builders, sequences, [(9, 41)])
 
 
-def test_a_draft_starts_from_the_accepted_token():
+@kinds
+def test_a_draft_starts_from_the_accepted_token(kind):
     drafter = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     with vllm_on_cpu.engine(drafter=drafter) as vllm:
         vllm.config.cache_config.enable_prefix_caching = False
-        layers = build_layers(vllm)
-        builders, sequences = start(vllm, layers), draw_sequences()
+        layers = build_layers(vllm, kind)
+        builders, sequences = start(vllm, layers), draw_sequences(layers[0])
         for requests, accepted, drafted in (
             ([(10, 10), (20, 20)], [1, 1], [-1, -1]),
             ([(4, 14), (30, 50)], [1, 1], [3, -1]),
@@ -147,15 +200,38 @@ def test_a_draft_starts_from_the_accepted_token():
             check_step(vllm, layers, builders, sequences, requests, **drafts)
 
 
-@pytest.mark.parametrize("model", [{"hidden_act": "relu"}, {"linear_conv_kernel_dim": 3}])
-def test_other_layers_stay_with_vllm(model):
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [
+        (QWEN, {"hidden_act": "relu"}),
+        (QWEN, {"linear_conv_kernel_dim": 3}),
+        (KDA, {"linear_attn_config": KIMI | {"short_conv_kernel_size": 3}}),
+    ],
+)
+def test_other_layers_stay_with_vllm(kind, model):
     with vllm_on_cpu.engine() as vllm:
-        assert {type(layer) for layer in build_layers(vllm, **model)} == {
-            QwenGatedDeltaNetAttention
-        }
+        assert {type(layer) for layer in build_layers(vllm, kind, **model)} == {kind}
 
 
-def test_all_stay_with_vllm_by_default(monkeypatch):
-    monkeypatch.delenv("ATTN_VLLM_LINEAR")
+@kinds
+@pytest.mark.parametrize(
+    ("by_default", "variable", "is_ours"),
+    [(False, "", False), (True, "", True), (False, "1", True), (True, "0", False)],
+)
+def test_the_variable_overrides_the_default(kind, by_default, variable, is_ours, monkeypatch):
+    monkeypatch.setattr(_linear, "_BY_DEFAULT", by_default)
+    monkeypatch.setenv("ATTN_VLLM_LINEAR", variable)
     with vllm_on_cpu.engine() as vllm:
-        assert {type(layer) for layer in build_layers(vllm)} == {QwenGatedDeltaNetAttention}
+        assert {type(layer) is not kind for layer in build_layers(vllm, kind)} == {is_ours}
+
+
+def test_another_value_of_the_variable_is_refused(monkeypatch):
+    monkeypatch.setenv("ATTN_VLLM_LINEAR", "yes")
+    with vllm_on_cpu.engine() as vllm, pytest.raises(ValueError, match="must be 0 or 1"):
+        build_layers(vllm, QWEN)
+
+
+def test_micro_batches_stay_with_vllm():
+    with vllm_on_cpu.engine() as vllm:
+        vllm.config.parallel_config.enable_dbo = True
+        assert {type(layer) for layer in build_layers(vllm, QWEN)} == {QWEN}

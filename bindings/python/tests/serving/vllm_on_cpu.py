@@ -90,6 +90,7 @@ def engine(
     layout="LBNHC",
     model=None,
     drafter=None,
+    page_size=PAGE_SIZE,
     **compilation,
 ):
     """Layers that are made inside this belong to the Engine."""
@@ -97,7 +98,7 @@ def engine(
     model_config.hf_text_config.update(model or {})
     config = configs.VllmConfig(
         model_config=model_config,
-        cache_config=configs.CacheConfig(block_size=PAGE_SIZE, cache_dtype=cache_dtype),
+        cache_config=configs.CacheConfig(block_size=page_size, cache_dtype=cache_dtype),
         scheduler_config=configs.SchedulerConfig(
             max_model_len=MAX_LEN,
             is_encoder_decoder=False,
