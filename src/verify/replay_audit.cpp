@@ -71,7 +71,7 @@ void Audit::add_request(int32_t r, int64_t& next_row) {
   request.alibi_slopes = slopes_.data();
   request.block_indices = capture_.block_indices.data() + q_begin * plan_.kv_heads * plan_.top_k;
   if (!capture_.index_lens.empty())
-    request.index_lens = &capture_.index_lens[q_begin * plan_.kv_heads];
+    request.index_lens = capture_.index_lens.data() + q_begin * plan_.kv_heads;
   if (!batch.span_offsets.empty()) {
     request.num_spans = batch.span_offsets[r + 1] - batch.span_offsets[r];
     request.spans = batch.spans.data() + int64_t{2} * batch.span_offsets[r];

@@ -98,7 +98,8 @@ class Calls {
                  p.softcap, p.alibi, p.causal, p.window, p.window_right, p.chunk_size,
                  p.max_tree_len, p.spans, p.top_k, p.block_size, p.shared_prefixes,
                  p.batch_invariant, p.cp_size, p.cp_rank, p.cp_interleave, p.decode_workers,
-                 p.split_keys, p.v_in_k);
+                 p.split_keys, p.v_in_k, p.row_format, p.index_lens, p.indices_are_slots,
+                 p.extra_ratio, p.extra_page_size);
   }
 
   void move_tokens(const attn_cache* cache) {

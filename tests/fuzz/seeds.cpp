@@ -14,7 +14,8 @@ Case small_case(Target& target, int seed) {
   plan.kv_heads = random.pick({1, 2});
   plan.dim_qk = plan.dim_v = 8;
   plan.page_size = std::min(plan.page_size, 4);
-  plan.block_size = 12;
+  plan.block_size = plan.indices_are_slots != 0 || plan.extra_ratio > 0 ? 1 : 12;
+  if (plan.extra_ratio > 0) plan.kv_heads = 1;
   plan.max_requests = plan.max_tokens = plan.max_query_len = plan.max_kv_len = 0;
   c.layout.rope_dim = c.layout.kv != KvLayout::kVInK && random.chance(0.3) ? 2 : 0;
   c.multiprocessors = 0;

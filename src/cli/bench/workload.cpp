@@ -60,6 +60,9 @@ Cost cost_of(const test::Case& c) {
   const int32_t block = ref_with_defaults(&plan).block_size;
   const double selected = plan.top_k > 0 ? 1.0 * plan.top_k * block : INFINITY;
   const int32_t prefix = c.prefixes.empty() || plan.top_k > 0 ? 0 : c.prefixes[0].keys;
+  const auto entries_in = [&](int32_t positions) {
+    return plan.extra_ratio > 0 ? positions / plan.extra_ratio : 0;
+  };
   double pairs = 0;  // Of a query token and a key that it sees.
   double keys = 0;
   double most_shared = 0;
@@ -71,14 +74,12 @@ Cost cost_of(const test::Case& c) {
       const test::KeyRange range = test::visible_keys(plan, request, query);
       const double seen = range.end - range.begin;
       own_pairs += plan.extra_ratio > 0 ? seen : std::min(seen, selected);
-      if (plan.extra_ratio > 0)
-        extra_pairs += std::min<double>(range.end / plan.extra_ratio, selected);
+      extra_pairs += std::min<double>(entries_in(range.end), selected);
     }
     const int32_t first = test::visible_keys(plan, request, 0).begin;
     const double shared = std::max(prefix - first, 0);
     pairs += own_pairs + extra_pairs;
-    if (plan.extra_ratio > 0)
-      keys += std::min<double>(request.kv_len / plan.extra_ratio, extra_pairs);
+    keys += std::min<double>(entries_in(request.kv_len), extra_pairs);
     keys += std::min<double>(request.kv_len - first, own_pairs) - shared;
     most_shared = std::max(most_shared, shared);
   }
