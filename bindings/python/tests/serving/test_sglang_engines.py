@@ -1,4 +1,4 @@
-"""Real SGLang engines on a GPU: libattn against the default backend, by their log-probabilities.
+"""Real SGLang engines on a GPU: libattn against the stock backend, by their log-probabilities.
 
 Each starts two engines. Run the tests side by side, and find the logs under --basetemp:
 
@@ -50,10 +50,12 @@ class Case(NamedTuple):
     model: str
     fused_layers: int = 0  # Those whose write takes over RoPE.
     options: dict = {}
+    stock: str | None = None  # SGLang's default.
 
 
 CASES = {
     "llama": Case("llama", 6),
+    "llama-triton": Case("llama", 6, stock="triton"),
     "llama-pages-mixed": Case("llama", 6, {"page_size": 16, "enable_mixed_chunk": True}),
     "llama-full-graphs": Case("llama", 6, {"cuda_graph_backend_prefill": "full"}),
     "llama-fp8": Case("llama", 6, {"kv_cache_dtype": "fp8_e4m3"}),
@@ -76,7 +78,7 @@ def write_model(name, folder):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_libattn_differs_from_the_default_backend_as_that_does_from_itself(
+def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     name, tmp_path, monkeypatch
 ):
     monkeypatch.syspath_prepend(BENCH)
@@ -96,7 +98,8 @@ def test_libattn_differs_from_the_default_backend_as_that_does_from_itself(
         return engines.enter_context(SGLangProcess(log, 420, **options | changes))
 
     with engines:
-        ours, stock = start("libattn", attention_backend="libattn"), start("default")
+        ours = start("libattn", attention_backend="libattn")
+        stock = start("stock", attention_backend=case.stock)
         for together in True, False:
             stock.send("log_probabilities", LENGTHS, STEPS, together)
         our_batch = ours.call("log_probabilities", LENGTHS, STEPS, True)
@@ -108,7 +111,7 @@ def test_libattn_differs_from_the_default_backend_as_that_does_from_itself(
 
     noise = distance(batch, singles)
     distances = distance(our_batch, batch), distance(our_singles, singles)
-    print(f"{name}: the default from itself {noise:.5f}, {stock_description}")
+    print(f"{name}: stock from itself {noise:.5f}, {stock_description}")
     print("{}: libattn from it {:.5f} batched and {:.5f} alone".format(name, *distances))
     assert description["attention"] == "libattn"
     assert description["tokens_cached"] > 0
