@@ -166,8 +166,8 @@ class Case(NamedTuple):
     fused_layers: int = 6  # Those whose write takes over RoPE.
     options: dict = {}
     # Where the stock backend's batched and single runs share most of their roundings, they say
-    # little about the noise. A run in this type then shows how far each backend is from the truth.
-    finer_dtype: str = ""
+    # little about the noise. A run with these options then shows how far each is from the truth.
+    finer: dict = {}
     takes_over: str = ""  # What libattn says that it serves, beside attention. These are timed.
 
 
@@ -178,17 +178,18 @@ CASES = {
         "llama", options={"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
     ),
     "gpt-oss": Case("gpt-oss"),
-    "gemma-3": Case("gemma-3", finer_dtype="float32"),
+    "gemma-3": Case("gemma-3", finer={"dtype": "float32"}),
     "gemma-3-n-grams": Case(
-        "gemma-3", options={"speculative_config": N_GRAMS}, finer_dtype="float32"
+        "gemma-3", options={"speculative_config": N_GRAMS}, finer={"dtype": "float32"}
     ),
-    "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4, finer_dtype="float16"),
+    "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4, finer={"dtype": "float16"}),
     "deepseek-v3": Case("deepseek-v3", "FLASHMLA", fused_layers=0),
     "deepseek-v3.2": Case(
         "deepseek-v3.2",
         "FLASHMLA_SPARSE",
         fused_layers=0,
         options=LONG | {"kv_cache_dtype": "fp8_ds_mla"},
+        finer={"kv_cache_dtype": "bfloat16", "attention_backend": "FLASHMLA_SPARSE"},
         takes_over="the indexer",
     ),
     "minimax-m3": Case(
@@ -198,13 +199,13 @@ CASES = {
         "qwen3.5",
         fused_layers=0,
         options=HYBRID,
-        finer_dtype="float16",
+        finer={"dtype": "float16"},
         takes_over="the linear layers",
     ),
     "kimi-linear": Case(
         "kimi-linear", "FLASHMLA", fused_layers=0, options=HYBRID, takes_over="the linear layers"
     ),
-    "smollm2": Case("smollm2", fused_layers=30, finer_dtype="float32"),
+    "smollm2": Case("smollm2", fused_layers=30, finer={"dtype": "float32"}),
 }
 
 
@@ -286,7 +287,7 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
 
     with engines:
         ours, stock = (start(each, attention_backend=each) for each in ("CUSTOM", case.stock))
-        precise = case.finer_dtype and start("finer", dtype=case.finer_dtype, **FINER)
+        precise = case.finer and start("finer", **FINER | case.finer)
         for engine in (ours, stock) if options.get("kv_cache_dtype") == "fp8" else ():
             engine.call("set_cache_scales", 0.25, 0.125, 0.5)
         stock.send("log_probabilities", lengths, STEPS, True)
