@@ -34,6 +34,9 @@ def check_engine(runner: Any) -> None:
             "--speculative-adaptive": get_spec().speculative_adaptive,
             "--enable-multi-layer-eagle": get_spec().enable_multi_layer_eagle,
             "context parallelism": parallel.dcp_enabled or parallel.attn_cp_size > 1,
+            "--enable-deterministic-inference": (
+                get_exec().deterministic.enable_deterministic_inference
+            ),
             "--enable-two-batch-overlap": get_exec().overlap.enable_two_batch_overlap,
             "--enable-torch-compile": get_exec().graph.enable_torch_compile,
             "--enable-unified-memory": runner.runner_ids.is_translating,

@@ -63,6 +63,7 @@ def test_an_e5m2_cache_is_refused():
     ("flag", "reason"),
     [
         ("enable_two_batch_overlap", "--enable-two-batch-overlap"),
+        ("enable_deterministic_inference", "--enable-deterministic-inference"),
         ("enable_torch_compile", "--enable-torch-compile"),
         ("speculative_adaptive", "--speculative-adaptive"),
         ("enable_multi_layer_eagle", "--enable-multi-layer-eagle"),
