@@ -52,7 +52,7 @@ class KeyList {
     if (place >= end_) return -1;
     const int32_t index = place - p.problem.window_keys;
     if (index < 0) return greater(position_of(p, item) + 1 + index, -1);
-    return indices_ != nullptr ? indices_[p.problem.block_size.quotient(index)] : index;
+    return p.problem.top_k > 0 ? indices_[p.problem.block_size.quotient(index)] : index;
   }
 
   // -1 for padding, and for a key that the token does not see. Where the plan lists_positions,

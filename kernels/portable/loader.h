@@ -15,7 +15,8 @@ class KeyMap {
   ATTN_DEVICE explicit KeyMap(const Task<C>& task) : end_(task.item.keys.end) {
     if (!task.sparse()) return;
     list_ = KeyList(task.p, task.item, task.head);
-    end_ = list_.end();
+    // It comes from memory, so a compiler would take every loop up to it for a divergent one.
+    end_ = static_cast<int32_t>(C::Wave::uniform(list_.end()));
   }
 
   ATTN_DEVICE int32_t end() const { return end_; }
@@ -24,7 +25,8 @@ class KeyMap {
   ATTN_DEVICE int32_t key(const Task<C>& task, int32_t index) const {
     if (index >= end_) return -1;
     if (!task.sparse()) return index;
-    return KeyList::key(task.p, task.item, index, list_.entry(task.p, task.item, index));
+    const RunParams& p = *C::Wave::reread(&task.p);
+    return KeyList::key(p, task.item, index, list_.entry(p, task.item, index));
   }
 
  private:
@@ -114,7 +116,8 @@ class KeyLoader {
     const auto lane = static_cast<int32_t>(C::Wave::lane());
     const int32_t index = first + task_.wave * kCount + lane;
     if (task_.sparse()) {
-      next_ = map_.list().look_up(task_.p, task_.item, lane < kCount ? index : map_.end());
+      const RunParams& p = *C::Wave::reread(&task_.p);
+      next_ = map_.list().look_up(p, task_.item, lane < kCount ? index : map_.end());
       return;
     }
     next_.key = lane < kCount ? map_.key(task_, index) : -1;
@@ -122,7 +125,7 @@ class KeyLoader {
   }
 
   ATTN_DEVICE void copy(Stage<C> stage) const {
-    const RunParams& p = task_.p;
+    const RunParams& p = *C::Wave::reread(&task_.p);
     const ListedRow found = next_row();
     const Slot slot = found.slot;
     const KCopier k_copier(stage.k(), task_.wave);
@@ -158,7 +161,7 @@ class KeyLoader {
   using VCopier = RowCopier<typename C::Wave, kCount, C::kDimV>;
 
   ATTN_DEVICE ListedRow next_row() const {
-    if (task_.sparse()) return KeyList::row(task_.p, task_.item, next_);
+    if (task_.sparse()) return KeyList::row(*C::Wave::reread(&task_.p), task_.item, next_);
     if (next_.key < 0) return {};
     return {slot_in(task_.p, task_.item.request, table_, next_.key, next_.entry.page())};
   }

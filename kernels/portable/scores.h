@@ -129,7 +129,8 @@ class ScoreRules {
 #pragma unroll 1
     for (int c = 0; c < kColumns; ++c) {
       const int32_t key = map_.key(task_, first + column(c));
-      if (key >= 0 && (!problem().lists_positions() || token.sees(problem(), key))) seen |= 1U << c;
+      const bool masked = Wave::reread(&task_.p)->problem.lists_positions();
+      if (key >= 0 && (!masked || token.sees(problem(), key))) seen |= 1U << c;
     }
     return seen;
   }
