@@ -20,6 +20,8 @@ struct AttentionKernel : Kernel {
   Tiling (*tiling)(const Device& device, const Problem& problem);
   // NULL if this build has no code for the device.
   const KernelCode* (*code)(const Device& device);
+
+  bool is_built(const Device& device) const { return code(device) != nullptr; }
 };
 
 // Part of every GPU kernel's `supports`, since all move rows 16 bytes at a time.

@@ -76,6 +76,19 @@ attn_kernel_info info_of(const attn::Judgement& judgement) {
   return info;
 }
 
+// `desc` is optional, and `counter` names the function that counts the registry.
+template <class Choice, class Desc, class Registry>
+void explain(const attn_backend* handle, const Desc* desc, int32_t index, attn_kernel_info* info,
+             Registry registry, const char* counter) {
+  const attn::Backend& backend = *deref("backend", handle).backend;
+  attn::require(index >= 0 && index < std::ssize(registry), "index is ", index,
+                ", but must be at least 0 and below ", counter, ", which is ", registry.size());
+  const attn::Selection selection = desc != nullptr
+                                        ? Choice(backend, read("desc", desc)).selection()
+                                        : attn::Selection(backend, registry);
+  fill("info", info, info_of(selection.judgements()[index]));
+}
+
 // Arguments whose page table has been read too, into `table`.
 template <class Args>
 Args read_with_table(const Args* given, attn_page_table& table) {
@@ -206,10 +219,8 @@ attn_status attn_kernel_count(int32_t* count) {
 attn_status attn_kernel_explain(const attn_backend* backend, const attn_plan_desc* desc,
                                 int32_t index, attn_kernel_info* info) {
   return guarded(__func__, [&] {
-    const attn_plan_desc plan = desc != nullptr ? read("desc", desc) : attn_plan_desc{};
-    const attn::Judgement judgement =
-        attn::explain(*deref("backend", backend).backend, desc != nullptr ? &plan : nullptr, index);
-    fill("info", info, info_of(judgement));
+    explain<attn::AttentionChoice>(backend, desc, index, info, attn::attention_kernels(),
+                                   "attn_kernel_count");
   });
 }
 
@@ -291,10 +302,8 @@ attn_status attn_recur_kernel_count(int32_t* count) {
 attn_status attn_recur_kernel_explain(const attn_backend* backend, const attn_recur_desc* desc,
                                       int32_t index, attn_kernel_info* info) {
   return guarded(__func__, [&] {
-    const attn_recur_desc plan = desc != nullptr ? read("desc", desc) : attn_recur_desc{};
-    const attn::Judgement judgement = attn::recur::explain(
-        *deref("backend", backend).backend, desc != nullptr ? &plan : nullptr, index);
-    fill("info", info, info_of(judgement));
+    explain<attn::recur::Choice>(backend, desc, index, info, attn::recur::kernels(),
+                                 "attn_recur_kernel_count");
   });
 }
 
@@ -331,10 +340,8 @@ attn_status attn_select_kernel_count(int32_t* count) {
 attn_status attn_select_kernel_explain(const attn_backend* backend, const attn_select_desc* desc,
                                        int32_t index, attn_kernel_info* info) {
   return guarded(__func__, [&] {
-    const attn_select_desc plan = desc != nullptr ? read("desc", desc) : attn_select_desc{};
-    const attn::Judgement judgement = attn::select::explain(
-        *deref("backend", backend).backend, desc != nullptr ? &plan : nullptr, index);
-    fill("info", info, info_of(judgement));
+    explain<attn::select::Choice>(backend, desc, index, info, attn::select::kernels(),
+                                  "attn_select_kernel_count");
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "src/core/backend.h"
 
+#include <span>
 #include <string_view>
 
 namespace attn {
@@ -26,10 +27,18 @@ class Selection {
     std::string_view tuned;  // Optional. It outranks the others.
   };
 
-  explicit Selection(const Backend& backend) : backend_(backend) {}
-
-  // `refusals` say why the kernel cannot serve the plan. Those that concern the device are added.
-  void add(const Kernel& kernel, bool built, const Reasons& refusals);
+  // Judges whether each row of an operation's registry runs on the device, and serves the problem
+  // if one is given. A row has `is_built`, and a `supports` that may take the device too.
+  template <class Row, class... Problem>
+  Selection(const Backend& backend, std::span<const Row* const> registry, const Problem&... problem)
+      : backend_(backend) {
+    const Device& device = backend.device();
+    for (const Row* row : registry) {
+      const bool is_its_type = row->device_type == device.type;
+      add(*row, is_its_type && row->is_built(device),
+          is_its_type ? refusals(*row, problem...) : Reasons());
+    }
+  }
 
   // For the kernel that `name`, or else the environment, names. An unknown name throws.
   Request request(attn_phase role, const char* name, const char* variable) const;
@@ -48,6 +57,22 @@ class Selection {
   std::vector<const Kernel*> chosen() const;
 
  private:
+  static Reasons refusals(const Kernel& /*kernel*/) { return {}; }
+
+  template <class Row, class Problem>
+  Reasons refusals(const Row& row, const Problem& problem) const {
+    Reasons reasons;
+    if constexpr (requires { row.supports(problem, reasons); }) {
+      row.supports(problem, reasons);
+    } else {
+      row.supports(backend_.device(), problem, reasons);
+    }
+    return reasons;
+  }
+
+  // `refusals` say why the kernel cannot serve the plan. Those that concern the device are added.
+  void add(const Kernel& kernel, bool built, const Reasons& refusals);
+
   const Backend& backend_;
   std::vector<Judgement> judgements_;
   std::string failure_;

@@ -1,31 +1,14 @@
 #include "src/ops/attention/choice.h"
 
-#include "src/core/require.h"
 #include "src/ops/attention/descriptor.h"
 #include "src/ops/attention/registry.h"
 
 namespace attn {
-namespace {
-
-// `problem` is optional.
-Selection judge_all(const Backend& backend, const Problem* problem) {
-  const Device& device = backend.device();
-  Selection selection(backend);
-  for (const AttentionKernel* kernel : attention_kernels()) {
-    const bool is_its_type = kernel->device_type == device.type;
-    Reasons reasons;
-    if (is_its_type && problem != nullptr) kernel->supports(device, *problem, reasons);
-    selection.add(*kernel, is_its_type && kernel->code(device) != nullptr, reasons);
-  }
-  return selection;
-}
-
-}  // namespace
 
 AttentionChoice::AttentionChoice(const Backend& backend, const attn_plan_desc& given)
     : desc_(resolved(given, backend.device())),
       problem_(make_problem(desc_)),
-      selection_(judge_all(backend, &problem_)) {
+      selection_(backend, attention_kernels(), problem_) {
   auto decode = selection_.request(ATTN_PHASE_DECODE, desc_.decode_kernel, "ATTN_DECODE_KERNEL");
   auto prefill =
       selection_.request(ATTN_PHASE_PREFILL, desc_.prefill_kernel, "ATTN_PREFILL_KERNEL");
@@ -92,14 +75,6 @@ const Judgement* AttentionChoice::choose_prefill(const Selection::Request& reque
   }
   return none(text("none is needed: max_query_len is ", problem_.max_query_len, ", and ",
                    decoder->kernel->name, " takes up to ", longest));
-}
-
-Judgement explain(const Backend& backend, const attn_plan_desc* desc, int32_t index) {
-  const auto count = std::ssize(attention_kernels());
-  require(index >= 0 && index < count, "index is ", index,
-          ", but must be at least 0 and below attn_kernel_count, which is ", count);
-  if (desc == nullptr) return judge_all(backend, nullptr).judgements()[index];
-  return AttentionChoice(backend, *desc).selection().judgements()[index];
 }
 
 }  // namespace attn

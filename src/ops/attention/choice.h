@@ -31,7 +31,4 @@ class AttentionChoice {
   Tiling prefill_tiling_;
 };
 
-// What a plan would make of kernel `index`. With no `desc`: whether it runs on the device at all.
-Judgement explain(const Backend& backend, const attn_plan_desc* desc, int32_t index);
-
 }  // namespace attn

@@ -66,19 +66,6 @@ Problem make_problem(const attn_recur_desc& d) {
           .channel_gates = d.channel_gates == 1};
 }
 
-// `problem` is optional.
-Selection judge_all(const Backend& backend, const Problem* problem) {
-  const Device& device = backend.device();
-  Selection selection(backend);
-  for (const RecurKernel* kernel : kernels()) {
-    const bool is_its_type = kernel->device_type == device.type;
-    Reasons reasons;
-    if (is_its_type && problem != nullptr) kernel->supports(*problem, reasons);
-    selection.add(*kernel, is_its_type && kernel->is_built(device), reasons);
-  }
-  return selection;
-}
-
 }  // namespace
 
 std::span<const RecurKernel* const> kernels() {
@@ -90,7 +77,7 @@ std::span<const RecurKernel* const> kernels() {
 Choice::Choice(const Backend& backend, const attn_recur_desc& given)
     : desc_(resolved(given)),
       problem_(make_problem(desc_)),
-      selection_(judge_all(backend, &problem_)) {
+      selection_(backend, kernels(), problem_) {
   // A decode kernel takes any request, so a plan can do without a prefill kernel.
   const auto choose = [&](attn_phase role, const char* name, const char* variable) {
     const Selection::Request request = selection_.request(role, name, variable);
@@ -101,14 +88,6 @@ Choice::Choice(const Backend& backend, const attn_recur_desc& given)
   desc_.decode_kernel = choose(ATTN_PHASE_DECODE, given.decode_kernel, "ATTN_RECUR_DECODE_KERNEL");
   desc_.prefill_kernel =
       choose(ATTN_PHASE_PREFILL, given.prefill_kernel, "ATTN_RECUR_PREFILL_KERNEL");
-}
-
-Judgement explain(const Backend& backend, const attn_recur_desc* desc, int32_t index) {
-  const auto count = std::ssize(kernels());
-  require(index >= 0 && index < count, "index is ", index,
-          ", but must be at least 0 and below attn_recur_kernel_count, which is ", count);
-  if (desc == nullptr) return judge_all(backend, nullptr).judgements()[index];
-  return Choice(backend, *desc).selection().judgements()[index];
 }
 
 }  // namespace attn::recur

@@ -29,7 +29,4 @@ class Choice {
   Selection selection_;
 };
 
-// `desc` is optional.
-Judgement explain(const Backend& backend, const attn_recur_desc* desc, int32_t index);
-
 }  // namespace attn::recur

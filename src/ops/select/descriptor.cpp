@@ -93,21 +93,6 @@ Problem make_problem(const attn_select_desc& d) {
           .indices_are_slots = d.indices_are_slots == 1};
 }
 
-// `problem` is optional.
-Selection judge_all(const Backend& backend, const Problem* problem) {
-  const Device& device = backend.device();
-  Selection selection(backend);
-  for (const SelectKernel* kernel : kernels()) {
-    const bool is_its_type = kernel->device_type == device.type;
-    Reasons reasons;
-    if (is_its_type && problem != nullptr) kernel->supports(*problem, reasons);
-    if (problem != nullptr && problem->indices_are_slots && kernel->device_type != ATTN_DEVICE_CPU)
-      reasons.emplace_back("indices_are_slots is set, and it lists only positions");
-    selection.add(*kernel, is_its_type && kernel->is_built(device), reasons);
-  }
-  return selection;
-}
-
 }  // namespace
 
 std::span<const SelectKernel* const> kernels() {
@@ -119,18 +104,12 @@ std::span<const SelectKernel* const> kernels() {
 Choice::Choice(const Backend& backend, const attn_select_desc& given)
     : desc_(resolved(given)),
       problem_(make_problem(desc_)),
-      selection_(judge_all(backend, &problem_)) {
+      selection_(backend, kernels(), problem_) {
+  if (problem_.indices_are_slots && backend.device().type != ATTN_DEVICE_CPU)
+    fail(ATTN_ERROR_UNSUPPORTED, "indices_are_slots is set, but only cpu_select lists slots");
   const Judgement* chosen = selection_.choose(
       selection_.request(ATTN_PHASE_DECODE, given.kernel, "ATTN_SELECT_KERNEL"), true);
   desc_.kernel = chosen != nullptr ? chosen->kernel->name : nullptr;
-}
-
-Judgement explain(const Backend& backend, const attn_select_desc* desc, int32_t index) {
-  const auto count = std::ssize(kernels());
-  require(index >= 0 && index < count, "index is ", index,
-          ", but must be at least 0 and below attn_select_kernel_count, which is ", count);
-  if (desc == nullptr) return judge_all(backend, nullptr).judgements()[index];
-  return Choice(backend, *desc).selection().judgements()[index];
 }
 
 }  // namespace attn::select

@@ -25,7 +25,4 @@ class Choice {
   Selection selection_;
 };
 
-// `desc` is optional.
-Judgement explain(const Backend& backend, const attn_select_desc* desc, int32_t index);
-
 }  // namespace attn::select
