@@ -11,7 +11,7 @@
 // before the run is done, and it needs no wait until its end.
 #pragma once
 
-#include "kernels/common/hd.h"
+#include "kernels/common/prefetch.h"
 
 namespace attn {
 
@@ -19,15 +19,6 @@ namespace attn {
 ATTN_DEVICE void wait_for_prior_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// L2 is where writes meet, so this is safe even while the prior kernel may still write there.
-ATTN_DEVICE void prefetch_line([[maybe_unused]] const void* address,
-                               [[maybe_unused]] bool wanted = true) {
-#ifdef __CUDA_ARCH__
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
-               "r"(wanted ? 1 : 0));
 #endif
 }
 

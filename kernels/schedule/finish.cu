@@ -1,6 +1,7 @@
 // The finish kernel. It is bound by latency, so it finds its first task while the attention kernel
 // still runs, and it is small enough to wait beside a decode block on one SM.
 #include "kernels/common/dependent_launch.h"
+#include "kernels/common/shared_memory.h"
 #include "kernels/schedule/finish.h"
 #include "kernels/schedule/padding.h"
 #include "kernels/schedule/schedule.h"
@@ -32,9 +33,8 @@ ATTN_DEVICE int ways_for(const RunParams& p, const Header& header, int64_t tasks
 
 // The block's first `tasks` threads end with the blend of all that have their task.
 ATTN_DEVICE void blend_ways(Blend& blend, int tasks, int ways) {
-  extern __shared__ float4 memory[];
-  auto* const values = reinterpret_cast<Float4*>(memory);
-  auto* const totals = reinterpret_cast<float2*>(memory + blockDim.x);
+  auto* const values = reinterpret_cast<Float4*>(dynamic_shared);
+  auto* const totals = reinterpret_cast<float2*>(dynamic_shared + blockDim.x);
   const auto thread = static_cast<int>(threadIdx.x);
   values[thread] = blend.values;
   totals[thread] = {blend.max2, blend.sum};

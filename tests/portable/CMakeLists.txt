@@ -8,12 +8,10 @@ attn_hip_module(attn_emulated_module CXX "gfx90a;gfx942" tests/portable/fibers.c
                 tests/portable/instances.cpp tests/portable/instructions.cpp)
 target_include_directories(attn_emulated_module PRIVATE stand_in)
 target_link_libraries(attn_emulated_module PRIVATE attn_stand_in_runtime)
-# A fortified longjmp refuses to change stacks.
-target_compile_options(attn_emulated_module PRIVATE -Wno-unknown-pragmas -U_FORTIFY_SOURCE)
+# A fortified longjmp refuses to change stacks, and kernels give shared memory any type.
+target_compile_options(attn_emulated_module PRIVATE -Wno-unknown-pragmas -U_FORTIFY_SOURCE
+                       -fno-strict-aliasing)
 set_source_files_properties(instances.cpp PROPERTIES COMPILE_OPTIONS -O1)
-# GCC would call an initialiser for the `extern __shared__` array, which has none.
-set_source_files_properties(${PROJECT_SOURCE_DIR}/kernels/schedule/finish.cu PROPERTIES
-                            COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-extern-tls-init>)
 
 # libattn.so finds the module already loaded.
 set(emulator attn_stand_in_runtime -Wl,--no-as-needed attn_emulated_module -Wl,--as-needed)

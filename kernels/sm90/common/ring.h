@@ -17,6 +17,15 @@ struct Place {
       lap ^= 1;
     }
   }
+
+  // By at most a lap.
+  ATTN_DEVICE void advance(int stages) {
+    stage += stages;
+    if (stage >= kStages) {
+      stage -= kStages;
+      lap ^= 1;
+    }
+  }
 };
 
 // The barriers of a ring. `full` orders the producers' writes before the consumers' reads, and

@@ -6,6 +6,32 @@
 
 namespace attn::sm90 {
 
+// Where a row's accumulator goes, and what it is multiplied by.
+struct alignas(16) EndedRow {
+  char* values;
+  float factor;
+  attn_dtype dtype;
+};
+
+// `sink` is from sink_bits.
+ATTN_DEVICE EndedRow end_item_row(const RunParams& p, const Item& item, int kv_head, int row,
+                                  RowTotal total, uint32_t sink, bool stores_lse) {
+  if (item.partial >= 0) {
+    const RowTarget target = partial_target(p, item, kv_head, row);
+    const RowEnd end = end_row(total.base2, total.sum, -INFINITY);
+    if (stores_lse) target.store_lse(end.lse2);
+    return {target.values, end.factor * p.kv.v_scale[kv_head], target.dtype};
+  }
+  const QueryRow query = query_row(p.problem, item.q_begin, kv_head, item.row_begin + row);
+  const RowEnd end = end_row(total.base2, total.sum, sink_from_bits(p.out.sinks, sink));
+  float factor = end.factor;
+  if (p.out.lse || p.kv.v_scale.data != nullptr || p.out.scale.data != nullptr) {
+    if (stores_lse) output_target(p, query).store_lse(end.lse2);
+    factor *= __fdividef(p.kv.v_scale[kv_head], p.out.scale[query.head]);
+  }
+  return {p.out.values.at(query.token, query.head), factor, p.out.dtype};
+}
+
 // A transposer regroups four sets of words, each with 32 columns of the quad's row, so that the
 // quad stores whole sectors. A lane's words end in runs of kRun neighbours.
 
@@ -77,32 +103,14 @@ class RowPair {
     const int row = own_row(first);
     const RowTotal total = lane_id() % 2 == 1 ? totals[1] : totals[0];
     const bool stores_lse = row < item.row_count && column == 0 && lane_id() % 4 < 2;
-    float factor = 0;
-    char* values = nullptr;
-    if (item.partial >= 0) {
-      const RowTarget target = partial_target(p, item, kv_head, row);
-      const RowEnd end = end_row(total.base2, total.sum, -INFINITY);
-      if (stores_lse) target.store_lse(end.lse2);
-      factor = end.factor * p.kv.v_scale[kv_head];
-      values = target.values;
-      dtype_ = target.dtype;
-    } else {
-      const QueryRow query = query_row(p.problem, item.q_begin, kv_head, item.row_begin + row);
-      const RowEnd end = end_row(total.base2, total.sum, sink_from_bits(p.out.sinks, sink));
-      factor = end.factor;
-      if (p.out.lse || p.kv.v_scale.data != nullptr || p.out.scale.data != nullptr) {
-        if (stores_lse) output_target(p, query).store_lse(end.lse2);
-        factor *= __fdividef(p.kv.v_scale[kv_head], p.out.scale[query.head]);
-      }
-      values = p.out.values.at(query.token, query.head);
-      dtype_ = p.out.dtype;
-    }
-    values += column * dtype_bytes(dtype_);
+    const EndedRow ended = end_item_row(p, item, kv_head, row, total, sink, stores_lse);
+    dtype_ = ended.dtype;
+    char* const values = ended.values + column * dtype_bytes(dtype_);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int lane = (lane_id() & ~1) + h;
       values_[h] = from_lane(values, lane);
-      factors_[h] = from_lane(factor, lane);
+      factors_[h] = from_lane(ended.factor, lane);
       widths_[h] = first + lane_id() / 4 + 8 * h < item.row_count ? p.problem.dim_v - column : 0;
     }
   }

@@ -4,9 +4,9 @@
 #include <type_traits>
 
 #include "kernels/common/paging.h"
+#include "kernels/common/warmer.h"
 #include "kernels/sm90/common/softmax.h"
 #include "kernels/sm90/common/twins.h"
-#include "kernels/sm90/common/warmer.h"
 #include "kernels/sm90/decode/shape.h"
 #include "kernels/sm90/ptx/copy.h"
 

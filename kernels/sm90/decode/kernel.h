@@ -8,9 +8,9 @@
 // and works on them with mma.sync.
 #pragma once
 
+#include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/schedule/rules.h"
-#include "kernels/sm90/common/code_prefetch.h"
 #include "kernels/sm90/decode/compute.h"
 #include "kernels/sm90/instance.h"
 #include "src/base/cuda/runtime.h"

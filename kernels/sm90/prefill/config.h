@@ -3,11 +3,11 @@
 
 #include <type_traits>
 
+#include "kernels/common/warmer.h"
 #include "kernels/sm90/common/ring.h"
 #include "kernels/sm90/common/row_loader.h"
 #include "kernels/sm90/common/store.h"
 #include "kernels/sm90/common/twins.h"
-#include "kernels/sm90/common/warmer.h"
 #include "kernels/sm90/prefill/shape.h"
 
 namespace attn::sm90::prefill {

@@ -5,8 +5,8 @@
 // with wgmma. One more between them may widen FP8 tiles, or copy small pages.
 #pragma once
 
+#include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
-#include "kernels/sm90/common/code_prefetch.h"
 #include "kernels/sm90/instance.h"
 #include "kernels/sm90/prefill/compute.h"
 #include "kernels/sm90/prefill/loaders.h"

@@ -15,7 +15,20 @@ ATTN_DEVICE void store_tiles(uint32_t address, const uint32_t (&tiles)[4]) {
                : "memory");
 }
 
+ATTN_DEVICE void store_tiles_transposed(uint32_t address, const uint32_t (&tiles)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(tiles[0]), "r"(tiles[1]), "r"(tiles[2]), "r"(tiles[3])
+      : "memory");
+}
+
 // For pairs of fp16.
+ATTN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  uint32_t products;
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
+  return products;
+}
+
 ATTN_DEVICE uint32_t add_halves(uint32_t a, uint32_t b) {
   uint32_t sums;
   asm("add.f16x2 %0, %1, %2;" : "=r"(sums) : "r"(a), "r"(b));
@@ -36,6 +49,12 @@ ATTN_DEVICE uint32_t larger_bf16(uint32_t a, uint32_t b) {
   uint32_t larger;
   asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
   return larger;
+}
+
+// Turns an infinity into a NaN, which larger_bf16 passes over.
+ATTN_DEVICE uint32_t finite_or_nan_bf16(uint32_t pair) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %0;" : "+r"(pair) : "r"(0));
+  return pair;
 }
 
 // Four e4m3 values as two pairs of fp16, exactly.

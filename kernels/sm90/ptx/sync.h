@@ -115,6 +115,17 @@ ATTN_DEVICE void arrive_named(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// sync_named, which also tells whether any of the threads says yes.
+ATTN_DEVICE bool vote_named(int number, int threads, bool yes) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(number), "r"(threads), "r"(yes ? 1 : 0)
+      : "memory");
+  return any != 0;
+}
+
 // Orders ordinary accesses to shared memory before later ones by wgmma or TMA.
 ATTN_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

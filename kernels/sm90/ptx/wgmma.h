@@ -65,19 +65,21 @@ ATTN_DEVICE void wgmma_wait() {
 // assembly must spell out every operand, hence the macros.
 
 // clang-format off
-#define ATTN_D8(i) \
+#define ATTN_EIGHT(i) \
   "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
   "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
-#define ATTN_D16 ATTN_D8(0), ATTN_D8(8)
-#define ATTN_D24 ATTN_D16, ATTN_D8(16)
-#define ATTN_D32 ATTN_D24, ATTN_D8(24)
-#define ATTN_D40 ATTN_D32, ATTN_D8(32)
-#define ATTN_D48 ATTN_D40, ATTN_D8(40)
-#define ATTN_D64 ATTN_D48, ATTN_D8(48), ATTN_D8(56)
-#define ATTN_D80 ATTN_D64, ATTN_D8(64), ATTN_D8(72)
-#define ATTN_D128 ATTN_D80, ATTN_D8(80), ATTN_D8(88), ATTN_D8(96), ATTN_D8(104), ATTN_D8(112), \
-  ATTN_D8(120)
-#define ATTN_NAMES16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define ATTN_D8 ATTN_EIGHT(0)
+#define ATTN_D16 ATTN_D8, ATTN_EIGHT(8)
+#define ATTN_D24 ATTN_D16, ATTN_EIGHT(16)
+#define ATTN_D32 ATTN_D24, ATTN_EIGHT(24)
+#define ATTN_D40 ATTN_D32, ATTN_EIGHT(32)
+#define ATTN_D48 ATTN_D40, ATTN_EIGHT(40)
+#define ATTN_D64 ATTN_D48, ATTN_EIGHT(48), ATTN_EIGHT(56)
+#define ATTN_D80 ATTN_D64, ATTN_EIGHT(64), ATTN_EIGHT(72)
+#define ATTN_D128 ATTN_D80, ATTN_EIGHT(80), ATTN_EIGHT(88), ATTN_EIGHT(96), ATTN_EIGHT(104), ATTN_EIGHT(112), \
+  ATTN_EIGHT(120)
+#define ATTN_NAMES8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define ATTN_NAMES16 ATTN_NAMES8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define ATTN_NAMES24 ATTN_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define ATTN_NAMES32 ATTN_NAMES24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define ATTN_NAMES40 ATTN_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39"
@@ -116,6 +118,8 @@ ATTN_DEVICE void wgmma_wait() {
     ATTN_WGMMA_BODY(N, V, V, "%" #A0 ", %" #B ", p, 1, 1", ", 0, %" #LAYOUT, "l"(a.descriptor())) \
   }
 
+ATTN_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+ATTN_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 ATTN_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 ATTN_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 ATTN_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)

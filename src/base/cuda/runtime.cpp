@@ -44,6 +44,8 @@ int compute_capability(int device) {
          device_attribute(device, cudaDevAttrComputeCapabilityMinor);
 }
 
+bool has_clusters() { return has_dependency_wait(current_device()); }
+
 void detail::load(const void* kernel, size_t smem_bytes) {
   // Plans may share a kernel and differ in shared memory, so its limit only ever rises.
   static std::mutex mutex;
@@ -68,9 +70,10 @@ void detail::launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (start == Start::kDependentInPairs) {
+  if (start == Start::kDependentInPairs || start == Start::kDependentInColumns) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {2, 1, 1};
+    const bool pairs = start == Start::kDependentInPairs;
+    attributes[count++].val.clusterDim = {pairs ? 2U : 1U, pairs ? 1U : grid.y, 1};
   }
   const cudaLaunchConfig_t config{.gridDim = grid,
                                   .blockDim = block,

@@ -19,7 +19,7 @@ int compute_capability(int device);  // 90 for sm_90.
 namespace detail {
 
 void load(const void* kernel, size_t smem_bytes);
-enum class Start { kInOrder, kDependent, kDependentInPairs };
+enum class Start { kInOrder, kDependent, kDependentInPairs, kDependentInColumns };
 void launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes, void* stream, Start start,
             void** args);
 
@@ -69,6 +69,20 @@ void launch_in_pairs(void (*kernel)(Params...), dim3 grid, dim3 block, size_t sm
   std::array<void*, sizeof...(Params)> pointers{detail::address(args)...};
   detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream,
                  grid.x % 2 == 0 ? detail::Start::kDependentInPairs : detail::Start::kDependent,
+                 pointers.data());
+}
+
+// Whether the device runs code built for sm_90 or later.
+bool has_clusters();
+
+// launch_dependent, where the blocks along the grid's y form a cluster. Without has_clusters(),
+// there is one of them.
+template <class... Params>
+void launch_in_clusters(void (*kernel)(Params...), dim3 grid, dim3 block, size_t smem_bytes,
+                        void* stream, const typename detail::Exactly<Params>::Type&... args) {
+  std::array<void*, sizeof...(Params)> pointers{detail::address(args)...};
+  detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream,
+                 grid.y > 1 ? detail::Start::kDependentInColumns : detail::Start::kDependent,
                  pointers.data());
 }
 

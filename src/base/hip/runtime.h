@@ -38,4 +38,12 @@ void launch_dependent(const Args&... args) {
   launch(args...);
 }
 
+// Nor has it clusters.
+inline bool has_clusters() { return false; }
+
+template <class... Args>
+void launch_in_clusters(const Args&... args) {
+  launch(args...);
+}
+
 }  // namespace attn::hip

@@ -30,10 +30,8 @@ struct alignas(16) float4 {
 };
 
 namespace attn {
-namespace {
-// The finish kernel's `extern __shared__` array, which a GPU's linker would supply.
-[[maybe_unused]] __shared__ float4 memory[(64 << 10) / sizeof(float4)];
-}  // namespace
+// The array of kernels/common/shared_memory.h, which a GPU's linker would supply.
+inline __shared__ float4 dynamic_shared[(64 << 10) / sizeof(float4)];
 }  // namespace attn
 
 // One fiber runs at a time.

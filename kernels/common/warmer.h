@@ -3,7 +3,7 @@
 
 #include "kernels/common/lanes.h"
 
-namespace attn::sm90 {
+namespace attn {
 
 // A warp waits for its first read of each line. Here the warps share the lines out, so that those
 // waits overlap.
@@ -29,4 +29,4 @@ class ParameterWarmer {
   volatile int32_t unread_[kWarps];  // Keeps the reads from being dropped.
 };
 
-}  // namespace attn::sm90
+}  // namespace attn
