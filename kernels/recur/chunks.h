@@ -1,4 +1,12 @@
-// Which requests are cut into chunks, and where their chunks lie in the workspace.
+// The gated delta rule on tensor cores. A chunk of 16 tokens acts on a state S like this, where
+// k(t, s) is key s after the decays of the tokens from s + 1 to t:
+//
+//   r[t] = beta[t] * (v[t] - S k(t, before the chunk)[t])     what the old state lacks
+//   u    = solve r                                            less what earlier tokens add
+//   o[t] = S q(t, before the chunk)[t] + sum over s <= t of (q[t] . k(t, s)) u[s]
+//   S    = S diag(decay) + sum over s of u[s] k(last, s)^T
+//
+// Products are in fp16, as bf16 would miss the accuracy bound.
 #pragma once
 
 #include "kernels/recur/request.h"
@@ -18,8 +26,12 @@ ATTN_HD int32_t chunks_before(int32_t row) {
 }
 
 ATTN_HD bool is_chunked(const RunParams& p, const Request& request) {
-  return p.workspace.chunks != nullptr && request.tokens >= kMinChunkedTokens &&
+  return p.workspace.long_requests != nullptr && request.tokens >= kMinChunkedTokens &&
          !request.is_draft && request.slot != kNoSlot;
+}
+
+ATTN_HD int32_t most_long_requests(const RunParams& p) {
+  return lesser(p.num_requests, lesser(p.num_tokens, p.problem.max_tokens) / kMinChunkedTokens);
 }
 
 // Chunk n of the request. A head's chunks lie end to end.

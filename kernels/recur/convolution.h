@@ -51,6 +51,18 @@ class Convolution {
     weights.widen(p.conv_weight.dtype, weights_);
   }
 
+  // Starts inside the request, at least kConvHistory tokens after its first.
+  ATTN_HD void start_at(const RunParams& p, const Channels& channels, int32_t token) {
+    Stored<kCount * kConvWidth> weights;
+    weights.load(p.conv_weight.at(channels.first * kConvWidth), p.conv_weight.dtype);
+    for (int i = 0; i < kConvHistory; ++i) {
+      Stored<kCount> stored;
+      stored.load(channels.at(token - kConvHistory + i), p.problem.dtype);
+      stored.widen(p.problem.dtype, history_[i]);
+    }
+    weights.widen(p.conv_weight.dtype, weights_);
+  }
+
   // Replaces the next token's inputs by its outputs.
   ATTN_HD void advance(Row& values) {
     for (int n = 0; n < kCount; ++n) {

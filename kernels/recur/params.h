@@ -62,7 +62,8 @@ struct Workspace {
 
   // Only in a plan with a prefill kernel: see chunks.h.
   int32_t* long_requests = nullptr;  // [max_requests], in any order.
-  int32_t* chunk_owners = nullptr;   // The request of each place that is in use. Others are stale.
+  // Only where that kernel keeps its chunks here.
+  int32_t* chunk_owners = nullptr;  // The request of each place that is in use. Others are stale.
   char* chunks = nullptr;
 };
 
@@ -125,6 +126,10 @@ struct RunParams {
 
   ATTN_HD int64_t slot_at(int32_t request, int32_t column) const {
     return slots[int64_t{request} * slots_stride + column];
+  }
+
+  ATTN_HD int32_t* tickets_of(int32_t request, int32_t k_head) const {
+    return workspace.tickets + (int64_t{request} * problem.k_heads + k_head) * kTicketsPerHead;
   }
 };
 

@@ -28,7 +28,8 @@ ATTN_HD bool schedule_request(const ScheduleParams& p, int32_t r) {
 // After schedule_request. Returns whether the request is long enough for chunks.
 ATTN_HD bool place_chunks(const ScheduleParams& p, int32_t r) {
   const Entry entry = p.workspace.entries[r];
-  if (p.workspace.chunks == nullptr || entry.tokens < kMinChunkedTokens) return false;
+  if (p.workspace.long_requests == nullptr || entry.tokens < kMinChunkedTokens) return false;
+  if (p.workspace.chunks == nullptr) return true;
   ATTN_ROLLED
   for (int32_t n = 0; n * kChunkTokens < entry.tokens; ++n)
     p.workspace.chunk_owners[chunks_before(entry.begin) + n] = r;

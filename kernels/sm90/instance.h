@@ -39,4 +39,10 @@ template <attn_dtype kKvType, int kDimQk, Variant kVariant>
 Instance instance();
 }  // namespace mla
 
+namespace mla_fp8 {
+using mla::Variant;
+template <int kDimQk, Variant kVariant, int kColumns>
+Instance instance();
+}  // namespace mla_fp8
+
 }  // namespace attn::sm90

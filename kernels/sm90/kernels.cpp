@@ -66,9 +66,8 @@ void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& rea
     reasons.emplace_back("v_in_k is not set");
   }
   supports_gpu_row_format(problem, reasons);
-  supports_plain_lists(problem, reasons);
-  if (problem.packed() && problem.top_k == 0)
-    reasons.emplace_back("row_format is set, which it serves only with top_k");
+  if (problem.packed() && !problem.sparse())
+    reasons.emplace_back("row_format is set, which it serves only with top_k or extra_ratio");
   if (problem.general_scores()) reasons.emplace_back("it has no soft cap, ALiBi, trees or spans");
   if (problem.sparse() && (!problem.paged || problem.dim_v != 512))
     reasons.emplace_back("top_k is set, which it serves only over a cache whose V has 512 values");
@@ -178,23 +177,37 @@ Instance mla_instance(const Problem& problem) {
   if (problem.sparse())
     return problem.dim_qk == 512 ? instance<kType, 512, kSparse>()
                                  : instance<kType, 576, kSparse>();
-  constexpr auto kAnyPages = is_fp8(kType) ? kPlain : kSmallPages;
-  if (problem.dim_qk == 320) return instance<kType, 320, kAnyPages>();
-  if (problem.dim_qk == 512) return instance<kType, 512, kAnyPages>();
-  return sm90::has_small_pages(problem) ? instance<kType, 576, kAnyPages>()
+  if (problem.dim_qk == 320) return instance<kType, 320, kSmallPages>();
+  if (problem.dim_qk == 512) return instance<kType, 512, kSmallPages>();
+  return sm90::has_small_pages(problem) ? instance<kType, 576, kSmallPages>()
                                         : instance<kType, 576, kPlain>();
 }
 
-Instance choose_mla(const Problem& problem) {
-  using sm90::mla::instance;
+// The narrowest instance that holds all rows of any item. All give a row the same bits.
+template <int kDim, sm90::mla::Variant kVariant>
+Instance narrowest_mla_fp8(const Problem& problem) {
+  using sm90::mla_fp8::instance;
+  const int64_t tokens = problem.sparse() ? 1 : problem.max_query_len;
+  const int64_t rows = problem.shared_prefixes ? INT32_MAX : tokens * problem.group.value;
+  if (rows <= 16) return instance<kDim, kVariant, 16>();
+  return rows <= 32 ? instance<kDim, kVariant, 32>() : instance<kDim, kVariant, 64>();
+}
+
+Instance mla_fp8_instance(const Problem& problem) {
+  using sm90::mla_fp8::instance;
   using enum sm90::mla::Variant;
-  constexpr attn_dtype kFp8 = ATTN_DTYPE_E4M3;
-  if (problem.row_format == ATTN_ROW_PACKED_584) return instance<kFp8, 512, kPacked584>();
-  if (problem.row_format == ATTN_ROW_PACKED_656) {
-    return problem.dim_qk == 512 ? instance<kFp8, 512, kPacked656>()
-                                 : instance<kFp8, 576, kPacked656>();
+  if (problem.row_format == ATTN_ROW_PACKED_584) return narrowest_mla_fp8<512, kPacked584>(problem);
+  if (problem.dim_qk == 320) return instance<320, kPlain, 64>();
+  if (problem.dim_qk == 512) {
+    if (problem.packed()) return instance<512, kPacked656, 64>();
+    return problem.sparse() ? instance<512, kSparse, 64>() : instance<512, kPlain, 64>();
   }
-  if (is_fp8(problem.kv_dtype)) return mla_instance<kFp8>(problem);
+  if (problem.packed()) return narrowest_mla_fp8<576, kPacked656>(problem);
+  return problem.sparse() ? instance<576, kSparse, 64>() : narrowest_mla_fp8<576, kPlain>(problem);
+}
+
+Instance choose_mla(const Problem& problem) {
+  if (is_fp8(problem.kv_dtype)) return mla_fp8_instance(problem);
   return problem.kv_dtype == ATTN_DTYPE_BF16 ? mla_instance<ATTN_DTYPE_BF16>(problem)
                                              : mla_instance<ATTN_DTYPE_F16>(problem);
 }

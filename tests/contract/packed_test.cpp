@@ -177,6 +177,21 @@ ATTN_TEST(copy_moves_scales_with_their_rows) {
 }
 
 // Engines other than libattn may choose scales that are no power of two.
+void expect_right_with_any_scales(Target& target, const Case& c) {
+  Layer layer(target, c);
+  const KvStore& kv = layer.kv;
+  for (int32_t slot = 0; slot < kv.k.shape.tokens; ++slot) {
+    if (kv.k.poisoned(slot, 0)) continue;
+    const double slack = c.plan.row_format == ATTN_ROW_PACKED_656 ? 1 + slot % 8 / 8.0 : 1;
+    slot_in(kv, kv.packed->host(), slot).store(row_of(kv.k, slot, 0), slack);
+    const std::vector<double> real = stored_row(kv, slot);
+    for (int32_t d = 0; d < kv.k.shape.dim; ++d) kv.k.set(slot, 0, d, real[d]);
+  }
+  kv.packed->upload();
+  layer.step();
+  expect_right(layer);
+}
+
 ATTN_TEST(attention_takes_any_scales) {
   for_each_format([&](Case c) {
     c.plan.top_k = 150;
@@ -185,18 +200,28 @@ ATTN_TEST(attention_takes_any_scales) {
     c.k = [](Element e) {
       return Random(Random::seed_of({1U * e.token, 1U * e.d})).normal() * (1 + e.d / 64 % 3) / 2;
     };
-    Layer layer(target, c);
-    const KvStore& kv = layer.kv;
-    for (int32_t slot = 0; slot < kv.k.shape.tokens; ++slot) {
-      if (kv.k.poisoned(slot, 0)) continue;
-      const double slack = c.plan.row_format == ATTN_ROW_PACKED_656 ? 1 + slot % 8 / 8.0 : 1;
-      slot_in(kv, kv.packed->host(), slot).store(row_of(kv.k, slot, 0), slack);
-      const std::vector<double> real = stored_row(kv, slot);
-      for (int32_t d = 0; d < kv.k.shape.dim; ++d) kv.k.set(slot, 0, d, real[d]);
+    // Hopper has an instance for each of these.
+    for (const int32_t heads : {16, 24, 40}) {
+      c.plan.q_heads = heads;
+      if (heads == 16 || target.is_cuda()) expect_right_with_any_scales(target, c);
     }
-    kv.packed->upload();
-    layer.step();
-    expect_right(layer);
+  });
+}
+
+// Keys grow along the list, and their scales pass fp16's range at one end or the other.
+ATTN_TEST(attention_takes_keys_of_any_size) {
+  for_each_format([&](Case c) {
+    c.plan.top_k = 300;
+    c.plan.block_size = 1;
+    c.requests = {{2, 300}};
+    for (const int32_t bits : {0, 40}) {
+      const auto normal = [](Element e, uint64_t salt) {
+        return Random(Random::seed_of({salt, 1U * e.token, 1U * e.head, 1U * e.d})).normal();
+      };
+      c.q = [=](Element e) { return std::ldexp(normal(e, 1), -bits); };
+      c.k = [=](Element e) { return std::ldexp(normal(e, 2), bits - 29 + e.token / 10); };
+      variant(std::format("up to 2^{}", bits), [&] { expect_right_with_any_scales(target, c); });
+    }
   });
 }
 

@@ -118,10 +118,12 @@ void expect_right_when_repeated(Target& target, Case c) {
 ATTN_TEST_THAT_RUNS(kUnsanitized, values_of_mean_1_hold_over_a_million_keys) {
   for (const Case& path : every_path(1024)) {
     if (path.plan.alibi != 0) continue;
-    for (const attn_dtype dtype : {ATTN_DTYPE_F16, ATTN_DTYPE_BF16}) {
-      // The CPU has one instance for all sizes and types.
+    for (const attn_dtype dtype :
+         std::array<attn_dtype, 3>{ATTN_DTYPE_F16, ATTN_DTYPE_BF16, target.fp8()}) {
+      // The CPU has one instance for all sizes and types. Only MLA has its own sums for FP8.
       if (!target.is_gpu() && (path.plan.dim_qk != 64 || dtype != ATTN_DTYPE_F16)) continue;
-      Case c = with_types(path, dtype, dtype);
+      if (dtype == target.fp8() && !is_mla(path)) continue;
+      Case c = with_types(path, dtype == target.fp8() ? ATTN_DTYPE_F16 : dtype, dtype);
       c.sinks = ATTN_DTYPE_DEFAULT;
       (is_mla(c) ? c.k : c.v) = [](Element e) { return 1 + noise(e, 'v'); };
       // Such a plan never splits prefill.

@@ -33,6 +33,23 @@ ATTN_TEST(takes_any_lengths_in_a_mixed_batch) {
   if (!target.emulated()) expect_right(target, prompts(std::vector<RecurRequest>(40, {81})));
 }
 
+// On Hopper a few prompts get several blocks for each head, and many get one.
+ATTN_TEST_THAT_RUNS(kUnsanitized, gives_a_prompt_the_same_bits_among_few_and_many) {
+  const int32_t tokens = target.emulated() ? 70 : 1000;
+  RecurCase c = prompts({{tokens}, {1}, {tokens / 3, true}});
+  c.plan.batch_invariant = 1;
+  for_each_kind(c, [&](RecurCase kind) {
+    expect_right(target, kind);
+    RecurLayer few(target, kind);
+    kind.requests.resize(target.emulated() ? 4 : 30, {64});
+    RecurLayer many(target, kind);
+    few.step();
+    many.step();
+    const int32_t rows = tokens + 1 + tokens / 3;
+    expect(few.out.bits(0, rows) == many.out.bits(0, rows), "the outputs differ");
+  });
+}
+
 ATTN_TEST(takes_each_type_and_layout) {
   RecurCase c = prompts({{70}});
   for (const auto& [dtype, state_dtype] : {std::pair{ATTN_DTYPE_F16, ATTN_DTYPE_F32},

@@ -34,14 +34,9 @@ void supports_device_in_chunks(const Device& device, Reasons& reasons) {
 }
 
 void supports_in_chunks(const Problem& problem, Reasons& reasons) {
-  if (problem.dim_k != kChunkDim || problem.dim_v != kChunkDim)
-    reasons.push_back(text("head sizes are ", problem.dim_k, " and ", problem.dim_v, ", not 128"));
+  supports_chunks(problem, reasons);
   if (problem.dtype == ATTN_DTYPE_F32)
     reasons.emplace_back("dtype is f32, and it multiplies in fp16");
-  if (problem.max_query_len < kMinChunkedTokens) {
-    reasons.push_back(text("max_query_len is ", problem.max_query_len,
-                           ", and it takes only requests of at least ", kMinChunkedTokens));
-  }
 }
 
 bool is_built(const Device& device) {
@@ -62,7 +57,8 @@ constexpr RecurKernel chunked_row(const char* name, attn_device_type type) {
           supports_in_chunks,
           is_built,
           {.load_on_gpu = ATTN_GPU_FUNCTION(recur::load_chunks),
-           .launch_on_gpu = ATTN_GPU_FUNCTION(recur::launch_chunks)}};
+           .launch_on_gpu = ATTN_GPU_FUNCTION(recur::launch_chunks)},
+          /*stores_chunks=*/true};
 }
 
 }  // namespace

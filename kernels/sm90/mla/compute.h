@@ -3,9 +3,9 @@
 
 #include "kernels/common/dependent_launch.h"
 #include "kernels/sm90/common/long_sum.h"
-#include "kernels/sm90/common/narrow.h"
 #include "kernels/sm90/common/scores.h"
 #include "kernels/sm90/common/store.h"
+#include "kernels/sm90/mla/queries.h"
 #include "kernels/sm90/mla/shared.h"
 
 namespace attn::sm90::mla {
@@ -22,17 +22,17 @@ class Computer {
         warp_(warp % 4) {}
 
   ATTN_DEVICE void run() {
-    int index = mine_.next(p_, mine_.items.begin);
-    if (index < mine_.items.end) copy_queries(p_.workspace.decode_items[index]);
-    while (index < mine_.items.end) {
+    int index = mine_.first(p_);
+    if (mine_.has(index)) queries().copy(p_.workspace.decode_items[index], shared_.q);
+    while (mine_.has(index)) {
       const Item& item = p_.workspace.decode_items[index];
       index = mine_.next(p_, index + 1);
-      prefetch_queries(index);
+      if (mine_.has(index)) queries().prefetch(p_.workspace.decode_items[index]);
       Outputs o = {};
       attend(item, o);
       RowTotal totals[2];
       add_sums(totals);
-      if (index < mine_.items.end) copy_queries(p_.workspace.decode_items[index]);
+      if (mine_.has(index)) queries().copy(p_.workspace.decode_items[index], shared_.q);
       if (first_row() >= item.row_count) continue;
       const uint32_t sink = RowPair::read_sink(p_, item, head_of(item), first_row());
       RowPair(p_, item, head_of(item), first_row(), group_ * C::kDimV / 2, totals, sink)
@@ -51,50 +51,16 @@ class Computer {
   static constexpr int kBothGroups = 1;
   ATTN_DEVICE int mailbox_of(int group) const { return 2 + 4 * group + warp_; }
 
-  ATTN_DEVICE int first_row() const { return mine_.first_row + 16 * warp_; }
+  ATTN_DEVICE int first_row() const { return mine_.first_row() + 16 * warp_; }
   ATTN_DEVICE int thread() const { return warp_ * kLanes + lane_id(); }
-  ATTN_DEVICE int head_of(const Item& item) const { return item.head_begin + mine_.head_in_team; }
+  ATTN_DEVICE int head_of(const Item& item) const { return mine_.head_of(item); }
 
-  ATTN_DEVICE int query_bytes() const {
-    return C::kDimQk * (C::kConvertsQ ? dtype_bytes(p_.problem.q_dtype) : 2);
-  }
-
-  // Eight lanes share a row of Q.
-  ATTN_DEVICE int first_query_row() const { return (group_ * kWarpgroup + thread()) / 8; }
-  static constexpr int kQueryRowStep = 2 * kWarpgroup / 8;
-
-  ATTN_DEVICE void prefetch_queries(int index) const {
-    if (index >= mine_.items.end) return;
-    const Item& item = p_.workspace.decode_items[index];
-    const int row = mine_.first_row + thread() / 2;
-    if (row >= item.row_count) return;
-    const QueryBytes query(
-        p_, query_row(p_.problem, item.q_begin, head_of(item), item.row_begin + row));
-    const int quarter = query_bytes() / 4;
-#pragma unroll 1
-    for (int offset = 0; offset < quarter; offset += 96) {
-      prefetch_line(query.at((2 * group_ + thread() % 2) * quarter + offset));
-    }
-  }
-
-  ATTN_DEVICE void copy_queries(const Item& item) {
-#pragma unroll 1
-    for (int row = first_query_row(); row < kBlockRows; row += kQueryRowStep) {
-      const bool real = mine_.first_row + row < item.row_count;
-      const QueryBytes query(p_, query_row(p_.problem, item.q_begin, head_of(item),
-                                           item.row_begin + mine_.first_row + row));
-#pragma unroll
-      for (int panel = 0; panel < LatentTile::kPanels; ++panel) {
-        const int chunk = 8 * panel + lane_id() % 8;
-        copy_or_clear(shared_address(&shared_.q) + LatentTile::offset(row, chunk),
-                      query.at(chunk * kChunk), real && chunk * kChunk < query_bytes());
-      }
-    }
-  }
+  ATTN_DEVICE QueryCopier<C::kDimQk> queries() const { return {p_, mine_, 4 * group_ + warp_, 2}; }
 
   ATTN_DEVICE void attend(const Item& item, Outputs& o) {
     const KeyRun run(p_, maps_, item, head_of(item), kKeys);
-    const int tiles = uniform(run.tiles);
+    const int tiles =
+        uniform(C::kSparse ? tiles_in(places_of<true>(p_, item, run.head)) : run.tiles);
     if constexpr (!C::kSparse) {
       key_ = run.origin + group_ * kKeys;
       visible_.find<false>(p_.problem, {}, item, first_row(), item.keys);
@@ -103,19 +69,8 @@ class Computer {
     float scale[2];
     find_score_scales(p_, item, run.head, first_row(), scale);
     wait_for_copies();
-    if constexpr (C::kConvertsQ) {
-      __syncwarp();  // For the other lanes' copies.
-#pragma unroll 1
-      for (int row = first_query_row(); row < kBlockRows; row += kQueryRowStep) {
-        const float unit = convert_row<8>(shared_.q, row, p_.problem.q_dtype);
-        if (lane_id() % 8 == 0) shared_.query_units[row] = unit;
-      }
-    }
     fence_async_proxy();  // Before wgmma reads Q.
     sync_named(kBothGroups, 2 * kWarpgroup);
-#pragma unroll
-    for (int h = 0; h < 2 && C::kConvertsQ; ++h)
-      scale[h] *= shared_.query_units[16 * warp_ + lane_id() / 4 + 8 * h];
     softmax_.start(scale);
 
     LongSum<C::kDimV / 4> long_sum;
@@ -125,8 +80,7 @@ class Computer {
       take_tile</*kBorrows=*/false>(o);
       --left;
     }
-    if (p_.workspace.decode.rows == kBlockRows && tiles > kShortRunTiles &&
-        !C::kWarpsLoadTogether) {
+    if (p_.workspace.decode.rows == kBlockRows && tiles > kShortRunTiles && !C::kSparse) {
       // Memory sets the pace, so free the borrowed half before waiting for more.
       while (left > 0) {
         add_borrowed(o);
@@ -144,7 +98,7 @@ class Computer {
 
   ATTN_DEVICE void wait_full(int stage, Part part, uint32_t parity) {
     shared_.full[stage][part].wait(parity);
-    if constexpr (C::kAnyPages || C::kWarpsLoadTogether) fence_async_proxy();  // Not TMA's.
+    if constexpr (C::kAnyPages || C::kSparse) fence_async_proxy();  // Not TMA's.
   }
 
   ATTN_DEVICE void add_borrowed(Outputs& o) {
@@ -188,7 +142,7 @@ class Computer {
     float rescale[2];
     const bool raised = softmax_.weigh(s, rescale);
     Weights w;
-    softmax_.template pack_weights<C::kMathType>(w, s);
+    softmax_.template pack_weights<C::kType>(w, s);
     send(w);
     if (raised) scale_rows(o, rescale);
     issue_values(w, o, group_);
@@ -205,7 +159,7 @@ class Computer {
 #pragma unroll
     for (int i = 0; i < 4 * kPanels; ++i) {
       const int offset = i / 4 * LatentTile::kPanelBytes + i % 4 * 32;
-      wgmma<C::kMathType, false>(s, q + offset, k + offset, accumulate || i > 0);
+      wgmma<C::kType, false>(s, q + offset, k + offset, accumulate || i > 0);
     }
   }
 
@@ -217,7 +171,7 @@ class Computer {
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i)
-      wgmma<C::kMathType, true>(o, w[i], v + i * 16 * kPanelRow, true);
+      wgmma<C::kType, true>(o, w[i], v + i * 16 * kPanelRow, true);
     wgmma_commit();
   }
 

@@ -1,4 +1,4 @@
-// Absorbed MLA decode on Hopper: 64 packed query rows against latent rows, which are K
+// Absorbed MLA on Hopper: 64 packed query rows against 16-bit latent rows, which are K
 // and, in their first 512 or 256 values, V.
 //
 // With 16 heads it is bound by memory, and with 128 by the tensor cores and L2. The output fills
@@ -11,12 +11,11 @@
 // prefill is the same work as decode, for more tokens.
 #pragma once
 
+#include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
-#include "kernels/sm90/common/code_prefetch.h"
 #include "kernels/sm90/instance.h"
 #include "kernels/sm90/mla/compute.h"
 #include "kernels/sm90/mla/list_loader.h"
-#include "kernels/sm90/mla/widen.h"
 #include "src/base/cuda/runtime.h"
 
 namespace attn::sm90::mla {
@@ -29,11 +28,12 @@ ATTN_DEVICE void load_part(const RunParams& p, const TensorMaps& maps, Shared<C>
   const int blocks = p.workspace.decode.rows / kBlockRows;
   const bool alone = blocks == 1;  // No other block reads these keys.
   uint32_t parity = 1;
-  shared.mine.for_each(p, maps, [&](const Item& item, const KeyRun& run) {
+  shared.mine.for_each(p, [&](const Item& item, int head) {
+    const KeyRun run(p, maps, item, head, kKeys);
     const int tiles = uniform(run.tiles);
     with_loader<typename C::LatentTile, 2, false, C::kAnyPages, C::kHalfPanels + C::kRopePanels>(
         p, maps, item, run, {stage, 2, 0, C::panels_of(stage, part)}, [&](auto loader) {
-          int turn = shared.mine.first_row / kBlockRows;  // The blocks take turns to prefetch.
+          int turn = shared.mine.first_row() / kBlockRows;  // The blocks take turns to prefetch.
           for (int tile = stage; tile < tiles; tile += 2, parity ^= 1) {
             loader.prepare();
             // With many rows, the time until a free part is needed is too short for a trip to
@@ -47,13 +47,6 @@ ATTN_DEVICE void load_part(const RunParams& p, const TensorMaps& maps, Shared<C>
   });
 }
 
-template <class Loader, class C>
-ATTN_DEVICE void load_together(const RunParams& p, const TensorMaps& maps, Shared<C>& shared) {
-  Loader loader(p, shared);
-  shared.mine.for_each(p, maps,
-                       [&](const Item& item, const KeyRun& run) { loader.load(item, run); });
-}
-
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ RunParams p, const __grid_constant__ TensorMaps maps,
@@ -61,46 +54,28 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (knows_code) prefetch_code(own_code(&p));
-  const Workspace& ws = p.workspace;
-  const int team = static_cast<int>(blockIdx.z);
   const int warp = warp_id();
-  const Header header = *ws.header;
-  const Range items = ws.team_items[team];
-  // Where each team has one item, it is this one. Reading it now brings it into L1.
-  const int32_t word = reinterpret_cast<const int32_t*>(
-      &ws.decode_items[2 * team + 1])[lane_id() % (sizeof(Item) / 4)];
-  shared.warmer.warm(p);
-  if (threadIdx.x == 0 && maps.box.value > 1) prefetch_map(maps.k);
-  if (warp < 4 && lane_id() == 0) {
-    shared.full[warp / 2][warp % 2].init(C::kWarpsLoadTogether ? 4 : 1);
+  const bool has_work = shared.mine.start(p, [&] {
+    if (threadIdx.x == 0 && maps.box.value > 1) prefetch_map(maps.k);
+    if (warp >= 4 || lane_id() != 0) return;
+    shared.full[warp / 2][warp % 2].init(C::kSparse ? 4 : 1);
     shared.empty[warp / 2][warp % 2].init(4);
     fence_async_proxy();  // Before TMA counts bytes on them.
-  }
-  wait_for_prior_kernel();
-  if (!p.can_follow(header) || team >= header.decode_teams) return;
-  if (threadIdx.x == kThreads - 1)
-    shared.mine =
-        Assignment{items, static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x) * kBlockRows};
-  if (warp == 0) shared.unread = word;
-  __syncthreads();  // Publishes that and the barriers.
+  });
+  if (!has_work) return;
 
   if (warp < 4) {
-    shrink_registers<C::kLoaderRegisters>();
-    if constexpr (C::kWidens) {
-      if (!C::kSparse && p.kv.k_rope) {
-        load_together<WideningLoader<C, true>>(p, maps, shared);
-      } else {
-        load_together<WideningLoader<C, false>>(p, maps, shared);
-      }
-    } else if constexpr (C::kSparse) {
-      load_together<ListLoader<C>>(p, maps, shared);
+    shrink_registers<56>();
+    if constexpr (C::kSparse) {
+      ListLoader<C> loader(p, shared);
+      shared.mine.for_each(p, [&](const Item& item, int head) { loader.load(item, head); });
     } else {
       load_part<C>(p, maps, shared, warp / 2, warp % 2);
     }
     // Not sooner, or the finish kernel's blocks would crowd onto the first SMs that come free.
     allow_next_kernel();
   } else {
-    grow_registers<C::kComputeRegisters>();
+    grow_registers<224>();
     // Sharing `warp` with the loaders would keep it out of the uniform registers.
     Computer<C>(p, maps, shared, warp_id() - 4).run();
   }
@@ -112,12 +87,9 @@ Instance instance() {
   static_assert(sizeof(Shared<C>) <= 227 * 1024);
   return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
-            const Workspace& ws = p.workspace;
             cuda::launch_dependent(
-                kernel<C>, dim3(ws.decode.rows / kBlockRows, ws.team_size, ws.teams), kThreads,
-                sizeof(Shared<C>), stream, p,
-                C::kWarpsLoadTogether ? TensorMaps{}
-                                      : make_tensor_maps(p, kKeys, /*with_queries=*/false),
+                kernel<C>, Assignment::grid(p), kThreads, sizeof(Shared<C>), stream, p,
+                C::kSparse ? TensorMaps{} : make_tensor_maps(p, kKeys, /*with_queries=*/false),
                 knows_code_address());
           }};
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/sm90/mla/row_finder.h"
+#include "kernels/sm90/mla/shared.h"
 
 namespace attn::sm90::mla {
 
@@ -11,33 +12,32 @@ class ListLoader {
  public:
   ATTN_DEVICE ListLoader(const RunParams& p, Shared<C>& shared) : p_(p), shared_(shared) {}
 
-  ATTN_DEVICE void load(const Item& item, const KeyRun& run) {
-    Finder finder(p_, item, run, /*prefetches=*/false);
-    const int tiles = uniform(run.tiles);
+  ATTN_DEVICE void load(const Item& item, int head) {
+    Finder finder(p_, item, head);
+    const char* row = nullptr;
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      const Slot slot = finder.next();
-      const char* const row = finder.row_at(slot);
-#pragma unroll
-      for (int n = 0; n < kRows; ++n) rows_[n] = Finder::of_row(row, n) + thread_id() % 8 * kChunk;
+    for (int tile = 0; tile < finder.tiles(); ++tile) {
       const int stage = tile % 2;
+      if (stage == 0) row = finder.bytes_of(finder.next());
+#pragma unroll
+      for (int n = 0; n < kRows; ++n) rows_[n] = Finder::of_row(row, tile, n);
       shared_.empty[stage][kOwn].wait(parities_ >> stage & 1);
-      shared_.listed[stage].set(Finder::own_row(), slot.valid());
+      if (Finder::finds(tile)) shared_.listed[stage].set(Finder::own_row(), row != nullptr);
       copy(stage, kOwn);
       shared_.empty[stage][kLent].wait(parities_ >> stage & 1);
       copy(stage, kLent);
       parities_ ^= 1 << stage;
     }
-    finder.report_faults();
   }
 
  private:
-  static constexpr int kRows = 4;
-  using Finder = RowFinder<C, kRows>;
+  using Finder = RowFinder</*kSparse=*/true>;
+  static constexpr int kRows = Finder::kRows;
   using LatentTile = typename C::LatentTile;
 
   ATTN_DEVICE void copy(int stage, Part part) {
     const Range panels = C::panels_of(stage, part);
+    const int own = thread_id() % 8 * kChunk;
     const uint32_t target = shared_address(&shared_.stages[stage]) +
                             panels.begin * LatentTile::kPanelBytes +
                             LatentTile::offset(Finder::first_row(), thread_id() % 8);
@@ -47,7 +47,7 @@ class ListLoader {
 #pragma unroll
       for (int n = 0; n < kRows; ++n) {
         copy_or_clear(target + panel * LatentTile::kPanelBytes + n * Finder::kRowStep * kPanelRow,
-                      rows_[n] + (panels.begin + panel) * kPanelRow, true);
+                      rows_[n] + own + (panels.begin + panel) * kPanelRow, rows_[n] != nullptr);
       }
     }
     shared_.full[stage][part].expect_copies();

@@ -1,107 +1,93 @@
 // Finds the rows of each tile for a loading warpgroup whose four warps work together. A key leads
 // to its row through a chain of loads: its entry in a sparse list, then that in the page table.
-// Each link is read a tile before the next needs it.
+// Each link is read a turn before the next needs it.
 #pragma once
 
-#include "kernels/common/dependent_launch.h"
-#include "kernels/sm90/mla/shared.h"
+#include "kernels/sm90/mla/assignment.h"
 
 namespace attn::sm90::mla {
 
-// Stands in for absent rows, of up to the largest size.
-static __device__ const uint4 kZeroRow[2 * 576 / kChunk] = {};
-
-// Each 2 * kRows neighbouring lanes share kRows rows of a tile, kRowStep apart. A lane finds one of
-// them, and prefetches half of it.
-template <class C, int kRows>
+// It finds two tiles at a time. Each eight neighbouring lanes share four rows of a tile, kRowStep
+// apart: four of them find those of an even tile, and four those of the next.
+template <bool kSparse>
 class RowFinder {
  public:
+  static constexpr int kRows = 4;
   static constexpr int kRowStep = kKeys / kRows;
 
-  ATTN_DEVICE static int first_row() { return thread_id() / (2 * kRows); }
+  ATTN_DEVICE static int first_row() { return thread_id() / 8; }
   ATTN_DEVICE static int own_row() { return first_row() + thread_id() % kRows * kRowStep; }
 
-  // What the lane that finds the nth of this lane's rows has for `value`.
+  ATTN_DEVICE static bool finds(int tile) { return thread_id() / kRows % 2 == tile % 2; }
+
+  // What the lane that finds the nth of this lane's rows of a tile has for `value`.
   template <class T>
-  ATTN_DEVICE static T of_row(T value, int n) {
-    return from_lane(value, (lane_id() & -kRows) + n);
+  ATTN_DEVICE static T of_row(T value, int tile, int n) {
+    return from_lane(value, (lane_id() & -2 * kRows) + tile % 2 * kRows + n);
   }
 
-  ATTN_DEVICE RowFinder(const RunParams& p, const Item& item, const KeyRun& run, bool prefetches)
-      : p_(p), item_(item), run_(run), prefetches_(prefetches), index_(run.origin + own_row()) {
-    int32_t blocks[kAhead + 1];
-#pragma unroll
-    for (int i = 0; i <= kAhead; ++i) blocks[i] = block_at(index_ + i * kKeys);
-    block_ = block_at(index_ + (kAhead + 1) * kKeys);
-    Lookup first[kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) first[i] = look_up(index_ + i * kKeys, blocks[i]);
-    lookup_ = look_up(index_ + kAhead * kKeys, blocks[kAhead]);
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) slots_[i] = resolve(first[i]);
-    index_ += (kAhead + 1) * kKeys;
+  ATTN_DEVICE RowFinder(const RunParams& p, const Item& item, int head)
+      : p_(p),
+        item_(item),
+        head_(head),
+        place_(item.keys.begin + own_row() + (finds(1) ? kKeys : 0)) {
+    if constexpr (kSparse) {
+      list_ = KeyList(p, item, head);
+    } else {
+      table_ = table_row(p, item);
+    }
+    tiles_ = uniform(tiles_in({item.keys.begin, kSparse ? list_.end() : item.keys.end}));
+    entry_ = entry_at(place_);
+    look_ahead();
   }
 
-  // Of this lane's row in the next tile. Invalid if there is no such key.
-  ATTN_DEVICE Slot next() {
-    const Slot slot = slots_[0];
-#pragma unroll
-    for (int i = 1; i < kAhead; ++i) slots_[i - 1] = slots_[i];
-    slots_[kAhead - 1] = resolve(lookup_);
-    lookup_ = look_up(index_, block_);
-    index_ += kKeys;
-    block_ = block_at(index_);
-    return slot;
+  ATTN_DEVICE int tiles() const { return tiles_; }
+
+  // This lane's row in the next two tiles. It reports a bad one.
+  ATTN_DEVICE ListedRow next() {
+    ListedRow found;
+    if constexpr (kSparse) {
+      found = KeyList::row(p_, item_, lookup_);
+    } else if (lookup_.key >= 0) {
+      found.slot = slot_in(p_, item_.request, table_, lookup_.key, lookup_.entry.page());
+    }
+    look_ahead();
+    return found;
   }
 
-  ATTN_DEVICE const char* row_at(Slot slot) const {
-    return slot.valid() ? p_.kv.k.at(slot, run_.head) : reinterpret_cast<const char*>(kZeroRow);
-  }
-
-  ATTN_DEVICE void report_faults() const {
-    if (bad_slot_) report_bad_slot(p_, item_.request);
+  // Null if there is no such row.
+  ATTN_DEVICE const char* bytes_of(const ListedRow& found) const {
+    return found.slot.valid() ? found.cache(p_).k.at(found.slot, head_) : nullptr;
   }
 
  private:
-  static constexpr int kAhead = 3;  // Tiles from the one that is read to the one prefetched.
-
-  struct Lookup {
-    int32_t key;  // -1: none.
-    PageEntry entry;
-  };
-
-  ATTN_DEVICE int32_t block_at(int index) const {
-    if (!C::kSparse || index >= item_.keys.end) return -1;
-    return selected_blocks(p_, item_, run_.head)[p_.problem.block_size.quotient(index)];
+  ATTN_DEVICE int32_t entry_at(int place) const {
+    if constexpr (kSparse) return list_.entry(p_, item_, place);
+    return place < item_.keys.end ? place : -1;
   }
 
-  ATTN_DEVICE Lookup look_up(int index, int32_t block) const {
-    const int32_t key = C::kSparse ? selected_key(p_, item_, item_.stored, block, index)
-                        : index < item_.keys.end ? index
-                                                 : -1;
-    return {key, {p_, run_.table, key, key >= 0}};
-  }
-
-  ATTN_DEVICE Slot resolve(const Lookup& lookup) {
-    const Slot slot = checked_slot(p_, run_.table, lookup.key, lookup.entry.page());
-    bad_slot_ |= lookup.key >= 0 && !slot.valid();
-    if (!prefetches_ || !slot.valid()) return slot;
-    constexpr int kHalf = C::kRowBytes / 2;
-    const char* half = p_.kv.k.at(slot, run_.head) + lane_id() / kRows % 2 * kHalf;
-#pragma unroll
-    for (int byte = 0; byte < kHalf; byte += 128) prefetch_line(half + byte);
-    return slot;
+  ATTN_DEVICE void look_ahead() {
+    const int32_t following = entry_at(place_ + 2 * kKeys);
+    if constexpr (kSparse) {
+      lookup_ = KeyList::look_up(p_, item_, place_, entry_);
+    } else {
+      lookup_.key = entry_;
+      if (entry_ >= 0) lookup_.entry = PendingEntry(p_, table_, entry_);
+    }
+    entry_ = following;
+    place_ += 2 * kKeys;
   }
 
   const RunParams& p_;
   const Item& item_;
-  const KeyRun& run_;
-  bool prefetches_;
-  bool bad_slot_ = false;
-  Slot slots_[kAhead];  // For the next tiles.
-  Lookup lookup_;       // For the tile after those.
-  int index_;           // Among the item's keys, in the tile after that.
-  int32_t block_;       // The list's entry for index_.
+  int head_;
+  int tiles_;
+  KeyList list_;    // Of a sparse item.
+  TableRow table_;  // Of any other.
+
+  KeyLookup lookup_;  // For the next two tiles.
+  int place_;         // In the two after those.
+  int32_t entry_;     // What the list says there.
 };
 
 }  // namespace attn::sm90::mla

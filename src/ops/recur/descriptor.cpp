@@ -3,6 +3,7 @@
 #include "kernels/common/problem.h"
 #include "kernels/cpu/recur/recur.h"
 #include "kernels/portable/recur/kernels.h"
+#include "kernels/sm90/recur/launch.h"
 #include "src/core/require.h"
 
 #include <algorithm>
@@ -69,8 +70,8 @@ Problem make_problem(const attn_recur_desc& d) {
 }  // namespace
 
 std::span<const RecurKernel* const> kernels() {
-  static constexpr std::array kKernels = {&kPortableKernel, &kHipKernel, &kCpuKernel,
-                                          &kPortableChunks, &kHipChunks};
+  static constexpr std::array kKernels = {&kPortableKernel, &kHipKernel,      &kCpuKernel,
+                                          &kSm90Chunks,     &kPortableChunks, &kHipChunks};
   return kKernels;
 }
 

@@ -12,11 +12,16 @@ constexpr Routine<ScheduleParams> kSchedule{schedule_on_host,
                                             ATTN_GPU_FUNCTION(recur::load_schedule),
                                             ATTN_GPU_FUNCTION(recur::launch_schedule)};
 
+const RecurKernel& as_recur(const Kernel* kernel) {
+  return *static_cast<const RecurKernel*>(kernel);
+}
+
 // Offsets into a workspace, which starts with its header.
 struct Layout {
-  Layout(const Problem& problem, const attn_recur_desc& desc) {
+  Layout(const Problem& problem, const std::vector<const Kernel*>& kernels) {
     const uint64_t requests = problem.max_requests;
-    const uint64_t places = desc.prefill_kernel != nullptr ? chunks_before(problem.max_tokens) : 0;
+    const uint64_t places =
+        as_recur(kernels.back()).stores_chunks ? chunks_before(problem.max_tokens) : 0;
     tickets = entries + requests * sizeof(Entry);
     long_requests = tickets + requests * problem.k_heads * kTicketsPerHead * sizeof(int32_t);
     chunk_owners = long_requests + requests * sizeof(int32_t);
@@ -37,10 +42,6 @@ std::vector<int64_t> schedule_shape(const Problem& problem) {
   return {problem.k_heads, problem.max_requests, problem.max_tokens, problem.max_query_len};
 }
 
-const Routine<RunParams>& code_of(const Kernel* kernel) {
-  return static_cast<const RecurKernel*>(kernel)->code;
-}
-
 }  // namespace
 
 std::unique_ptr<const Plan> RecurPlan::create(std::shared_ptr<const Backend> backend,
@@ -53,14 +54,14 @@ std::unique_ptr<const Plan> RecurPlan::create(std::shared_ptr<const Backend> bac
 
 RecurPlan::RecurPlan(std::shared_ptr<const Backend> backend, const Choice& choice)
     : Plan(std::move(backend), choice.selection(), schedule_shape(choice.problem()),
-           Layout(choice.problem(), choice.desc()).end),
+           Layout(choice.problem(), choice.selection().chosen()).end),
       desc_(choice.desc()),
       problem_(choice.problem()),
       kernels_(choice.selection().chosen()) {
   const Device& device = this->backend().device();
   this->backend().executor().load([&] {
     kSchedule.load(device);
-    for (const Kernel* kernel : kernels_) code_of(kernel).load(device);
+    for (const Kernel* kernel : kernels_) as_recur(kernel).code.load(device);
   });
 }
 
@@ -79,21 +80,21 @@ void RecurPlan::run(const State& state, const State* draft_state, const attn_rec
   const Workspace workspace = workspace_at(buffers, args.workspace, args.workspace_bytes);
   RunParams params = run_params(buffers, problem_, workspace, state, draft_state, args);
   const auto launches = [&](void* queue) {
-    for (const Kernel* kernel : kernels_) code_of(kernel).launch(device, params, queue);
+    for (const Kernel* kernel : kernels_) as_recur(kernel).code.launch(device, params, queue);
   };
   backend().executor().launch(std::cref(launches), params.status, stream);
 }
 
 Workspace RecurPlan::workspace_at(Buffers& buffers, void* base, uint64_t bytes) const {
   check_workspace(buffers, base, bytes);
-  const Layout layout(problem_, desc_);
+  const Layout layout(problem_, kernels_);
   char* const start = static_cast<char*>(base);
   const auto integers = [&](uint64_t offset) { return reinterpret_cast<int32_t*>(start + offset); };
   return {signature(),
           static_cast<Header*>(base),
           reinterpret_cast<Entry*>(start + layout.entries),
           integers(layout.tickets),
-          integers(layout.long_requests),
+          desc_.prefill_kernel != nullptr ? integers(layout.long_requests) : nullptr,
           integers(layout.chunk_owners),
           layout.end > layout.chunks ? start + layout.chunks : nullptr};
 }

@@ -10,6 +10,10 @@ void assign_kernel(const attn_kernel_info& kernel, RecurCase& c) {
   c.plan.prefill_kernel = kernel.name;
   c.plan.dim_k = c.plan.dim_v = 128;
   if (c.plan.dtype == ATTN_DTYPE_F32) c.plan.dtype = ATTN_DTYPE_F16;
+  if (std::string_view(kernel.name).starts_with("sm90")) {
+    c.plan.dtype = ATTN_DTYPE_BF16;
+    if (c.plan.state_dtype == ATTN_DTYPE_F16) c.plan.state_dtype = ATTN_DTYPE_BF16;
+  }
   c.requests.push_back({.tokens = 64 + static_cast<int32_t>(c.seed % 37)});
 }
 

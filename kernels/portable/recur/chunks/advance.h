@@ -218,7 +218,7 @@ ATTN_DEVICE void store_conv_rows(const RunParams& p, const Request& request, int
     const int32_t own = input == 2 ? head : p.problem.group.quotient(head);
     const Channels channels = channels_of(p, request, static_cast<Input>(input), own, channel);
     Convolution<1> convolution;
-    convolution.return_to(p, request, channels, request.tokens - 1);
+    convolution.start_at(p, channels, request.tokens);
     convolution.store(p, p.state, request.conv_slot, channels);
   }
 }

@@ -1,13 +1,6 @@
-// The gated delta rule on tensor cores. A chunk of 16 tokens acts on a state S like this, where
-// k(t, s) is key s after the decays of the tokens from s + 1 to t:
-//
-//   r[t] = beta[t] * (v[t] - S k(t, before the chunk)[t])     what the old state lacks
-//   u    = solve r                                            less what earlier tokens add
-//   o[t] = S q(t, before the chunk)[t] + sum over s <= t of (q[t] . k(t, s)) u[s]
-//   S    = S diag(decay) + sum over s of u[s] k(last, s)^T
-//
-// One kernel prepares all that does not depend on S, for all chunks at once. A second takes each
-// state through its chunks. Products are in fp16, as bf16 would miss the accuracy bound.
+// One kernel prepares all that does not depend on the state, for all chunks at once, in the
+// workspace. A second takes each state through its chunks. kernels/recur/chunks.h has the
+// arithmetic.
 #pragma once
 
 #include "kernels/portable/tile.h"

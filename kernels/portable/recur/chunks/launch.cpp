@@ -14,7 +14,7 @@ void load_chunks() {
 void launch_chunks(const RunParams& p, void* stream) {
   constexpr int32_t kMaxGridRequests = 16;  // Past this many a block takes several.
   const int32_t tokens = lesser(p.num_tokens, p.problem.max_tokens);
-  const int32_t requests = lesser(p.num_requests, tokens / kMinChunkedTokens);
+  const int32_t requests = most_long_requests(p);
   if (requests == 0) return;
   const ChunkKernels kernels = chunk_kernels();
   const int32_t heads = p.problem.v_heads;

@@ -94,11 +94,10 @@ class Preparer {
     Packed<uint16_t, kChannels> stored[kChunkTokens];
     fetch(channels, stored);
     Convolution<kChannels> convolution;
-    if (p_.problem.convolves) {
-      Request request = request_;
-      request.is_new |= first_ > 0;  // Then it needs nothing of its slot.
-      convolution.start(p_, request, channels);
-      if (first_ > 0) convolution.return_to(p_, request, channels, first_ - 1);
+    if (p_.problem.convolves && first_ > 0) {
+      convolution.start_at(p_, channels, first_);
+    } else if (p_.problem.convolves) {
+      convolution.start(p_, request_, channels);
     }
     float check = 0;
     float largest = 0;
