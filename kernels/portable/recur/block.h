@@ -8,26 +8,26 @@
 namespace attn::recur {
 
 constexpr int kThreads = 4 * kLanes;
-constexpr int kBlockRows = 32;  // Of a value head's state, and so values of v and of the output.
+constexpr int kTileRows = 32;  // Of a value head's state, and so values of v and of the output.
 constexpr int kBlockKeys = kMaxPortableDimK;
 
 struct Place {
   int32_t head;
   int32_t k_head;
   int32_t first_row;
+  int32_t rows;  // Whole tiles, of which only a lone one may pass dim_v.
 };
 
-// Written so that it is a constant where dim_v is.
+// How many of them exist.
 ATTN_DEVICE int32_t rows_of(const Problem& problem, const Place& place) {
-  const int32_t rest = problem.dim_v % kBlockRows;
-  return rest != 0 && place.first_row + rest == problem.dim_v ? rest : kBlockRows;
+  return lesser(place.rows, problem.dim_v - place.first_row);
 }
 
 // One token, ready for the recurrence. q and k are 0 from dim_k on.
 struct alignas(16) Token {
   float q[kBlockKeys];
   float k[kBlockKeys];
-  float v[kBlockKeys];  // From the block's first row on. Only kBlockRows count.
+  float v[kBlockKeys];  // From the block's first row on.
   float decay[kBlockKeys];
   float beta;
 };
@@ -37,12 +37,6 @@ template <int kWidth>
 ATTN_DEVICE float sum_over_lanes(float value) {
   for (int other = kWidth / 2; other > 0; other /= 2) value += from_lane_xor(value, other);
   return value;
-}
-
-ATTN_DEVICE void prefetch([[maybe_unused]] const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
 }
 
 }  // namespace attn::recur

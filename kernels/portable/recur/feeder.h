@@ -11,11 +11,6 @@
 
 namespace attn::recur {
 
-ATTN_DEVICE int32_t* tickets_of(const RunParams& p, int32_t request, const Place& place) {
-  const int64_t head = int64_t{request} * p.problem.k_heads + place.k_head;
-  return p.workspace.tickets + head * kTicketsPerHead;
-}
-
 class Feeder {
  public:
   // Starts the loads of the first token, and of all that it needs.
@@ -83,7 +78,7 @@ class Feeder {
 
   ATTN_DEVICE void finish() const {
     if (shares_rows()) {
-      const int32_t readers = problem_.group.value * ceil_div(problem_.dim_v, kBlockRows);
+      const int32_t readers = problem_.group.value * static_cast<int32_t>(gridDim.x);
       if (from_lane(ticket_, 0) != readers - 1) return;
       if (lane() == 0) *ticket_counter() = 0;
     }
@@ -112,7 +107,7 @@ class Feeder {
   }
   ATTN_DEVICE bool shares_rows() const { return problem_.convolves && warp() < kTicketsPerHead; }
   ATTN_DEVICE int32_t* ticket_counter() const {
-    return tickets_of(p_, request_.index, place_) + warp();
+    return p_.tickets_of(request_.index, place_.k_head) + warp();
   }
 
   ATTN_DEVICE void fetch_channels(int32_t token) {

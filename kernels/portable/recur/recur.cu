@@ -1,10 +1,13 @@
-// The gated delta rule, token by token, with the state in registers.
+// The gated delta rule, token by token.
 //
 // Decode is bound by memory: it reads and writes each state once. The rows of a state do not depend
-// on each other, so a block takes 32 of them, which gives 128 blocks for one request of 32 heads.
-// Each block convolves its head's q and k for itself. A long request is bound by the latency of a
-// token: one barrier, with the next token's loads in flight.
+// on each other, so in a small batch a block takes 32 of them, which gives 128 blocks for one
+// request of 32 heads. Each block convolves its head's q and k for itself, so in a large batch it
+// takes more. A long request is bound by the latency of a token: one barrier, with the next token's
+// loads in flight.
+#include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
+#include "kernels/common/warmer.h"
 #include "kernels/portable/recur/feeder.h"
 #include "kernels/portable/recur/state_tile.h"
 #include "kernels/recur/chunks.h"
@@ -15,6 +18,9 @@ namespace {
 
 // Past this many requests a block takes several, so that a batch's padding costs few empty blocks.
 constexpr int32_t kMaxGridRequests = 64;
+
+constexpr int kCodeBytes = 32 << 10;
+constexpr int32_t kMostTiles = 4;
 
 // Plans and calls like today's models' have instances of their own, with half the code.
 constexpr int32_t kUsualDim = 128;
@@ -48,37 +54,36 @@ class TokenPair {
   int turn_ = 0;
 };
 
+// Shared memory allows no initialisers.
+template <class T>
+union Uninitialised {
+  ATTN_DEVICE Uninitialised() {}
+  T value;
+};
+
 // The block's values of every `step`th row.
 ATTN_DEVICE void clear_output(const RunParams& p, const Place& place, Range rows, int32_t step) {
   const attn_dtype dtype = p.problem.dtype;
-  const int32_t value = place.first_row + static_cast<int32_t>(threadIdx.x % kBlockRows);
-  const auto first = static_cast<int32_t>(threadIdx.x / kBlockRows);
-  if (value >= p.problem.dim_v) return;
+  const auto own = static_cast<int32_t>(threadIdx.x);
+  if (own >= rows_of(p.problem, place)) return;
   ATTN_ROLLED
-  for (int32_t row = rows.begin + first * step; row < rows.end;
-       row += kThreads / kBlockRows * step) {
-    store_float(p.out.at(row, place.head) + value * float_bytes(dtype), dtype, 0);
-  }
+  for (int32_t row = rows.begin; row < rows.end; row += step)
+    store_float(p.out.at(row, place.head) + (place.first_row + own) * float_bytes(dtype), dtype, 0);
 }
 
 template <class Tile>
 ATTN_DEVICE void serve_request(const RunParams& p, const Request& request, const Place& place,
                                TokenPair& tokens) {
-  const attn_dtype dtype = p.problem.dtype;
-  Tile tile(p.problem, place);
-  typename Tile::Fetched start;
-  if (!request.is_new) tile.fetch(p.state.recurrent.at(request.slot, place.head), start);
-  Feeder feeder(p, request, place);
-  tile.assign(start);
-  char* out = p.out.at(request.begin, place.head) +
-              (place.first_row + Tile::own_row()) * float_bytes(dtype);
+  Tile tiles(p.problem, place);
+  Feeder feeder(p, request, place);  // First, as an SM's loads return in order.
+  tiles.fetch(request.is_new ? nullptr : p.state.recurrent.at(request.slot, place.head));
+  char* out = p.out.at(request.begin, place.head);
 
   ATTN_ROLLED
   for (int32_t t = 0; t < request.tokens; ++t, out += p.out.token_stride) {
     if (const int32_t parent = parent_of(p, request, t); parent != t - 1) {
-      typename Tile::Fetched branch;  // This very thread has stored it.
-      tile.fetch(destination_of(p, request, parent, place.head), branch);
-      tile.assign(branch);
+      __threadfence();  // This very thread has stored it.
+      tiles.fetch(destination_of(p, request, parent, place.head));
       feeder.return_to(parent);
     }
     Token& token = tokens.next();
@@ -88,10 +93,7 @@ ATTN_DEVICE void serve_request(const RunParams& p, const Request& request, const
     __syncthreads();  // Orders this token's writes before its reads, and the last one's reads.
     if (t == 0) feeder.draw_ticket();
 
-    float values[Tile::kRows];
-    tile.advance(token, values);
-    if (destination != nullptr) tile.store(destination);
-    if (tile.has_rows() && Tile::own_lane() == 0) store_floats(out, dtype, values);
+    tiles.advance(token, out, destination, /*goes_on=*/t + 1 < request.tokens);
     if (stores_apart(p, request)) feeder.store_draft(t);
   }
   feeder.finish();
@@ -99,62 +101,68 @@ ATTN_DEVICE void serve_request(const RunParams& p, const Request& request, const
 
 // Blocks take rows of a state along x, value heads along y, and requests along z.
 template <class Tile>
-ATTN_DEVICE void serve_batch(const RunParams& p) {
+ATTN_DEVICE void serve_batch(const RunParams& p, int32_t rows) {
   const auto head = static_cast<int32_t>(blockIdx.y);
-  const Place place{head, p.problem.group.quotient(head),
-                    static_cast<int32_t>(blockIdx.x) * kBlockRows};
+  const Place place{head, p.problem.group.quotient(head), static_cast<int32_t>(blockIdx.x) * rows,
+                    rows};
   const auto first = static_cast<int32_t>(blockIdx.z);
   const auto step = static_cast<int32_t>(gridDim.z);
-  if (first < p.num_requests) {
+  if (first < p.num_requests && threadIdx.x == 0) {
     const int64_t slot_words = int64_t{first} * p.slots_stride * (p.slots.wide ? 2 : 1);
-    prefetch(static_cast<const int32_t*>(p.slots.data) + slot_words);
-    prefetch(tickets_of(p, first, place));
+    prefetch_line(static_cast<const int32_t*>(p.slots.data) + slot_words);
+    prefetch_line(p.tickets_of(first, place.k_head));
   }
-  const Header& header = *p.workspace.header;
-  bool has_request = first < served_requests(p, header);
+  // These lie in shared memory: a spilt register would be read back behind the state's loads.
+  __shared__ Header header;
+  __shared__ Uninitialised<Request> current;
+  Request& request = current.value;
+  const bool reads = threadIdx.x == 0;
   Entry entry = p.workspace.entries[first];
+  if (reads) header = *p.workspace.header;
   wait_for_prior_kernel();
   allow_next_kernel();
 
   TokenPair tokens;
   ATTN_ROLLED
-  for (int32_t r = first; has_request;) {
-    const Request request = read_request(p, r, entry);
+  for (int32_t r = first;; r += step) {
+    if (reads && r < served_requests(p, header)) request = read_request(p, r, entry);
+    __syncthreads();  // Publishes them.
+    if (r >= served_requests(p, header)) break;
     if (request.slot == kNoSlot) {
       clear_output(p, place, {request.begin, request.begin + request.tokens}, 1);
     } else if (!is_chunked(p, request)) {
       serve_request<Tile>(p, request, place, tokens);
     }
-    r += step;
-    has_request = r < p.num_requests && r < header.requests;
-    entry = p.workspace.entries[has_request ? r : first];
+    if (r + step >= served_requests(p, header)) break;
+    __syncthreads();  // All are done with the request.
+    entry = p.workspace.entries[r + step];
   }
   report_header_fault(p, header);
   const Range padding = padding_rows(p, header);
   clear_output(p, place, {padding.begin + first, padding.end}, step);
 }
 
-// Four blocks on an SM keep 64 KB of fp32 state in flight. On AMD this counts the waves on a SIMD,
-// and more than two would spill.
+// The blocks on an SM. On AMD this counts the waves on a SIMD, and more than two would spill.
 #ifdef __HIPCC__
-template <bool kUsual>
 constexpr int kResident = 2;
 #else
-template <bool kUsual>
-constexpr int kResident = kUsual ? 4 : 3;
+constexpr int kResident = 4;
 #endif
 
 template <attn_dtype kStateDtype, bool kUsual>
-__global__ void __launch_bounds__(kThreads, kResident<kUsual>)
-    recur_kernel(const ATTN_GRID_CONSTANT RunParams p) {
+__global__ void __launch_bounds__(kThreads, kResident)
+    recur_kernel(const ATTN_GRID_CONSTANT RunParams p, const int32_t rows, const bool knows_code) {
+  if (knows_code) prefetch_code(own_code(&p), kCodeBytes);
+  __shared__ ParameterWarmer<kThreads / kLanes> warmer;
+  warmer.warm(p);
   if constexpr (kUsual) {
-    serve_batch<StateTile<kStateDtype>>(as_usual(p));
+    serve_batch<StateTiles<kStateDtype>>(as_usual(p), rows);
   } else {
-    serve_batch<StateTile<kStateDtype>>(p);
+    serve_batch<StateTiles<kStateDtype>>(p, rows);
   }
 }
 
-using Instance = void (*)(RunParams);
+using Instance = void (*)(RunParams, int32_t, bool);
 
 Instance instance_for(attn_dtype state_dtype, bool usual) {
   if (state_dtype == ATTN_DTYPE_F16) return recur_kernel<ATTN_DTYPE_F16, false>;
@@ -168,16 +176,24 @@ Instance instance_for(attn_dtype state_dtype, bool usual) {
 
 void load_portable() {
   for (const attn_dtype dtype : {ATTN_DTYPE_BF16, ATTN_DTYPE_F16, ATTN_DTYPE_F32}) {
-    for (const bool usual : {false, true}) gpu::load(instance_for(dtype, usual));
+    for (const bool usual : {false, true})
+      gpu::load(instance_for(dtype, usual), size_t{kMostTiles - 1} * kTileBytes);
   }
 }
 
 void launch_portable(const RunParams& params, void* stream) {
   const Problem& problem = params.problem;
-  const dim3 grid(ceil_div(problem.dim_v, kBlockRows), problem.v_heads,
-                  clamped(params.num_requests, 1, kMaxGridRequests));
-  gpu::launch_dependent(instance_for(problem.state_dtype, is_usual(params)), grid, kThreads, 0,
-                        stream, params);
+  const int32_t requests = clamped(params.num_requests, 1, kMaxGridRequests);
+  const int32_t head_tiles = ceil_div(problem.dim_v, kTileRows);
+  constexpr int32_t kFewBlocks = 512;
+  int32_t tiles = 1;
+  while (tiles < kMostTiles && problem.dim_v % (2 * tiles * kTileRows) == 0 &&
+         requests * problem.v_heads * (head_tiles / tiles) > kFewBlocks)
+    tiles *= 2;
+  gpu::launch_dependent(instance_for(problem.state_dtype, is_usual(params)),
+                        dim3(head_tiles / tiles, problem.v_heads, requests), kThreads,
+                        size_t{kTileBytes} * (tiles - 1), stream, params, tiles * kTileRows,
+                        knows_code_address());
 }
 
 }  // namespace attn::recur
