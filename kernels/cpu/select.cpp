@@ -1,12 +1,10 @@
 // attn_select on the CPU.
-#include "kernels/common/paging.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/select/kernel.h"
 #include "kernels/select/list.h"
 #include "kernels/select/schedule.h"
 #include "kernels/select/score.h"
 
-#include <algorithm>
 #include <array>
 #include <span>
 
@@ -52,28 +50,6 @@ void keep_best(const List& list, int32_t top_k) {
   }
 }
 
-// Gives a finished list its length, and turns its entries into slots. One on a bad page becomes -1.
-void measure_and_place(const RunParams& p, int32_t row) {
-  const Problem& problem = p.problem;
-  const int32_t token = p.tokens().begin + row / problem.lists();
-  const int32_t list = row % problem.lists();
-  int32_t* const first = p.indices.at<int32_t>(token, list);
-  const std::span entries(first, std::find(first, first + problem.list_width(), -1));
-  if (p.index_lens) *p.index_lens.at<int32_t>(token, list) = static_cast<int32_t>(entries.size());
-  if (!problem.indices_are_slots || entries.empty()) return;
-
-  const int32_t request = p.workspace.tokens[token].request;
-  const TableRow table = table_row(p.table, request);
-  for (int32_t& entry : entries) {
-    const int64_t page = PendingEntry(p.table, table, problem.page_size.quotient(entry)).page();
-    const bool sound = page >= 0 && page < p.kv.num_pages;
-    if (!sound) report_fault(p.status, ATTN_FAULT_PAGE, request);
-    entry = sound ? static_cast<int32_t>(page) * problem.page_size.value +
-                        problem.page_size.remainder(entry)
-                  : -1;
-  }
-}
-
 Tiling tiling(const Device& device, const Problem& problem) {
   return {kMaxPlainRows / problem.heads, problem.by_blocks ? 1 : 64,
           kWorkersPerThread * device.multiprocessors};
@@ -94,8 +70,6 @@ void keep_best_on_host(const RunParams& p, ThreadPool& pool) {
     const List list(p, static_cast<int32_t>(row));
     list.write_the_rest(0, 1);
     if (!list.keeps_all()) keep_best(list, p.problem.top_k);
-    if (p.index_lens || p.problem.indices_are_slots)
-      measure_and_place(p, static_cast<int32_t>(row));
   });
 }
 

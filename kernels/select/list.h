@@ -1,7 +1,7 @@
-// One list of the output. Its candidates come in rising order, and then -1.
+// One list of the output. Its candidates come in rising order, and then -1. As slots, one on a bad
+// page is -1 too.
 #pragma once
 
-#include "kernels/common/fault.h"
 #include "kernels/select/params.h"
 
 namespace attn::select {
@@ -9,13 +9,16 @@ namespace attn::select {
 class List {
  public:
   // `row` counts through the lists of the round.
-  ATTN_HD List(const RunParams& p, int32_t row) : problem_(p.problem) {
-    const int32_t token = p.tokens().begin + row / problem_.lists();
-    const int32_t list = row % problem_.lists();
-    const int32_t position = p.workspace.tokens[token].position;
-    position_ = p.is_scheduled() ? greater(position, -1) : -1;
-    ranks_ = p.ranks_of(token, list);
-    indices_ = p.indices.at<int32_t>(token, list);
+  ATTN_HD List(const RunParams& p, int32_t row)
+      : p_(p),
+        problem_(p.problem),
+        token_(p.tokens().begin + row / problem_.lists()),
+        list_(row % problem_.lists()),
+        ranks_(p.ranks_of(token_, list_)),
+        indices_(p.indices.at<int32_t>(token_, list_)) {
+    const Token token = p.workspace.tokens[token_];
+    request_ = token.request;
+    position_ = p.is_scheduled() ? greater(token.position, -1) : -1;
   }
 
   ATTN_HD int32_t candidates() const { return problem_.candidates_at(position_); }
@@ -25,7 +28,7 @@ class List {
 
   ATTN_HD void keep(int32_t place, int32_t candidate) const {
     if (!problem_.expands) {
-      indices_[place] = candidate;
+      indices_[place] = name_of(candidate);
       return;
     }
     const int32_t span = problem_.span.value;
@@ -39,16 +42,28 @@ class List {
     const int32_t kept = lesser(candidates(), problem_.top_k) * span;
     // The positions that no entry stands for yet.
     const Range open = problem_.expands ? Range{candidates() * span, position_ + 1} : Range{};
+    if (thread == 0 && p_.index_lens)
+      *p_.index_lens.at<int32_t>(token_, list_) = kept + open.size();
     ATTN_ROLLED
     for (int32_t i = (keeps_all() ? 0 : kept) + thread; i < problem_.list_width(); i += threads)
-      indices_[i] = i < kept ? i : i - kept < open.size() ? open.begin + i - kept : -1;
+      indices_[i] = i < kept ? name_of(i) : i - kept < open.size() ? open.begin + i - kept : -1;
   }
 
  private:
+  ATTN_HD int32_t name_of(int32_t candidate) const {
+    if (!problem_.indices_are_slots) return candidate;
+    const Slot slot = find_key(p_, request_, candidate);
+    return slot.valid() ? slot.page * problem_.page_size.value + slot.token : -1;
+  }
+
+  const RunParams& p_;
   const Problem& problem_;
-  int32_t position_;
+  int32_t token_;
+  int32_t list_;
   const Rank* ranks_;
   int32_t* indices_;
+  int32_t request_;
+  int32_t position_;
 };
 
 // Reports a schedule that does not fit the call.

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "kernels/common/convert.h"
-#include "kernels/common/views.h"
+#include "kernels/common/paging.h"
 
 namespace attn::select {
 
@@ -82,6 +82,7 @@ struct alignas(16) Share {
   int32_t group;
   int32_t first_tile;
   int32_t tiles;
+  Group first;  // A copy, which saves a trip to memory.
 };
 
 // A score, as an integer of the same order. NaN is above every number, so that it reaches
@@ -145,17 +146,29 @@ struct RunParams {
   }
 };
 
+// Where the request's entry or key lies. Invalid, and reported, if its page is bad.
+ATTN_HD Slot find_key(const RunParams& p, int32_t request, int32_t key) {
+  const TableRow row = table_row(p.table, request);
+  const int32_t column = p.problem.page_size.quotient(key);
+  const int64_t page = column < row.size ? p.table.pages[row.begin + column] : -1;
+  if (page >= 0 && page < p.kv.num_pages)
+    return {static_cast<int32_t>(page), p.problem.page_size.remainder(key)};
+  report_fault(p.status, ATTN_FAULT_PAGE, request);
+  return {};
+}
+
 // Calls visit(group, tiles) for each group that the worker has some tiles of.
 template <class Visitor>
 ATTN_HD void for_each_group(const RunParams& p, int32_t worker, const Visitor& visit) {
   Share share = p.workspace.shares[p.round * p.workspace.tiling.workers + worker];
   if (!p.is_scheduled()) return;
   while (share.tiles > 0) {
-    Group group = p.workspace.groups[share.group];
+    Group& group = share.first;
     const int32_t end = lesser(group.tiles, share.first_tile + share.tiles);
     group.tokens = lesser(group.tokens, p.num_tokens - group.first_token);
     if (group.tokens > 0) visit(group, Range{share.first_tile, end});
     share = {share.group + 1, 0, share.tiles - (end - share.first_tile)};
+    if (share.tiles > 0) group = p.workspace.groups[share.group];
   }
 }
 

@@ -93,7 +93,7 @@ class RoundScheduler {
     for_each_group(own, [&](const Group& group) {
       ws_.groups[next.groups] = group;
       for (int32_t w = ceil_div(next.tiles, share); w * share < next.tiles + group.tiles; ++w)
-        shares_[w] = {next.groups, w * share - next.tiles, lesser(share, total - w * share)};
+        shares_[w] = {next.groups, w * share - next.tiles, lesser(share, total - w * share), group};
       next = {next.groups + 1, next.tiles + group.tiles};
     });
   }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernels/common/packed_row.h"
-#include "kernels/common/paging.h"
 #include "kernels/select/params.h"
 
 namespace attn::select {
@@ -14,17 +13,6 @@ struct alignas(16) Queries {
   float values[kMaxPlainRows][kMaxDim];
   float weights[kMaxPlainRows];
 };
-
-// Where the request's entry or key lies. Invalid, and reported, if its page is bad.
-ATTN_HD Slot find_key(const RunParams& p, int32_t request, int32_t key) {
-  const TableRow row = table_row(p.table, request);
-  const int32_t column = p.problem.page_size.quotient(key);
-  const int64_t page = column < row.size ? p.table.pages[row.begin + column] : -1;
-  if (page >= 0 && page < p.kv.num_pages)
-    return {static_cast<int32_t>(page), p.problem.page_size.remainder(key)};
-  report_fault(p.status, ATTN_FAULT_PAGE, request);
-  return {};
-}
 
 // A block has `thread`, `threads` and sync(). Its threads form teams of kLanes, with max(x) over
 // one.

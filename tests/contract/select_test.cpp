@@ -71,16 +71,6 @@ ATTN_TEST(each_model) {
 }
 
 ATTN_TEST(slots_and_lengths) {
-  if (target.is_gpu()) {
-    const Indexer indexer(target, {.requests = {{1, 100}}, .index_lens = true});
-    expect_error(indexer.select(target.stream()), ATTN_ERROR_UNSUPPORTED, {"index_lens"});
-    attn_select_desc desc = indexer.desc;
-    desc.indices_are_slots = 1;
-    attn_plan* plan = nullptr;
-    expect_error(attn_select_plan_create(target.backend(), &desc, &plan), ATTN_ERROR_UNSUPPORTED,
-                 {"indices_are_slots"});
-    return;
-  }
   for_each_model(target, [&](SelectCase c) {
     c.index_lens = true;
     c.layout.rows_before = c.layout.rows_after = 1;

@@ -1,102 +1,143 @@
-// A block finds where the best k of some ranks end, by histograms of an ever narrower range.
+// A cluster finds where the best k of its blocks' ranks end, by histograms of an ever narrower
+// range.
 #pragma once
 
-#include "kernels/common/lanes.h"
+#include "kernels/portable/select/block.h"
 #include "kernels/select/params.h"
 
 namespace attn::select {
 
-constexpr int kMinCutThreads = 128;
-constexpr int kMaxCutThreads = 512;
-constexpr int kBinBits = 10;
-constexpr int kBins = 1 << kBinBits;
+// Of the cluster's ranks, and of those in its blocks before this one.
+struct alignas(8) Count {
+  int32_t all;
+  int32_t before;
+};
 
-ATTN_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
-ATTN_DEVICE int threads() { return static_cast<int>(blockDim.x); }
-ATTN_DEVICE int lane() { return thread() & (kLanes - 1); }
-
-ATTN_DEVICE int count_bits(uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  return __popc(bits);
-#else
-  return __builtin_popcount(bits);
-#endif
-}
-
-// Keeps every rank above `high`, and the first `ties` of those from `low` to `high`.
-struct alignas(16) Cut {
-  Rank low;
+// The best k are the ranks above `high`, and the first of those from low() to `high`.
+struct Cut {
   Rank high;
-  int32_t ties;
-  int32_t tied;  // All those from `low` to `high`.
+  int bits;  // That the tied do not share.
+  Count above;
+  Count tied;
 
-  ATTN_DEVICE bool is_tied(Rank rank) const { return high - rank <= high - low; }
+  ATTN_DEVICE Rank span() const { return bits == 0 ? 0 : kForced >> (32 - bits); }
+  ATTN_DEVICE Rank low() const { return high - span(); }
+  ATTN_DEVICE bool is_final(int32_t k) const { return bits == 0 || above.all + tied.all == k; }
 };
 
-struct CutScratch {
-  int32_t bins[kBins];
-  int32_t warp_sums[kLanes];
-  Cut cut;
-};
+// It lies in shared memory, and all threads of the cluster call its functions.
+class CutFinder {
+ public:
+  ATTN_DEVICE void start() {
+    clear(0);
+    __syncthreads();
+  }
 
-struct RunningSum {
-  int32_t before;  // Over the threads before this one.
-  int32_t total;
-};
+  // Narrows `cut`, in rounds 0, 1 and 2. `for_each_rank(visit)` gives at least the block's tied
+  // ranks.
+  template <class ForEachRank>
+  ATTN_DEVICE Cut narrow(int round, const Cut& cut, int32_t k, const ForEachRank& for_each_rank) {
+    // Other blocks may still read the histogram of the round before.
+    Histogram& histogram = histograms_[round % 2];
+    const int shift = greater(cut.bits - kBinBits, 0);
+    const auto count = [&](Rank rank) {
+      atomicAdd(&histogram.bins[(cut.high - rank) >> shift], 1);
+    };
+    if (round == 0) {
+      for_each_rank(count);
+    } else {
+      for_each_rank([&](Rank rank) {
+        if (cut.high - rank <= cut.span()) count(rank);
+      });
+    }
+    __syncthreads();
+#pragma unroll 4
+    for (int part = thread() / kLanes; part < kLanes; part += threads() / kLanes) {
+      const auto [own] = load_as<Bins<kRun>>(histogram.bins + (part * kLanes + lane()) * kRun);
+      const int32_t sum = sum_over_lanes(own[0] + own[1] + own[2] + own[3]);
+      if (lane() == 0) histogram.parts[part] = sum;
+    }
+    Cluster::sync();
+    Cut next = cut;
+    int first = 0;
+    if (thread() < kPartBins) {
+      first = descend({over_cluster(histogram.parts[lane()])}, k, next) * kPartBins;
+      counts_[thread()] = over_cluster(histogram.bins[first + thread()]);
+    }
+    clear(1 - round % 2);
+    __syncthreads();
+    if (thread() < kLanes) {
+      const Count* const own = counts_ + kRun * lane();
+      next.high -= static_cast<Rank>(first + descend({own[0], own[1], own[2], own[3]}, k, next))
+                   << shift;
+      next.bits = shift;
+      if (lane() == 0) cut_ = next;
+    }
+    __syncthreads();
+    return cut_;
+  }
 
-// Over the lanes up to this one.
-ATTN_DEVICE int32_t sum_through_lane(int32_t x) {
+ private:
+  static constexpr int kBinBits = 12;
+  static constexpr int kPartBins = (1 << kBinBits) / kLanes;
+  static constexpr int kRun = kPartBins / kLanes;
+
+  template <int kCount>
+  using Bins = Packed<int32_t, kCount>;
+
+  // From the highest ranks on.
+  struct alignas(16) Histogram {
+    int32_t bins[1 << kBinBits];
+    int32_t parts[kLanes];  // Sums of them.
+  };
+
+  ATTN_DEVICE void clear(int n) {
+#pragma unroll 4
+    for (int bin = thread() * kRun; bin < 1 << kBinBits; bin += threads() * kRun)
+      store_as(histograms_[n].bins + bin, Bins<kRun>{});
+  }
+
+  // `own` is this block's count, and the others have theirs in the same place.
+  ATTN_DEVICE static Count over_cluster(const int32_t& own) {
+    if (Cluster::size() == 1) return {own, 0};
+    Count count{};
 #pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
-    const int32_t lower = from_lane(x, (lane() - step) & (kLanes - 1));
-    x += lane() >= step ? lower : 0;
-  }
-  return x;
-}
-
-ATTN_DEVICE RunningSum running_sum(int32_t x, CutScratch& scratch) {
-  const int warp = thread() / kLanes;
-  const int32_t in_warp = sum_through_lane(x);
-  __syncthreads();  // The last sums have been read.
-  if (lane() == kLanes - 1) scratch.warp_sums[warp] = in_warp;
-  __syncthreads();
-  const int32_t own = lane() * kLanes < threads() ? scratch.warp_sums[lane()] : 0;
-  const int32_t warps = sum_through_lane(own);
-  return {from_lane(warps - own, warp) + in_warp - x, from_lane(warps, kLanes - 1)};
-}
-
-// Stops once at most `slack` of the tied are left out, or they are all equal.
-ATTN_DEVICE Cut find_cut(const Rank* ranks, int32_t count, int32_t k, int32_t slack,
-                         CutScratch& scratch) {
-  const int width = threads() == kMaxCutThreads ? kBins / kMaxCutThreads : kBins / kMinCutThreads;
-  const Range own{thread() * width, (thread() + 1) * width};  // Of the bins, from the highest on.
-  Cut cut{0, kForced, k, count};
-  ATTN_ROLLED
-  for (int bits = 32; bits > 0 && cut.tied - cut.ties > slack; bits -= kBinBits) {
-    const int shift = greater(bits - kBinBits, 0);
-    ATTN_ROLLED
-    for (int bin = own.begin; bin < own.end; ++bin) scratch.bins[bin] = 0;
-    __syncthreads();
-#pragma unroll 2
-    for (int32_t i = thread(); i < count; i += threads()) {
-      const Rank rank = ranks[i];
-      if (cut.is_tied(rank)) atomicAdd(&scratch.bins[(cut.high - rank) >> shift], 1);
+    for (int b = 0; b < Cluster::kMostBlocks; ++b) {
+      const int32_t theirs = *Cluster::in_block(&own, lesser(b, Cluster::size() - 1));
+      count.all += b < Cluster::size() ? theirs : 0;
+      count.before += b < Cluster::rank() ? theirs : 0;
     }
-    __syncthreads();
-    int32_t sum = 0;
-    ATTN_ROLLED
-    for (int bin = own.begin; bin < own.end; ++bin) sum += scratch.bins[bin];
-    int32_t ties = cut.ties - running_sum(sum, scratch).before;
-    if (ties > 0 && ties <= sum) {
-      int bin = own.begin;
-      while (ties > scratch.bins[bin]) ties -= scratch.bins[bin++];
-      const Rank high = cut.high - (static_cast<Rank>(bin) << shift);
-      scratch.cut = {high - ((1U << shift) - 1), high, ties, scratch.bins[bin]};
-    }
-    __syncthreads();
-    cut = scratch.cut;
+    return count;
   }
-  return cut;
-}
+
+  // A warp finds which of its lanes' bins holds the kth rank, and counts those before it.
+  template <int kCount>
+  ATTN_DEVICE static int descend(const Count (&counts)[kCount], int32_t k, Cut& cut) {
+    int32_t own = 0;
+    for (const Count& count : counts) own += count.all;
+    int32_t left = k - cut.above.all - (sum_through_lane(own) - own);
+    int passed = 0;
+    Count above{};
+    Count tied{};
+#pragma unroll
+    for (const Count& count : counts) {
+      if (left > count.all) {
+        ++passed;
+        above = {above.all + count.all, above.before + count.before};
+      } else if (left > 0) {
+        tied = count;
+      }
+      left -= count.all;
+    }
+    cut.above.all += sum_over_lanes(above.all);
+    cut.above.before += sum_over_lanes(above.before);
+    cut.tied = {sum_over_lanes(tied.all), sum_over_lanes(tied.before)};
+    return sum_over_lanes(passed);
+  }
+
+  Histogram histograms_[2];
+  Count counts_[kPartBins];  // Of the part that holds the kth rank.
+  Cut cut_;
+};
 
 }  // namespace attn::select

@@ -1,11 +1,13 @@
 // The scores of blocks on Hopper, in bf16.
 //
-// A warp takes whole blocks. The group's queries stay in its registers as the rows of each product,
-// and keys go there straight from memory. Both are read in chunks of 16 bytes, so a product sums
-// over its values in an unusual order, which is the same for both.
+// One warpgroup copies keys into a ring, 64 at a time. Each of the others keeps 64 of the group's
+// rows in its registers, and the largest product of each with the block so far. Decode is bound by
+// memory, and prefill by the tensor cores.
+#include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
-#include "kernels/select/score.h"
+#include "kernels/sm90/common/ring.h"
 #include "kernels/sm90/ptx/copy.h"
+#include "kernels/sm90/ptx/wgmma.h"
 #include "kernels/sm90/select/launch.h"
 #include "src/base/cuda/runtime.h"
 
@@ -14,8 +16,17 @@ namespace {
 
 using namespace attn::sm90;
 
-constexpr int kWarps = 8;
-constexpr int kChunks = kMaxDim * 2 / kChunk / 4;  // Of a row, in one lane.
+constexpr int kScoringWarps = kBlockRows / 16;
+constexpr int kThreads = kScoringWarps * kLanes + kWarpgroup;
+constexpr int kStages = 6;
+constexpr int kRowChunks = 2 * kMaxDim / kChunk;
+
+using KeyTile = Tile<kBlockStep, 2 * kMaxDim>;
+
+struct Shared {
+  KeyTile keys[kStages];
+  Ring<kStages> ring;
+};
 
 // Unlike fmaxf, it keeps a NaN.
 ATTN_DEVICE float larger(float a, float b) {
@@ -23,123 +34,146 @@ ATTN_DEVICE float larger(float a, float b) {
   return a;
 }
 
-// A lane has rows l / 4 + 8n of the group. Those past the last repeat it.
-template <int kTiles>
-class BlockScorer {
- public:
-  ATTN_DEVICE BlockScorer(const RunParams& p, const Group& group) : p_(p), group_(group) {
+// The positions of a block that any token of the group sees.
+ATTN_DEVICE Range positions_of(const RunParams& p, const Group& group, int block) {
+  const int begin = block * p.problem.span.value;
+  return {begin, lesser(begin + p.problem.span.value, group.last_position() + 1)};
+}
+
+// Each lane looks up one of the next 32 blocks. The keys of a bad page are zeros.
+ATTN_DEVICE void copy_keys(const RunParams& p, const Group& group, Range blocks, Shared& shared,
+                           Place<kStages>& place) {
+  constexpr int kRowStep = kWarpgroup / kRowChunks;
+  const int row = thread_id() / kRowChunks;
+  const int chunk = thread_id() % kRowChunks;
+  const int64_t stride = p.kv.k.token_stride;
+#pragma unroll 1
+  for (int first = blocks.begin; first < blocks.end; first += kLanes) {
+    const int own = lesser(first + lane_id(), blocks.end - 1);
+    const Slot slot = find_key(p, group.request, own * p.problem.span.value);
+    const char* const start = slot.valid() ? p.kv.k.at(slot, 0) : nullptr;
+#pragma unroll 1
+    for (int block = first; block < lesser(first + kLanes, blocks.end); ++block) {
+      const char* const keys = from_lane(start, block - first);
+      const char* from = keys + row * stride + chunk * kChunk;
+#pragma unroll 1
+      for (int left = positions_of(p, group, block).size(); left > 0; left -= kBlockStep) {
+        const uint32_t to = shared_address(&shared.keys[place.stage]) + KeyTile::offset(row, chunk);
+        shared.ring.wait_empty(place);
 #pragma unroll
-    for (int n = 0; n < kRows; ++n) {
-      const int row = lesser(row_of(n), rows() - 1);
-      tokens_[n] = row / p.problem.heads;
-      const auto* chunks = p.q.at<const uint4>(group.first_token + tokens_[n], head_of(row, n));
-#pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        const uint4 words = chunks[4 * i + lane_id() % 4];
-        auto& [first, second] = q_[n / 2][i];
-        first[n % 2] = words.x, first[2 + n % 2] = words.y;
-        second[n % 2] = words.z, second[2 + n % 2] = words.w;
+        for (int n = 0; n < kBlockStep; n += kRowStep, from += kRowStep * stride)
+          copy_or_clear(to + n * kPanelRow, from, keys != nullptr);
+        shared.ring.full[place.stage].arrive_after_copies();
+        place.advance();
       }
     }
   }
+}
 
-  ATTN_DEVICE void score(int block) const {
-    const int begin = block * p_.problem.span.value;
-    const int end = lesser(begin + p_.problem.span.value, group_.last_position() + 1);
-    const Slot slot = find_key(p_, group_.request, begin);
-    const char* keys =
-        p_.kv.k.at(slot, 0) + lane_id() / 4 * p_.kv.k.token_stride + lane_id() % 4 * kChunk;
-    float best[kRows];
+// A lane has two rows of the group. Those past the last repeat it.
+class BlockScorer {
+ public:
+  ATTN_DEVICE BlockScorer(const RunParams& p, const Group& group, int warp)
+      : p_(p), group_(group), first_row_(16 * warp) {
 #pragma unroll
-    for (float& value : best) value = -INFINITY;
+    for (int h = 0; h < 2; ++h) {
+      const int row = lesser(own_row(h), rows() - 1);
+      tokens_[h] = row / p.problem.heads;
+      const auto* pairs = p.q.at<const uint32_t>(group.first_token + tokens_[h], head_of(row, h));
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) q_[i / 2][i % 2 * 2 + h] = pairs[4 * i + lane_id() % 4];
+    }
+  }
+
+  ATTN_DEVICE void score(int block, Shared& shared, Place<kStages>& place) {
+    const Range positions = positions_of(p_, group_, block);
+    const bool has_rows = uniform(first_row_ / 64 * 64 < rows() ? 1 : 0) != 0;
+    float best[] = {-INFINITY, -INFINITY};
 #pragma unroll 1
-    for (int first = begin; first < end && slot.valid(); first += kKeys) {
-      add_keys(keys, first, best);
-      keys += kKeys * p_.kv.k.token_stride;
+    for (int first = uniform(positions.begin); first < uniform(positions.end);
+         first += kBlockStep) {
+      shared.ring.wait_full(place);
+      if (has_rows) add_keys(shared.keys[place.stage], first, best);
+      shared.ring.release(place);
     }
 #pragma unroll
-    for (int n = 0; n < kRows; ++n) {
-      best[n] = larger(best[n], from_lane_xor(best[n], 1));
-      best[n] = larger(best[n], from_lane_xor(best[n], 2));
-      if (lane_id() % 4 != 0 || row_of(n) >= rows()) continue;
-      const bool forced = p_.problem.is_forced(block, group_.position + tokens_[n]);
-      p_.ranks_of(group_.first_token + tokens_[n], head_of(row_of(n), n))[block] =
-          forced ? kForced : rank_of(best[n]);
+    for (int h = 0; h < 2; ++h) {
+      best[h] = larger(best[h], from_lane_xor(best[h], 1));
+      best[h] = larger(best[h], from_lane_xor(best[h], 2));
+      if (lane_id() % 4 != 0 || own_row(h) >= rows()) continue;
+      const bool forced = p_.problem.is_forced(block, group_.position + tokens_[h]);
+      p_.ranks_of(group_.first_token + tokens_[h], head_of(own_row(h), h))[block] =
+          forced ? kForced : rank_of(best[h]);
     }
   }
 
  private:
-  static constexpr int kRows = 2 * kTiles;
-  static constexpr int kKeys = kTiles == 1 ? kBlockStep : kBlockStep / 2;  // In flight at once.
+  static constexpr int kSteps = kMaxDim / 16;
 
-  ATTN_DEVICE static int row_of(int n) { return lane_id() / 4 + 8 * n; }
+  ATTN_DEVICE int own_row(int h) const { return first_row_ + lane_id() / 4 + 8 * h; }
   ATTN_DEVICE int rows() const { return group_.tokens * p_.problem.heads; }
-  ATTN_DEVICE int head_of(int row, int n) const { return row - tokens_[n] * p_.problem.heads; }
+  ATTN_DEVICE int head_of(int row, int h) const { return row - tokens_[h] * p_.problem.heads; }
 
   // The keys from position `first` on.
-  ATTN_DEVICE void add_keys(const char* keys, int first, float (&best)[kRows]) const {
-    uint4 k[kKeys / 8][kChunks];
+  ATTN_DEVICE void add_keys(const KeyTile& keys, int first, float (&best)[2]) {
+    float s[kBlockStep / 2];
+    fence_async_proxy();  // They came by cp.async.
+    pin(q_);
+    wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < kKeys / 8 * kChunks; ++i) {
-      k[i / kChunks][i % kChunks] =
-          load_once(keys + i / kChunks * 8 * p_.kv.k.token_stride + i % kChunks * 4 * kChunk);
+    for (int i = 0; i < kSteps; ++i) {
+      wgmma<ATTN_DTYPE_BF16, false>(
+          s, q_[i], Operand(keys) + (i / 4 * KeyTile::kPanelBytes + i % 4 * 32), i > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(s);
+    if (first + kBlockStep - 1 > group_.position) {
+      const int ahead = first + lane_id() % 4 * 2 - group_.position;
+#pragma unroll
+      for (int i = 0; i < kBlockStep / 2; ++i)
+        s[i] = ahead + i / 4 * 8 + i % 2 > tokens_[i / 2 % 2] ? -INFINITY : s[i];
     }
 #pragma unroll
-    for (int eight = 0; eight < kKeys / 8; ++eight) {
-      const int ahead = first + 8 * eight + lane_id() % 4 * 2 - group_.position;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        float s[4] = {};
-#pragma unroll
-        for (int i = 0; i < kChunks; ++i) {
-          mma<ATTN_DTYPE_BF16>(s, q_[tile][i][0], k[eight][i].x, k[eight][i].y);
-          mma<ATTN_DTYPE_BF16>(s, q_[tile][i][1], k[eight][i].z, k[eight][i].w);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int n = 2 * tile + i / 2;
-          if (ahead + i % 2 <= tokens_[n]) best[n] = larger(best[n], s[i]);
-        }
-      }
-    }
+    for (int i = 0; i < kBlockStep / 2; i += 2)
+      best[i / 2 % 2] = larger(best[i / 2 % 2], larger(s[i], s[i + 1]));
   }
 
   const RunParams& p_;
   const Group& group_;
-  int tokens_[kRows];  // Counting from the group's first.
-  uint32_t q_[kTiles][kChunks][2][4];
+  int first_row_;
+  int tokens_[2];  // Counting from the group's first.
+  uint32_t q_[kSteps][4];
 };
 
-template <int kTiles>
-ATTN_DEVICE void score_blocks(const RunParams& p, const Group& group, Range blocks) {
-  const int first = blocks.begin + warp_id();
-  if (first >= blocks.end) return;
-  const BlockScorer<kTiles> scorer(p, group);
-#pragma unroll 1
-  for (int block = first; block < blocks.end; block += kWarps) scorer.score(block);
-}
-
-__global__ void __launch_bounds__(kWarps* kLanes, 1)
-    block_score_kernel(const __grid_constant__ RunParams p) {
+__global__ void __launch_bounds__(kThreads, 1)
+    block_score_kernel(const __grid_constant__ RunParams p, const bool knows_code) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  if (knows_code) prefetch_code(own_code(&p), kCodeBytes);
+  if (threadIdx.x == 0) shared.ring.init(kWarpgroup, kScoringWarps);
+  __syncthreads();
+  Place<kStages> place;
+  const int warp = warp_id() - kWarpgroup / kLanes;
   for_each_group(p, static_cast<int32_t>(blockIdx.x), [&](const Group& group, Range blocks) {
     wait_for_prior_kernel();
-    if (group.tokens * p.problem.heads <= 16) {
-      score_blocks<1>(p, group, blocks);
-    } else {
-      score_blocks<kMaxPlainRows / 16>(p, group, blocks);
-    }
+    allow_next_kernel();
+    if (warp < 0) return copy_keys(p, group, blocks, shared, place);
+    BlockScorer scorer(p, group, warp);
+#pragma unroll 1
+    for (int block = blocks.begin; block < blocks.end; ++block) scorer.score(block, shared, place);
   });
   wait_for_prior_kernel();  // Even without work.
-  allow_next_kernel();
+  wait_for_copies();
 }
 
 }  // namespace
 
-void load_block_score() { cuda::load(block_score_kernel); }
+void load_block_score() { cuda::load(block_score_kernel, sizeof(Shared)); }
 
 void launch_block_score(const RunParams& p, void* stream) {
-  cuda::launch_dependent(block_score_kernel, p.workspace.tiling.workers, kWarps * kLanes, 0, stream,
-                         p);
+  cuda::launch_dependent(block_score_kernel, p.workspace.tiling.workers, kThreads, sizeof(Shared),
+                         stream, p, knows_code_address());
 }
 
 }  // namespace attn::select::sm90

@@ -1,6 +1,5 @@
 #include "kernels/sm90/kernels.h"
 #include "kernels/select/kernel.h"
-#include "kernels/select/score.h"
 #include "kernels/sm90/select/launch.h"
 #include "src/base/dtype.h"
 
@@ -39,7 +38,7 @@ void supports_blocks(const Problem& problem, Reasons& reasons) {
 }
 
 Tiling block_tiling(const Device& device, const Problem& problem) {
-  return {kMaxPlainRows / problem.heads, 1, device.multiprocessors};
+  return {sm90::kBlockRows / problem.heads, 1, device.multiprocessors};
 }
 
 bool is_built(const Device& /*device*/) { return ATTN_WITH_SM90 != 0; }

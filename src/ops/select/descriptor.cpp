@@ -105,8 +105,6 @@ Choice::Choice(const Backend& backend, const attn_select_desc& given)
     : desc_(resolved(given)),
       problem_(make_problem(desc_)),
       selection_(backend, kernels(), problem_) {
-  if (problem_.indices_are_slots && backend.device().type != ATTN_DEVICE_CPU)
-    fail(ATTN_ERROR_UNSUPPORTED, "indices_are_slots is set, but only cpu_select lists slots");
   const Judgement* chosen = selection_.choose(
       selection_.request(ATTN_PHASE_DECODE, given.kernel, "ATTN_SELECT_KERNEL"), true);
   desc_.kernel = chosen != nullptr ? chosen->kernel->name : nullptr;

@@ -86,8 +86,6 @@ void SelectPlan::run(const Cache& cache, const attn_select_args& args, void* str
       ATTN_TENSOR(args, indices),
       {p.num_tokens, problem_.lists(), problem_.list_width(), ATTN_DTYPE_I32}, Access::kWrite);
   if (args.index_lens != nullptr) {
-    if (device.type != ATTN_DEVICE_CPU)
-      fail(ATTN_ERROR_UNSUPPORTED, "index_lens is given, but only cpu_select writes it");
     p.index_lens =
         buffers.element_rows(ATTN_TENSOR(args, index_lens),
                              {p.num_tokens, problem_.lists(), 1, ATTN_DTYPE_I32}, Access::kWrite);

@@ -107,7 +107,6 @@ SelectCase random_select_case(const Target& target, uint64_t seed) {
     const int32_t q_len = random.chance(0.1) ? 0 : random.length(longest_query);
     c.requests.push_back({q_len, random.between(0, q_len < 5 ? longest_context : 2000)});
   }
-  if (target.is_gpu()) return c;  // Its kernels give neither of these.
   c.index_lens = random.chance(0.3);
   plan.indices_are_slots = !by_blocks && plan.expand_groups == 0 && random.chance(0.3) ? 1 : 0;
   return c;
