@@ -6,6 +6,7 @@
 #include "kernels/cpu/thread_pool.h"
 
 #include <cstring>
+#include <initializer_list>
 
 namespace attn {
 namespace {
@@ -20,12 +21,12 @@ void move_rows(const Job& job, ThreadPool& pool) {
 
 template <class Format>
 void move_rows(const NormedWriteJob<Format>& job, ThreadPool& pool) {
-  pool.for_each_step(job.rows(), int64_t{job.heads()} * job.head_size(), [&](int64_t index) {
+  const int64_t heads = int64_t{job.heads_of(Head::kK)} + job.heads_of(Head::kQ);
+  pool.for_each_step(job.rows(), heads * job.pieces_of(Head::kK) * kVectorRun, [&](int64_t index) {
     auto row = job.read_row(static_cast<int32_t>(index));
-    for (int32_t h = 0; h < job.heads(); ++h) {
-      const Head head = job.head_at(h);
-      typename NormedWriteJob<Format>::Piece piece{};
-      job.end_head(row, head, HeadLane{}, piece, job.start_head(row, head, HeadLane{}, piece));
+    for (const Head::Tensor tensor : {Head::kK, Head::kV, Head::kQ}) {
+      for (int32_t head = 0; head < job.heads_of(tensor); ++head)
+        job.move_head(row, {tensor, head}, 0, 1, [](float sum) { return sum; });
     }
   });
 }

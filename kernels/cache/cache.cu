@@ -8,6 +8,8 @@
 #include "kernels/common/lanes.h"
 #include "src/base/gpu.h"
 
+#include <bit>
+
 namespace attn {
 namespace {
 
@@ -46,33 +48,67 @@ __global__ void __launch_bounds__(kRowThreads) move_rows_kernel(const ATTN_GRID_
   }
 }
 
-// Blocks take rows along x, and heads along y. A head's lanes lie along the block's x.
-template <class Job>
-__global__ void __launch_bounds__(kRowThreads) move_heads_kernel(const ATTN_GRID_CONSTANT Job job) {
-  const HeadLane lane{static_cast<int32_t>(threadIdx.x), static_cast<int32_t>(blockDim.x)};
-  const Head first_head = job.head_at(static_cast<int32_t>(blockIdx.y * blockDim.y + threadIdx.y));
-  const void* const weights = job.weights_near(first_head, lane);
-  prefetch_line(weights, weights != nullptr);
+// Where the blocks of K, of V and of Q end along a grid's x.
+struct TensorBlocks {
+  int32_t ends[Head::kTensors];
+};
+
+// Warps take one tensor's heads along x, and rows along y. A head's lanes lie along the block's x,
+// and unless it is kLong, each has one piece of it.
+template <class Job, bool kLong>
+__global__ void __launch_bounds__(kLanes)
+    move_heads_kernel(const ATTN_GRID_CONSTANT Job job, const TensorBlocks blocks) {
+  const auto block = static_cast<int32_t>(blockIdx.x);
+  const auto [v_begin, q_begin, end] = blocks.ends;
+  const Head::Tensor tensor = block >= q_begin ? Head::kQ : block >= v_begin ? Head::kV : Head::kK;
+  const Range peers = block >= q_begin   ? Range{q_begin, end}
+                      : block >= v_begin ? Range{v_begin, q_begin}
+                                         : Range{0, v_begin};
+  const auto lane = static_cast<int32_t>(threadIdx.x);
+  const auto lanes = static_cast<int32_t>(blockDim.x);
+  const auto own = static_cast<int32_t>(threadIdx.y);
+  const int32_t first = (block - peers.begin) * static_cast<int32_t>(blockDim.y);
+  const int32_t step = peers.size() * static_cast<int32_t>(blockDim.y);
+  const int32_t heads = job.heads_of(tensor);
+  const auto total = [&](float sum) {
+    ATTN_ROLLED
+    for (int other = lanes / 2; other > 0; other /= 2) sum += from_lane_xor(sum, other);
+    return sum;
+  };
+  const int32_t rows = job.rows();
+  const auto row_step = static_cast<int32_t>(gridDim.y);
+  auto token = static_cast<int32_t>(blockIdx.y);
   wait_for_prior_kernel();
   allow_next_kernel();
-  const auto rows = static_cast<unsigned>(job.rows());
-  const auto heads = static_cast<unsigned>(job.heads());
-  for (unsigned index = blockIdx.x; index < rows; index += gridDim.x) {
-    auto row = job.read_row(static_cast<int32_t>(index));
-    // A norm comes between the values and their angles, so those two would otherwise be waited for
-    // in turn, as would each head.
+  if constexpr (kLong) {
     ATTN_ROLLED
-    for (unsigned h = blockIdx.y * blockDim.y + threadIdx.y; h < heads; h += gridDim.y * blockDim.y)
-      prefetch_line(job.values_near(row, job.head_at(static_cast<int32_t>(h)), lane));
-    const void* const angles = job.angles_near(row, lane);
-    prefetch_line(angles, angles != nullptr);
-    for (unsigned first = blockIdx.y * blockDim.y; first < heads; first += gridDim.y * blockDim.y) {
-      const bool has_head = first + threadIdx.y < heads;
-      const Head head = job.head_at(static_cast<int32_t>(first + threadIdx.y));
-      typename Job::Piece piece{};
-      float sum = has_head ? job.start_head(row, head, lane, piece) : 0;
-      for (int other = lane.count / 2; other > 0; other /= 2) sum += from_lane_xor(sum, other);
-      if (has_head) job.end_head(row, head, lane, piece, sum);
+    for (; token < rows; token += lesser(row_step, rows - token)) {
+      auto row = job.read_row(token);
+      ATTN_ROLLED
+      for (int32_t h = first; h < heads; h += step)
+        job.move_head(row, {tensor, h + own}, lane, lanes, total);
+    }
+  } else {
+    // Lanes without a head repeat the last, and store nothing.
+    typename Job::Mover mover(job, tensor, lane);
+    auto next = mover.fetch(token, lesser(first + own, heads - 1));
+    ATTN_ROLLED
+    for (bool is_first = true; token < rows; is_first = false) {
+      auto row = job.read_row(token);
+      if (is_first) mover.read_weights();
+      mover.aim(row);
+      token += lesser(row_step, rows - token);
+      ATTN_ROLLED
+      for (int32_t h = first; h < heads; h += step) {
+        const float sum = mover.take(next);
+        const bool goes_on = h + step < heads;
+        if (goes_on || token < rows) {
+          next = mover.fetch(goes_on ? row.token : token,
+                             lesser((goes_on ? h + step : first) + own, heads - 1));
+        }
+        const float squares = total(sum);
+        if (h + own < heads) mover.write(row, h + own, squares);
+      }
     }
   }
 }
@@ -104,25 +140,37 @@ __global__ void __launch_bounds__(PartTeam::kLanes* PackedWriteJob::kMaxParts)
   }
 }
 
-template <class Job>
-constexpr auto kKernelOf = move_rows_kernel<Job>;
-
+// Only the small formats have a kernel for short heads.
 template <class Format>
-constexpr auto kKernelOf<NormedWriteJob<Format>> = move_heads_kernel<NormedWriteJob<Format>>;
+auto heads_kernel(bool is_long) {
+  using Job = NormedWriteJob<Format>;
+  return is_long ? move_heads_kernel<Job, true> : move_heads_kernel<Job, Format::kGeneral>;
+}
 
 template <class Job>
 void launch_rows(const Job& job, void* stream) {
   const dim3 grid = grid_for(job.rows(), job.pieces(), kRowThreads);
-  gpu::launch_dependent(kKernelOf<Job>, grid, kRowThreads, 0, stream, job);
+  gpu::launch_dependent(move_rows_kernel<Job>, grid, kRowThreads, 0, stream, job);
 }
 
 template <class Format>
 void launch_rows(const NormedWriteJob<Format>& job, void* stream) {
-  int lanes = 1;
-  while (lanes < kLanes && lanes * 2 * Format::kWidth < job.head_size()) lanes *= 2;
-  const dim3 block(lanes, kRowThreads / lanes);
-  const dim3 grid = grid_for(job.rows(), job.heads(), block.y);
-  gpu::launch_dependent(kKernelOf<NormedWriteJob<Format>>, grid, block, 0, stream, job);
+  int32_t pieces = 1;
+  for (const Head::Tensor tensor : {Head::kK, Head::kV, Head::kQ})
+    pieces = greater(pieces, job.heads_of(tensor) > 0 ? job.pieces_of(tensor) : 0);
+  const int32_t lanes = lesser(static_cast<int32_t>(std::bit_ceil(1U * pieces)), kLanes);
+  const dim3 block(lanes, kLanes / lanes);
+  constexpr int32_t kMostRows = 4096;  // With more, a warp takes several, and prepares only once.
+  TensorBlocks blocks{};
+  int32_t end = 0;
+  for (const Head::Tensor tensor : {Head::kK, Head::kV, Head::kQ}) {
+    const int32_t heads = job.heads_of(tensor);
+    if (heads > 0) end += static_cast<int32_t>(grid_for(job.rows(), heads, block.y).y);
+    blocks.ends[tensor] = end;
+  }
+  if (end == 0) return;
+  gpu::launch_dependent(heads_kernel<Format>(pieces > lanes),
+                        dim3(end, lesser(job.rows(), kMostRows)), block, 0, stream, job, blocks);
 }
 
 void launch_rows(const PackedWriteJob& job, void* stream) {
@@ -193,8 +241,14 @@ void launch_copy(const CopyParams& params, void* stream) {
 }
 
 void load_cache_kernels() {
-  for_each_write_format([](auto format) { gpu::load(kKernelOf<WriteJobFor<decltype(format)>>); });
-  for_each_format([](auto format) { gpu::load(kKernelOf<GatherJob<decltype(format)>>); });
+  for_each_write_format([]<class Format>(Format) {
+    if constexpr (Format::kNorms) {
+      for (const bool is_long : {false, true}) gpu::load(heads_kernel<Format>(is_long));
+    } else {
+      gpu::load(move_rows_kernel<WriteJob<Format>>);
+    }
+  });
+  for_each_format([](auto format) { gpu::load(move_rows_kernel<GatherJob<decltype(format)>>); });
   gpu::load(pack_rows_kernel);
   gpu::load(copy_kernel);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cache/write_format.h"
+#include "kernels/common/prefetch.h"
 
 namespace attn {
 
@@ -25,18 +26,12 @@ class TokenAngles {
     return inside(time_) && (!has_axes(rotary) || (inside(height_) && inside(width_)));
   }
 
-  // Of value i of its row of the table. Null if there is none.
-  ATTN_HD const void* address(const Rotary& rotary, int32_t i) const {
-    if (i >= rotary.dim || time_ < 0 || time_ >= rotary.table_rows) return nullptr;
-    return static_cast<const char*>(rotary.cos_sin) +
-           (time_ * rotary.dim + i) * dtype_bytes(rotary.cos_sin_dtype);
-  }
-
   // Finds the angles of kWidth pairs, from `pair` on. A thread that takes several heads usually has
   // the same pairs in each.
   ATTN_HD void aim_at(const Rotary& rotary, int32_t pair) {
     if (pair == pair_) return;
     pair_ = pair;
+    if (has_axes(rotary)) prefetch(rotary, height_, pair), prefetch(rotary, width_, pair);
     load(rotary, time_, pair, cos_, sin_);
     if (!has_axes(rotary)) return;
     load_axis(rotary, 1, height_, pair, cos_, sin_);
@@ -54,6 +49,13 @@ class TokenAngles {
 
  private:
   ATTN_HD static bool has_axes(const Rotary& rotary) { return Format::kAxes && rotary.axes > 1; }
+
+  ATTN_HD static void prefetch(const Rotary& rotary, int64_t row, int32_t pair) {
+    const int64_t bytes = dtype_bytes(rotary.cos_sin_dtype);
+    const char* cos = static_cast<const char*>(rotary.cos_sin) + (row * rotary.dim + pair) * bytes;
+    prefetch_line(cos);
+    prefetch_line(cos + (rotary.dim >> 1) * bytes);
+  }
 
   ATTN_HD static void load(const Rotary& rotary, int64_t row, int32_t pair, Run& cos, Run& sin) {
     Format::with_table_dtype(rotary.cos_sin_dtype, [&](attn_dtype dtype) {

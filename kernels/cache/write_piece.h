@@ -1,4 +1,4 @@
-// What a cache write does to one piece of a head: load, norm, turn, quantise, store. A piece is a
+// What a cache write does to one piece of a head: load, turn, quantise, store. A piece is a
 // run of values, or in an instance with RoPE two. Where they turn, those hold both values of each
 // pair, so Q can turn in place.
 #pragma once
@@ -11,6 +11,8 @@ namespace attn {
 
 struct Head {
   enum Tensor : uint8_t { kK, kV, kQ };
+  static constexpr int kTensors = 3;
+
   Tensor tensor;
   int32_t index;
 };
@@ -39,6 +41,10 @@ class PieceWriter {
 
   ATTN_HD int32_t rows() const { return p_.num_tokens; }
 
+  ATTN_HD int32_t pieces_of(Head::Tensor tensor) const {
+    return pairs_of(tensor) / kWidth + ceil_div(still_runs_of(tensor), kRuns);
+  }
+
   ATTN_HD Row read_row(int32_t token) const {
     return {token, !Format::kNorms || p_.slots ? p_.slots[token] : -1,
             pairs() > 0 ? TokenAngles<Format>(p_.rotary, token) : TokenAngles<Format>()};
@@ -48,10 +54,6 @@ class PieceWriter {
   using Run = float[kWidth];
 
   ATTN_HD const WriteParams& params() const { return p_; }
-
-  ATTN_HD int32_t pieces_of(Head::Tensor tensor) const {
-    return pairs_of(tensor) / kWidth + ceil_div(still_runs_of(tensor), kRuns);
-  }
 
   ATTN_HD Piece read(const Row& row, Head head, int32_t index) const {
     Piece piece = piece_at(head.tensor, index);
@@ -93,7 +95,6 @@ class PieceWriter {
     return p_.k.at(row.token, head.index) + i * bytes;
   }
 
- private:
   ATTN_HD attn_dtype input_dtype() const { return Format::input(p_.dtype); }
   ATTN_HD int32_t pairs() const { return Format::kRotary ? pairs_ : 0; }
   ATTN_HD int32_t pairs_of(Head::Tensor tensor) const { return tensor == Head::kV ? 0 : pairs(); }
@@ -158,6 +159,7 @@ class PieceWriter {
     store_values(row, is_q ? input_dtype() : Format::cache(p_.cache.dtype), i, values);
   }
 
+ private:
   WriteParams p_;
   int32_t pairs_;  // Of a head's values, that RoPE turns.
 };
