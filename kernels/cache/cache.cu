@@ -3,6 +3,7 @@
 #include "kernels/cache/cache.h"
 #include "kernels/cache/copy.h"
 #include "kernels/cache/gather.h"
+#include "kernels/cache/heads_kernel.h"
 #include "kernels/cache/write.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/lanes.h"
@@ -44,71 +45,6 @@ __global__ void __launch_bounds__(kRowThreads) move_rows_kernel(const ATTN_GRID_
     for (unsigned piece = blockIdx.y * kRowThreads + threadIdx.x; piece < pieces;
          piece += gridDim.y * kRowThreads) {
       job.move_piece(row, static_cast<int32_t>(piece));
-    }
-  }
-}
-
-// Where the blocks of K, of V and of Q end along a grid's x.
-struct TensorBlocks {
-  int32_t ends[Head::kTensors];
-};
-
-// Warps take one tensor's heads along x, and rows along y. A head's lanes lie along the block's x,
-// and unless it is kLong, each has one piece of it.
-template <class Job, bool kLong>
-__global__ void __launch_bounds__(kLanes)
-    move_heads_kernel(const ATTN_GRID_CONSTANT Job job, const TensorBlocks blocks) {
-  const auto block = static_cast<int32_t>(blockIdx.x);
-  const auto [v_begin, q_begin, end] = blocks.ends;
-  const Head::Tensor tensor = block >= q_begin ? Head::kQ : block >= v_begin ? Head::kV : Head::kK;
-  const Range peers = block >= q_begin   ? Range{q_begin, end}
-                      : block >= v_begin ? Range{v_begin, q_begin}
-                                         : Range{0, v_begin};
-  const auto lane = static_cast<int32_t>(threadIdx.x);
-  const auto lanes = static_cast<int32_t>(blockDim.x);
-  const auto own = static_cast<int32_t>(threadIdx.y);
-  const int32_t first = (block - peers.begin) * static_cast<int32_t>(blockDim.y);
-  const int32_t step = peers.size() * static_cast<int32_t>(blockDim.y);
-  const int32_t heads = job.heads_of(tensor);
-  const auto total = [&](float sum) {
-    ATTN_ROLLED
-    for (int other = lanes / 2; other > 0; other /= 2) sum += from_lane_xor(sum, other);
-    return sum;
-  };
-  const int32_t rows = job.rows();
-  const auto row_step = static_cast<int32_t>(gridDim.y);
-  auto token = static_cast<int32_t>(blockIdx.y);
-  wait_for_prior_kernel();
-  allow_next_kernel();
-  if constexpr (kLong) {
-    ATTN_ROLLED
-    for (; token < rows; token += lesser(row_step, rows - token)) {
-      auto row = job.read_row(token);
-      ATTN_ROLLED
-      for (int32_t h = first; h < heads; h += step)
-        job.move_head(row, {tensor, h + own}, lane, lanes, total);
-    }
-  } else {
-    // Lanes without a head repeat the last, and store nothing.
-    typename Job::Mover mover(job, tensor, lane);
-    auto next = mover.fetch(token, lesser(first + own, heads - 1));
-    ATTN_ROLLED
-    for (bool is_first = true; token < rows; is_first = false) {
-      auto row = job.read_row(token);
-      if (is_first) mover.read_weights();
-      mover.aim(row);
-      token += lesser(row_step, rows - token);
-      ATTN_ROLLED
-      for (int32_t h = first; h < heads; h += step) {
-        const float sum = mover.take(next);
-        const bool goes_on = h + step < heads;
-        if (goes_on || token < rows) {
-          next = mover.fetch(goes_on ? row.token : token,
-                             lesser((goes_on ? h + step : first) + own, heads - 1));
-        }
-        const float squares = total(sum);
-        if (h + own < heads) mover.write(row, h + own, squares);
-      }
     }
   }
 }
@@ -160,17 +96,20 @@ void launch_rows(const NormedWriteJob<Format>& job, void* stream) {
     pieces = greater(pieces, job.heads_of(tensor) > 0 ? job.pieces_of(tensor) : 0);
   const int32_t lanes = lesser(static_cast<int32_t>(std::bit_ceil(1U * pieces)), kLanes);
   const dim3 block(lanes, kLanes / lanes);
-  constexpr int32_t kMostRows = 4096;  // With more, a warp takes several, and prepares only once.
+  const bool is_long = Format::kGeneral || pieces > lanes;
   TensorBlocks blocks{};
   int32_t end = 0;
   for (const Head::Tensor tensor : {Head::kK, Head::kV, Head::kQ}) {
-    const int32_t heads = job.heads_of(tensor);
-    if (heads > 0) end += static_cast<int32_t>(grid_for(job.rows(), heads, block.y).y);
+    const int32_t all = ceil_div(job.heads_of(tensor), kLanes / lanes);
+    end += is_long ? all : lesser(all, static_cast<int32_t>(blocks_for(kEnoughBlocks, job.rows())));
     blocks.ends[tensor] = end;
   }
   if (end == 0) return;
-  gpu::launch_dependent(heads_kernel<Format>(pieces > lanes),
-                        dim3(end, lesser(job.rows(), kMostRows)), block, 0, stream, job, blocks);
+  constexpr int32_t kMostRows = 4096;  // With more, a warp takes several, and prepares only once.
+  const int32_t rows = lesser<int32_t>(job.rows(), is_long ? 2 * kMaxBlocks - 1 : kMostRows);
+  gpu::launch_dependent(heads_kernel<Format>(is_long),
+                        dim3(end, rows, is_long ? ceil_div(job.rows(), rows) : 1), block, 0, stream,
+                        job, blocks);
 }
 
 void launch_rows(const PackedWriteJob& job, void* stream) {

@@ -20,6 +20,16 @@ class NormedWriteJob : public PieceWriter<Format> {
     return (tensor == Head::kK ? p.k : p.v) ? p.cache.kv_heads : 0;
   }
 
+  ATTN_HD void prefetch(int32_t token, Head head) const {
+    const CacheView& cache = this->params().cache;
+    const int32_t dim =
+        head.tensor == Head::kV ? cache.dim_v : cache.dim_qk - this->params().rope_dim;
+    const char* const values = sources(head.tensor, 0).at(token, head.index);
+    ATTN_ROLLED
+    for (int32_t byte = 0; byte < dim * dtype_bytes(this->input_dtype()); byte += 128)
+      prefetch_line(values + byte);
+  }
+
   // The same piece of any of a tensor's heads, in any row. All that they have in common is worked
   // out once.
   class Mover {
