@@ -51,7 +51,6 @@ class CutFinder {
       });
     }
     __syncthreads();
-#pragma unroll 4
     for (int part = thread() / kLanes; part < kLanes; part += threads() / kLanes) {
       const auto [own] = load_as<Bins<kRun>>(histogram.bins + (part * kLanes + lane()) * kRun);
       const int32_t sum = sum_over_lanes(own[0] + own[1] + own[2] + own[3]);

@@ -1,8 +1,8 @@
 // Keeps the top k of each list. Where there are few lists, a cluster of blocks shares each.
 //
 // A block reads its slice of the ranks twice: for a histogram that bounds the best, and to
-// shortlist those that reach the bound. All else works on the shortlist, in shared memory. If that
-// overflows, as with many ties, the whole slice stands in for it.
+// shortlist those that reach the bound. All else works on the shortlist, in shared memory. While
+// that would overflow, as with crowded scores or many ties, the whole slice stands in for it.
 #include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/shared_memory.h"
@@ -30,14 +30,24 @@ struct Shared {
   int32_t candidates[kShortlist];
 };
 
+// At most a line for each thread.
+ATTN_DEVICE void prefetch(const List& list, Range ranks) {
+  const int32_t own = ranks.begin + thread() * kLanes;
+  if (own < ranks.end) prefetch_line(list.ranks() + own);
+}
+
 template <class Visitor>
 ATTN_DEVICE void for_each_rank(const List& list, Range slice, const Visitor& visit) {
   constexpr int kLoads = 4;
   const int32_t whole = slice.end / kRun * kRun;
   if (whole + thread() < slice.end && !slice.empty()) visit(list.ranks()[whole + thread()]);
+  // From the end, so that L2 still holds the start for the next pass.
+  const int32_t step = threads() * kLoads * kRun;
   ATTN_ROLLED
-  for (int32_t first = slice.begin + thread() * kRun; first < whole;
-       first += threads() * kLoads * kRun) {
+  for (int32_t chunk = slice.begin + round_up(greater(slice.size(), 0), step) - step;
+       chunk >= slice.begin; chunk -= step) {
+    prefetch(list, intersection(slice, {chunk - step, chunk}));
+    const int32_t first = chunk + thread() * kRun;
     Run runs[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
@@ -86,6 +96,7 @@ ATTN_DEVICE int32_t shortlist(const List& list, Range slice, Rank bound, Shared&
   int32_t size = 0;
   ATTN_ROLLED
   for (int32_t chunk = slice.begin; chunk < slice.end; chunk += threads() * kLanes) {
+    prefetch(list, {chunk + threads() * kLanes, slice.end});
     uint32_t bits = reaching(list, chunk + (thread() - lane()) * kLanes, slice.end, bound);
     const RunningSum sum = running_sum(count_bits(bits), shared.warp_sums);
     int32_t place = size + sum.before;
@@ -159,7 +170,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 #pragma unroll 2
       for (int32_t i = thread(); i < count; i += threads()) visit(shared.ranks[i]);
     });
-    if (round > 0) continue;
+    if (ranks == shared.ranks || cut.above.all + cut.tied.all > Cluster::size() * kShortlist)
+      continue;
     if (const int32_t size = shortlist(list, slice, cut.low(), shared); size <= kShortlist) {
       ranks = shared.ranks;
       count = size;
