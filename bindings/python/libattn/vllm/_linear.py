@@ -23,7 +23,6 @@ from libattn.vllm._device import current_device
 from libattn.vllm._paged import batch_of, require, require_one_batch
 from libattn.vllm._plans import capacities
 
-_BY_DEFAULT = False  # ATTN_VLLM_LINEAR overrides it, with 1 or 0.
 _ROW_ALIGNMENT = 16  # On a GPU, in bytes.
 
 _Base = Any if TYPE_CHECKING else object
@@ -161,7 +160,7 @@ class LinearLayer(_Base):  # type: ignore[misc, valid-type]
 
 
 def _is_wanted() -> bool:
-    value = os.environ.get("ATTN_VLLM_LINEAR") or str(int(_BY_DEFAULT))
+    value = os.environ.get("ATTN_VLLM_LINEAR") or "1"
     if value not in ("0", "1"):
         raise InvalidArgumentError(f"ATTN_VLLM_LINEAR is {value!r}, but must be 0 or 1")
     return value == "1"

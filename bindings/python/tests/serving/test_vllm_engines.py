@@ -173,7 +173,7 @@ class Case(NamedTuple):
 
 CASES = {
     "llama": Case("llama"),
-    "llama-fp8": Case("llama", fused_layers=0, options=FP8),
+    "llama-fp8": Case("llama", fused_layers=0, options=FP8, finer={"kv_cache_dtype": "auto"}),
     "llama-mixed-graphs": Case(
         "llama", options={"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
     ),
@@ -183,7 +183,12 @@ CASES = {
         "gemma-3", options={"speculative_config": N_GRAMS}, finer={"dtype": "float32"}
     ),
     "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4, finer={"dtype": "float16"}),
-    "deepseek-v3": Case("deepseek-v3", "FLASHMLA", fused_layers=0),
+    "deepseek-v3": Case(
+        "deepseek-v3",
+        "FLASHMLA",
+        fused_layers=0,
+        finer={"dtype": "float16", "attention_backend": "FLASHMLA"},
+    ),
     "deepseek-v3.2": Case(
         "deepseek-v3.2",
         "FLASHMLA_SPARSE",
@@ -272,7 +277,6 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     monkeypatch.syspath_prepend(BENCH)
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("ATTN_VLLM_LINEAR", "1")
     monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")  # So that each run rewrites the graph.
     from engine_process import EngineProcess
 

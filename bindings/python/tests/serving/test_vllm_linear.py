@@ -16,7 +16,7 @@ from vllm.models.glm5next.common.kda import Glm5NextLinearAttention
 from vllm.v1.worker.utils import AttentionGroup
 
 from libattn import RecurStep
-from libattn.vllm import _linear, check_status
+from libattn.vllm import check_status
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -38,11 +38,6 @@ MODEL = {
 }
 QWEN, KDA, GLM = QwenGatedDeltaNetAttention, KimiGatedDeltaNetAttention, Glm5NextLinearAttention
 kinds = pytest.mark.parametrize("kind", [QWEN, KDA, GLM])
-
-
-@pytest.fixture(autouse=True)
-def _asked_for(monkeypatch):
-    monkeypatch.setenv("ATTN_VLLM_LINEAR", "1")
 
 
 def build_layers(vllm, kind, **model):
@@ -214,12 +209,8 @@ def test_other_layers_stay_with_vllm(kind, model):
 
 
 @kinds
-@pytest.mark.parametrize(
-    ("by_default", "variable", "is_ours"),
-    [(False, "", False), (True, "", True), (False, "1", True), (True, "0", False)],
-)
-def test_the_variable_overrides_the_default(kind, by_default, variable, is_ours, monkeypatch):
-    monkeypatch.setattr(_linear, "_BY_DEFAULT", by_default)
+@pytest.mark.parametrize(("variable", "is_ours"), [("", True), ("1", True), ("0", False)])
+def test_the_variable_turns_them_off(kind, variable, is_ours, monkeypatch):
     monkeypatch.setenv("ATTN_VLLM_LINEAR", variable)
     with vllm_on_cpu.engine() as vllm:
         assert {type(layer) is not kind for layer in build_layers(vllm, kind)} == {is_ours}
