@@ -168,7 +168,7 @@ def _is_wanted() -> bool:
 
 def adopt(layers: list[Any], config: VllmConfig, theirs: type[Any], ours: type[Any]) -> list[Any]:
     """Gives our class to each layer of theirs that libattn can serve, and returns those."""
-    if not _is_wanted():
+    if not _is_wanted() or not any(isinstance(layer, theirs) for layer in layers):
         return []
     schedules_for = functools.cache(Schedules)
     bounds, drafts = capacities(config), config.num_spec_tokens_for_verification

@@ -173,7 +173,7 @@ class Case(NamedTuple):
 
 CASES = {
     "llama": Case("llama"),
-    "llama-fp8": Case("llama", fused_layers=0, options=FP8, finer={"kv_cache_dtype": "auto"}),
+    "llama-fp8": Case("llama", fused_layers=0, options=FP8),
     "llama-mixed-graphs": Case(
         "llama", options={"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
     ),
@@ -183,12 +183,7 @@ CASES = {
         "gemma-3", options={"speculative_config": N_GRAMS}, finer={"dtype": "float32"}
     ),
     "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4, finer={"dtype": "float16"}),
-    "deepseek-v3": Case(
-        "deepseek-v3",
-        "FLASHMLA",
-        fused_layers=0,
-        finer={"dtype": "float16", "attention_backend": "FLASHMLA"},
-    ),
+    "deepseek-v3": Case("deepseek-v3", "FLASHMLA", fused_layers=0),
     "deepseek-v3.2": Case(
         "deepseek-v3.2",
         "FLASHMLA_SPARSE",
