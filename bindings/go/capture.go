@@ -6,7 +6,7 @@ import "libattn.invalid/attn/internal/sys"
 type CaptureDesc struct {
 	// The file is replaced whole, or not at all.
 	Path string
-	// Also records Q, the K and V that the run read, and its result.
+	// Also records the call's tensors: what it read, and its results.
 	Tensors bool
 }
 

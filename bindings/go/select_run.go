@@ -55,3 +55,22 @@ func (p *SelectPlan) Run(cache *Cache, args SelectArgs, stream Stream) error {
 	lowered := args.lower(&c, p.desc.QDType, memory)
 	return c.invoke(func() int { return sys.Attn_select(plan, pages, lowered, uintptr(stream)) })
 }
+
+// Capture writes a call and its batch to a file, for attn replay. Call it after [SelectPlan.Run],
+// with the same arguments. It waits for the stream.
+func (p *SelectPlan) Capture(cache *Cache, batch Batch, args SelectArgs, desc CaptureDesc, stream Stream) error {
+	c := call{onGPU: p.plan.onGPU}
+	defer c.release()
+	memory, err := args.Workspace.take(&c)
+	if err != nil {
+		return err
+	}
+	if cache == nil {
+		return invalid("cache is missing")
+	}
+	plan, pages := c.use("plan", p.plan.handle), c.use("cache", cache.handle)
+	requests, lowered, file := batch.lower(&c), args.lower(&c, p.desc.QDType, memory), desc.lower(&c)
+	return c.invoke(func() int {
+		return sys.Attn_select_capture(plan, pages, requests, lowered, file, uintptr(stream))
+	})
+}

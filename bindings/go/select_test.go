@@ -3,6 +3,8 @@ package attn_test
 // An indexer and token-sparse attention over packed rows.
 
 import (
+	"bytes"
+	"os"
 	"slices"
 	"testing"
 
@@ -96,6 +98,16 @@ func TestOneSoftmaxCoversAWindowAndListedEntries(t *testing.T) {
 		BlockIndices: attn.Host([]int32{1, 0}), IndexLens: attn.Host([]int32{1}),
 	}, attn.DefaultStream)
 	wantClose(t, err, out, repeated[float32](4, 512))
+}
+
+func TestSelectIsCaptured(t *testing.T) {
+	plan, keys := must(cpu().NewSelectPlan(selectDesc)), packed(t, attn.RowPacked132, 128, [4]float32{1, 4, -8, 3})
+	args, file := selectArgs(t, plan, make([]int32, 2)), attn.CaptureDesc{Path: t.TempDir() + "/call", Tensors: true}
+	succeed(t, plan.Run(keys, args, 0))
+	succeed(t, plan.Capture(keys, fourKeys, args, file, 0))
+	if !bytes.Contains(must(os.ReadFile(file.Path)), []byte{1, 0, 0, 0, 3, 0, 0, 0}) {
+		t.Error("the capture lacks the list")
+	}
 }
 
 func TestSelectRefusesBadArguments(t *testing.T) {

@@ -78,7 +78,7 @@ NAMES_KERNELS(attn_recur_desc)
 
 // Whatever holds or takes a pointer is reached through handles.h, which checks it.
 %rename("$ignore", regextarget=1, %$isfunction) "^attn_(backend|cache|state|plan|recur_plan|select_plan)_[a-z_]+$";
-%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|capture|merge|recur|select|(recur_|select_)?kernel_explain)$";
+%rename("$ignore", regextarget=1, %$isfunction) "^attn_(schedule|run|(recur_|select_)?capture|merge|recur|select|(recur_|select_)?kernel_explain)$";
 %rename("$ignore", regextarget=1, %$isclass) "^attn_([a-z]+_args|cache_desc|state_desc|capture_desc|page_table|batch|partial)$";
 
 %include "attn.i"

@@ -13,8 +13,8 @@
  *  - Scales are positive fp32 values, real = stored * scale: one for the tensor (4 bytes) or one
  *    for each head. NULL means 1.
  *  - A call that takes a `stream` (cudaStream_t or hipStream_t; ignored on the CPU) only enqueues
- *    kernels, and may be captured in a graph; attn_capture is the exception. No call keeps the
- *    structs or the strings it is given.
+ *    kernels, and may be captured in a graph; the _capture calls are the exception. No call keeps
+ *    the structs or the strings it is given.
  *  - Handles do not change after creation, and threads may share them.
  */
 #ifndef ATTN_ATTN_H
@@ -736,6 +736,11 @@ typedef struct attn_capture_desc {
 ATTN_API attn_status attn_capture(const attn_plan* plan, const attn_cache* cache,
                                   const attn_batch* batch, const attn_run_args* args,
                                   const attn_capture_desc* desc, void* stream);
+
+/* As attn_capture, after attn_select. Its tensors are Q, the weights, the keys and the lists. */
+ATTN_API attn_status attn_select_capture(const attn_plan* plan, const attn_cache* cache,
+                                         const attn_batch* batch, const attn_select_args* args,
+                                         const attn_capture_desc* desc, void* stream);
 
 /* ---- Merging partial results ----------------------------------------------------------------- */
 

@@ -352,3 +352,13 @@ attn_status attn_select(const attn_plan* plan, const attn_cache* cache,
     indexer(plan).run(deref("cache", cache).cache, read_with_table(args, table), stream);
   });
 }
+
+attn_status attn_select_capture(const attn_plan* plan, const attn_cache* cache,
+                                const attn_batch* batch, const attn_select_args* args,
+                                const attn_capture_desc* desc, void* stream) {
+  return guarded(__func__, [&] {
+    attn_page_table table;
+    attn::capture(indexer(plan), deref("cache", cache).cache, read("batch", batch),
+                  read_with_table(args, table), read("desc", desc), stream);
+  });
+}

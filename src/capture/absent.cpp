@@ -22,4 +22,10 @@ void capture(const AttentionPlan& /*plan*/, const Caches& /*caches*/, const attn
   fail(ATTN_ERROR_UNSUPPORTED, kWhyNot);
 }
 
+void capture(const select::SelectPlan& /*plan*/, const Cache& /*cache*/,
+             const attn_batch& /*batch*/, const attn_select_args& /*args*/,
+             const attn_capture_desc& /*desc*/, void* /*stream*/) {
+  fail(ATTN_ERROR_UNSUPPORTED, kWhyNot);
+}
+
 }  // namespace attn

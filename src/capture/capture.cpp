@@ -2,18 +2,17 @@
 
 #include <array>
 #include <cstring>
-#include <map>
 
 #include "kernels/common/convert.h"
 #include "src/base/run_arrays.h"
 #include "src/capture/metadata.h"
+#include "src/capture/tensors.h"
 #include "src/core/operands.h"
 
 namespace attn {
 namespace {
 
 using formats::CaptureT;
-using formats::TensorT;
 
 static_assert(sizeof(attn_batch) == 192 && run_args_bytes_outside_the_table() == 376 &&
                   sizeof(attn_cache_desc) == 152 && sizeof(attn_page_table) == 80,
@@ -22,54 +21,23 @@ static_assert(sizeof(attn_batch) == 192 && run_args_bytes_outside_the_table() ==
 
 constexpr std::array<int32_t, 1> kOnlyPage = {0};
 
-Pages one_page(const Rows& rows) { return {rows.data, 0, rows.token_stride, rows.head_stride}; }
-
-using Views = std::map<const TensorT*, Pages>;
-
-// Records all but the data of the call's tensors, and returns where that lies.
-Views describe_tensors(DeviceReader& reader, const RunParams& run, CaptureT& c) {
-  Views views;
-  const auto describe = [&](const Pages& view, int32_t width, Scales scales = {},
-                            int32_t heads = 0) {
-    auto tensor = std::make_unique<TensorT>();
-    tensor->width = width;
-    tensor->scales = reader.array(scales.data, scales.step == 0 ? 1 : heads);
-    tensor->original_page_stride = view.page_stride;
-    tensor->original_token_stride = view.token_stride;
-    tensor->original_head_stride = view.head_stride;
-    views[tensor.get()] = view;
-    return tensor;
-  };
+void describe_tensors(TensorRecorder& tensors, const RunParams& run, CaptureT& c) {
   const Problem& p = run.problem;
   const KvView& kv = run.kv;
-  c.q = describe(one_page(run.q), run.q_dim, run.q_scale, p.q_heads);
-  if (run.q_rope) c.q_rope = describe(one_page(run.q_rope), p.dim_qk - run.q_dim);
+  c.q = tensors.describe(one_page(run.q), run.q_dim, run.q_scale, p.q_heads);
+  if (run.q_rope) c.q_rope = tensors.describe(one_page(run.q_rope), p.dim_qk - run.q_dim);
   const auto describe_k = [&](KvView keys) {
     if (p.packed()) keys.k.token_stride = p.row_format;  // Its pages are recorded byte for byte.
-    return describe(keys.k, p.packed() ? p.row_format : keys.k_dim, keys.k_scale, p.kv_heads);
+    return tensors.describe(keys.k, p.packed() ? p.row_format : keys.k_dim, keys.k_scale,
+                            p.kv_heads);
   };
   c.k = describe_k(kv);
   if (p.has_extra) c.extra_k = describe_k(run.extra_kv);
-  if (kv.k_rope) c.k_rope = describe(kv.k_rope, p.dim_qk - kv.k_dim);
+  if (kv.k_rope) c.k_rope = tensors.describe(kv.k_rope, p.dim_qk - kv.k_dim);
   const bool has_v = !v_in_k(kv) || p.dim_v > kv.k_dim;  // Empty tensors may both be NULL.
-  c.v = describe(kv.v, has_v ? p.dim_v : 0, kv.v_scale, p.kv_heads);
-  c.out = describe(one_page(run.out.values), p.dim_v, run.out.scale, p.q_heads);
-  if (run.out.lse) c.lse = describe(one_page(run.out.lse), 1);
-  if (views.size() == tensors_of(c).size()) return views;
-  fail(ATTN_ERROR_INTERNAL, "tensors_of lacks a tensor of the capture");
-}
-
-void record_data(DeviceReader& reader, const Views& views, CaptureT& c) {
-  for (const formats::ShapedTensor& shaped : tensors_of(c)) reader.reserve(shaped.bytes());
-  for (const formats::ShapedTensor& shaped : tensors_of(c)) {
-    const auto tokens =
-        static_cast<int32_t>(shaped.pages != nullptr ? shaped.page_size : shaped.tokens);
-    using Ids = std::span<const int32_t>;
-    shaped.tensor->data = reader.pages(
-        views.at(shaped.tensor), {tokens, shaped.heads, shaped.tensor->width, shaped.dtype},
-        shaped.pages != nullptr ? Ids(shaped.pages->original_ids) : Ids(kOnlyPage));
-  }
-  c.has_tensors = true;
+  c.v = tensors.describe(kv.v, has_v ? p.dim_v : 0, kv.v_scale, p.kv_heads);
+  c.out = tensors.describe(one_page(run.out.values), p.dim_v, run.out.scale, p.q_heads);
+  if (run.out.lse) c.lse = tensors.describe(one_page(run.out.lse), 1);
 }
 
 void record_sinks(DeviceReader& reader, const RunParams& run, CaptureT& c) {
@@ -103,8 +71,7 @@ void record_array(DeviceReader& reader, const Shape& shape, const Rows& from, st
 
 void capture(const AttentionPlan& plan, const Caches& caches, const attn_batch& batch,
              const attn_run_args& args, const attn_capture_desc& desc, void* stream) {
-  require(desc.path != nullptr && *desc.path != '\0', "path is NULL or empty");
-  const bool with_tensors = switch_field("tensors", desc.tensors);
+  const bool with_tensors = wants_tensors(desc);
   const RunParams run = plan.checked(caches, args);
   const ScheduleParams schedule = plan.checked(batch, args.workspace, args.workspace_bytes);
   formats::require_writable(desc.path);
@@ -130,8 +97,13 @@ void capture(const AttentionPlan& plan, const Caches& caches, const attn_batch& 
                  member(run), member(c));
   });
   if (run.problem.paged) record_pages(reader, run, c);
-  const Views views = describe_tensors(reader, run, c);
-  if (with_tensors) record_data(reader, views, c);
+  TensorRecorder tensors(reader);
+  describe_tensors(tensors, run, c);
+  c.has_tensors = with_tensors;
+  if (with_tensors) {
+    tensors.reserve(tensors_of(c));
+    for (const formats::ShapedTensor& shaped : tensors_of(c)) tensors.record(shaped);
+  }
   formats::write_capture(c, desc.path);
 }
 

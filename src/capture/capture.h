@@ -1,11 +1,14 @@
-// attn_capture: records one run and its batch in a file.
+// Records one call and its batch in a file.
 #pragma once
 
 #include "src/ops/attention/plan.h"
+#include "src/ops/select/plan.h"
 
 namespace attn {
 
 void capture(const AttentionPlan& plan, const Caches& caches, const attn_batch& batch,
              const attn_run_args& args, const attn_capture_desc& desc, void* stream);
+void capture(const select::SelectPlan& plan, const Cache& cache, const attn_batch& batch,
+             const attn_select_args& args, const attn_capture_desc& desc, void* stream);
 
 }  // namespace attn

@@ -1,7 +1,6 @@
 #include "src/capture/metadata.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "kernels/common/paging.h"
 #include "kernels/schedule/request.h"
@@ -12,11 +11,9 @@ namespace {
 using formats::BatchT;
 using formats::IndicesT;
 
-std::unique_ptr<IndicesT> make_indices(bool wide, std::vector<int64_t> values) {
-  auto indices = std::make_unique<IndicesT>();
-  indices->dtype = wide ? formats::Dtype::i64 : formats::Dtype::i32;
-  indices->values = std::move(values);
-  return indices;
+std::unique_ptr<IndicesT> record_indices(DeviceReader& reader, const IndexArray& array,
+                                         int64_t count) {
+  return array ? make_indices(array.wide, reader.indices(array, 0, count)) : nullptr;
 }
 
 IndexArray view_of(const std::vector<int64_t>& values) {
@@ -87,25 +84,6 @@ std::vector<Range> keys_of(const Problem& problem, const std::vector<int32_t*>& 
   return keys;
 }
 
-// Gives each page that is read a new id, in the order of first use.
-class Renumbering {
- public:
-  Renumbering(int32_t num_pages, std::vector<int32_t>& original_ids)
-      : num_pages_(num_pages), original_ids_(original_ids) {}
-
-  int32_t operator()(int64_t page) {
-    if (page < 0 || page >= num_pages_) return -1;
-    const auto [place, is_new] = ids_.try_emplace(page, static_cast<int32_t>(ids_.size()));
-    if (is_new) original_ids_.push_back(static_cast<int32_t>(page));
-    return place->second;
-  }
-
- private:
-  int32_t num_pages_;
-  std::vector<int32_t>& original_ids_;
-  std::unordered_map<int64_t, int32_t> ids_;
-};
-
 // A slot past the end of the cache stays past it.
 void renumber_slot(int32_t& slot, Divisor page_size, Renumbering& renumber) {
   const int64_t page = renumber(page_size.quotient(slot));
@@ -113,18 +91,30 @@ void renumber_slot(int32_t& slot, Divisor page_size, Renumbering& renumber) {
   slot = page < 0 ? INT32_MAX : static_cast<int32_t>(lesser<int64_t>(moved, INT32_MAX));
 }
 
+// A table with its row lookups on the host. Its entries stay on the device.
+struct HostTable {
+  HostTable(DeviceReader& reader, const PageTable& given, int32_t requests)
+      : table(given),
+        rows(reader.indices(given.rows, 0, lesser<int64_t>(given.rows.size, requests))),
+        starts(
+            reader.indices(given.offsets, 0, lesser<int64_t>(given.offsets.size, requests + 1))) {
+    if (!rows.empty()) table.rows = view_of(rows);
+    if (!starts.empty()) table.offsets = view_of(starts);
+  }
+  HostTable(const HostTable&) = delete;
+  HostTable& operator=(const HostTable&) = delete;
+
+  PageTable table;
+  std::vector<int64_t> rows;
+  std::vector<int64_t> starts;
+};
+
 std::unique_ptr<formats::PagesT> pages_of(DeviceReader& reader, const RunParams& run,
                                           const PagedKeys& cache, formats::CaptureT& capture) {
   const Problem& problem = run.problem;
   const int32_t count = capture.batch->num_requests;
-  // The table with its row lookups on the host. Its entries stay on the device.
-  PageTable table = cache.table;
-  const auto rows = reader.indices(table.rows, 0, lesser<int64_t>(table.rows.size, count));
-  const auto starts =
-      reader.indices(table.offsets, 0, lesser<int64_t>(table.offsets.size, count + 1));
-  if (!rows.empty()) table.rows = view_of(rows);
-  if (!starts.empty()) table.offsets = view_of(starts);
-
+  const HostTable host(reader, cache.table, count);
+  const PageTable& table = host.table;
   auto pages = std::make_unique<formats::PagesT>();
   Renumbering renumber(cache.num_pages, pages->original_ids);
   const Requests requests(run, *capture.batch);
@@ -165,17 +155,55 @@ std::unique_ptr<formats::PagesT> pages_of(DeviceReader& reader, const RunParams&
 
 }  // namespace
 
+std::unique_ptr<IndicesT> make_indices(bool wide, std::vector<int64_t> values) {
+  auto indices = std::make_unique<IndicesT>();
+  indices->dtype = wide ? formats::Dtype::i64 : formats::Dtype::i32;
+  indices->values = std::move(values);
+  return indices;
+}
+
+int32_t Renumbering::operator()(int64_t page) {
+  if (page < 0 || page >= num_pages_) return -1;
+  const auto [place, is_new] = ids_.try_emplace(page, static_cast<int32_t>(ids_.size()));
+  if (is_new) original_ids_.push_back(static_cast<int32_t>(page));
+  return place->second;
+}
+
+std::unique_ptr<BatchT> record_lengths(DeviceReader& reader, int32_t requests,
+                                       const IndexArray& q_offsets, const IndexArray& kv_lens) {
+  auto batch = std::make_unique<BatchT>();
+  batch->num_requests = requests;
+  batch->q_offsets = record_indices(reader, q_offsets, requests + int64_t{1});
+  batch->kv_lens = record_indices(reader, kv_lens, requests);
+  return batch;
+}
+
+std::unique_ptr<formats::PagesT> record_first_pages(DeviceReader& reader, const PageTable& table,
+                                                    int32_t num_pages,
+                                                    std::span<const int32_t> counts) {
+  const auto requests = static_cast<int32_t>(counts.size());
+  const HostTable host(reader, table, requests);
+  auto pages = std::make_unique<formats::PagesT>();
+  Renumbering renumber(num_pages, pages->original_ids);
+  std::vector<int64_t> offsets = {0};
+  std::vector<int64_t> entries;
+  for (int32_t r = 0; r < requests; ++r) {
+    const TableRow row = table_row(host.table, r);
+    for (const int64_t page : reader.indices(table.pages, row.begin, lesser(counts[r], row.size))) {
+      entries.push_back(renumber(page));
+    }
+    offsets.push_back(std::ssize(entries));
+  }
+  pages->offsets = make_indices(table.pages.wide, std::move(offsets));
+  pages->entries = make_indices(table.pages.wide, std::move(entries));
+  return pages;
+}
+
 std::unique_ptr<BatchT> record_batch(DeviceReader& reader, const ScheduleParams& p,
                                      int32_t num_tokens) {
   const int64_t requests = p.num_requests;
-  const auto indices = [&](const IndexArray& array, int64_t count) {
-    return array ? make_indices(array.wide, reader.indices(array, 0, count)) : nullptr;
-  };
-  auto batch = std::make_unique<BatchT>();
-  batch->num_requests = p.num_requests;
-  batch->q_offsets = indices(p.q_offsets, requests + 1);
-  batch->kv_lens = indices(p.kv_lens, requests);
-  batch->kv_offsets = indices(p.kv_offsets, requests + 1);
+  auto batch = record_lengths(reader, p.num_requests, p.q_offsets, p.kv_lens);
+  batch->kv_offsets = record_indices(reader, p.kv_offsets, requests + 1);
   batch->prefix_offsets = reader.array(p.prefix_offsets, p.num_prefixes + 1);
   batch->prefix_lens = reader.array(p.prefix_lens, p.num_prefixes);
 

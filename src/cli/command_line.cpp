@@ -152,7 +152,7 @@ void add_tune(CLI::App& app, TuneSettings& settings) {
 void add_replay(CLI::App& app, ReplaySettings& settings) {
   CLI::App& command = *app.add_subcommand(
       "replay", "Run a captured call again, compare it with float64 and time it");
-  add(command, "FILE", "", text(settings.path), "a file from attn_capture")->required();
+  add(command, "FILE", "", text(settings.path), "a file from attn_capture or its like")->required();
   command.add_flag("--json", settings.json,
                    "print the capture, without its tensors' values, and run nothing");
   command.add_flag("--all", settings.all, "compare every query, however long that takes");

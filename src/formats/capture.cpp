@@ -4,69 +4,29 @@
 
 #include "kernels/common/problem.h"
 #include "src/base/run_arrays.h"
+#include "src/formats/call.h"
 
 namespace attn::formats {
 namespace {
 
-constexpr int32_t kMaxHeadSize = 1 << 16;
-
-bool is_between(Dtype dtype, Dtype first, Dtype last) { return dtype >= first && dtype <= last; }
-
 int32_t width_of(const std::unique_ptr<TensorT>& tensor) { return tensor ? tensor->width : 0; }
 
-class CaptureChecker : public Checker {
+class CaptureChecker : public CallChecker {
  public:
-  using Checker::Checker;
-
-  // The verifier checks the alignment of a vector's length, and not that of wider elements.
-  void check_alignment(const Capture& root) const {
-    const Batch& batch = *root.batch();
-    std::vector arrays = {batch.q_offsets(), batch.kv_lens(), batch.kv_offsets()};
-    for (const Pages* pages : {root.pages(), root.extra_pages()}) {
-      if (pages != nullptr) arrays.insert(arrays.end(), {pages->offsets(), pages->entries()});
-    }
-    for (const Indices* indices : arrays) {
-      if (indices == nullptr || flatbuffers::VectorLength(indices->values()) == 0) continue;
-      require(reinterpret_cast<uintptr_t>(indices->values()->Data()) % alignof(int64_t) == 0,
-              "an array is misaligned");
-    }
-  }
+  using CallChecker::CallChecker;
 
   void check_contents(const CaptureT& capture) const {
     check_plan(*capture.plan);
     require(capture.num_tokens >= 0 && capture.kv_tokens >= 0, "a count of tokens is negative");
-    check_batch(capture);
-    check_pages(capture, capture.pages.get(), capture.plan->page_size);
-    check_pages(capture, capture.extra_pages.get(), capture.plan->extra_page_size);
+    check_batch(*capture.batch, capture.plan->max_tree_len);
+    check_pages(*capture.batch, capture.pages.get(), capture.plan->page_size);
+    check_pages(*capture.batch, capture.extra_pages.get(), capture.plan->extra_page_size);
     check_widths(capture);
-    for (const ShapedTensor& shaped : tensors_of(capture)) {
-      const TensorT& tensor = *shaped.tensor;
-      check_size(shaped.name, tensor.data, capture.has_tensors ? shaped.bytes() : 0);
-      if (tensor.scales.size() > 1) check_size("scales", tensor.scales, shaped.heads);
-    }
+    check_tensors(tensors_of(capture), capture.has_tensors);
     check_score_arrays(capture);
   }
 
  private:
-  template <class T>
-  void check_size(const char* name, const std::vector<T>& values, uint64_t size) const {
-    require(values.size() == size, name, " has ", values.size(), " elements, but needs ", size);
-  }
-
-  template <class T>
-  void check_optional(const char* name, const std::vector<T>& values, uint64_t size) const {
-    if (!values.empty()) check_size(name, values, size);
-  }
-
-  void check_indices(const char* name, const IndicesT* indices, uint64_t size) const {
-    if (indices == nullptr) return;
-    check_size(name, indices->values, size);
-    const auto is_narrow = [](int64_t value) { return value == static_cast<int32_t>(value); };
-    require(indices->dtype == Dtype::i64 ||
-                (indices->dtype == Dtype::i32 && std::ranges::all_of(indices->values, is_narrow)),
-            name, " is neither int32 nor int64");
-  }
-
   // What sizes depend on.
   void check_plan(const PlanT& plan) const {
     for (const int32_t size : {plan.q_heads, plan.kv_heads, plan.dim_qk, plan.dim_v}) {
@@ -78,34 +38,6 @@ class CaptureChecker : public Checker {
     }
     for (const Dtype dtype : {plan.q_dtype, plan.kv_dtype, plan.out_dtype}) {
       require(is_between(dtype, Dtype::bf16, Dtype::e4m3fnuz), "a tensor's type is unknown");
-    }
-  }
-
-  void check_batch(const CaptureT& capture) const {
-    const BatchT& batch = *capture.batch;
-    require(batch.num_requests >= 0, "num_requests is negative");
-    const uint64_t requests = batch.num_requests;
-    check_indices("q_offsets", batch.q_offsets.get(), requests + 1);
-    check_indices("kv_lens", batch.kv_lens.get(), requests);
-    check_indices("kv_offsets", batch.kv_offsets.get(), requests + 1);
-    const size_t groups = batch.prefix_lens.size();
-    check_size("prefix_offsets", batch.prefix_offsets, groups > 0 ? groups + 1 : 0);
-    check_optional("tree_lens", batch.tree_lens, requests);
-    check_optional("tree_positions", batch.tree_positions, requests * capture.plan->max_tree_len);
-    check_optional("span_offsets", batch.span_offsets, requests + 1);
-  }
-
-  void check_pages(const CaptureT& capture, const PagesT* pages, int32_t page_size) const {
-    require((pages != nullptr) == (page_size > 0), "page_size and pages disagree");
-    if (pages == nullptr) return;
-    check_indices("the page table's offsets", pages->offsets.get(),
-                  capture.batch->num_requests + uint64_t{1});
-    const std::vector<int64_t>& offsets = pages->offsets->values;
-    require(offsets.front() == 0 && std::ranges::is_sorted(offsets),
-            "the page table's offsets do not rise from 0");
-    check_indices("the page table", pages->entries.get(), offsets.back());
-    for (const int64_t page : pages->entries->values) {
-      require(page >= -1 && page < std::ssize(pages->original_ids), "it has no page ", page);
     }
   }
 
@@ -179,7 +111,7 @@ CaptureT parse_capture(Bytes flatbuffer, const std::string& path) {
   const auto& root = checker.root<Capture>(kCaptureFile, flatbuffer);
   checker.check(*root.origin());
   checker.check(*root.choice());
-  checker.check_alignment(root);
+  checker.check_alignment(*root.batch(), {root.pages(), root.extra_pages()});
   CaptureT capture;
   root.UnPackTo(&capture);
   checker.check_contents(capture);
@@ -191,12 +123,7 @@ CaptureT read_capture(const std::string& path) {
 }
 
 void write_capture(const CaptureT& capture, const std::string& path) {
-  // Growing would copy the tensors again and again.
-  size_t expected = 1 << 16;
-  for (const ShapedTensor& shaped : tensors_of(capture)) expected += shaped.tensor->data.size();
-  flatbuffers::FlatBufferBuilder builder(expected + expected / 64);
-  FinishSizePrefixedCaptureBuffer(builder, Capture::Pack(builder, &capture));
-  write_file(kCaptureFile, path, {builder.GetBufferPointer(), builder.GetSize()});
+  write_call(kCaptureFile, capture, path);
 }
 
 }  // namespace attn::formats

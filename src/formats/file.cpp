@@ -111,14 +111,22 @@ class Draft {
   Descriptor file_;
 };
 
+bool is_kind(const FileKind& kind, const Head& head) {
+  return std::memcmp(head.identifier.data(), kind.identifier, head.identifier.size()) == 0;
+}
+
+// Without O_NONBLOCK, opening a pipe would wait for its writer.
+int open_to_read(const std::string& path) {
+  return open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+}
+
 void check_head(const FileKind& kind, const std::string& path, const Head& head, uint64_t bytes) {
-  const auto is = [&](const FileKind& other) {
-    return std::memcmp(head.identifier.data(), other.identifier, head.identifier.size()) == 0;
-  };
-  if (!is(kind)) {
-    const FileKind& other = is(kCaptureFile) ? kCaptureFile : kProfileFile;
-    fail(ATTN_ERROR_FILE, path, " is not a libattn ", kind.name,
-         is(other) ? text(", but a ", other.name) : "");
+  if (!is_kind(kind, head)) {
+    std::string instead;
+    for (const FileKind& other : {kCaptureFile, kSelectFile, kProfileFile}) {
+      if (is_kind(other, head)) instead = text(", but a ", other.name);
+    }
+    fail(ATTN_ERROR_FILE, path, " is not a libattn ", kind.name, instead);
   }
   if (bytes > kind.max_bytes) {
     fail(ATTN_ERROR_FILE, path, " has ", bytes, " bytes, but a ", kind.name, " has at most ",
@@ -157,9 +165,14 @@ uint32_t crc32(Bytes bytes) {
   return ~crc;
 }
 
+bool is_kind(const FileKind& kind, const std::string& path) {
+  const Descriptor file(open_to_read(path));
+  Head head{};
+  return pread(file.get(), &head, sizeof head, 0) == sizeof head && is_kind(kind, head);
+}
+
 std::vector<uint8_t> read_file(const FileKind& kind, const std::string& path) {
-  // Without O_NONBLOCK, opening a pipe would wait for its writer.
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const Descriptor file(open_to_read(path));
   struct stat status{};
   if (file.get() < 0 || fstat(file.get(), &status) != 0) fail_with_errno("read", path);
   if (!S_ISREG(status.st_mode)) {

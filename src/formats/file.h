@@ -20,7 +20,12 @@ struct FileKind {
 
 // Flatbuffers count bytes in 31 bits. A capture holds users' data, so it is its owner's alone.
 inline constexpr FileKind kCaptureFile{"capture", "ATNC", uint64_t{2000} << 20, 0600};
+inline constexpr FileKind kSelectFile{"capture of attn_select", "ATNS", kCaptureFile.max_bytes,
+                                      0600};
 inline constexpr FileKind kProfileFile{"tuning profile", "ATNP", uint64_t{4} << 20, 0666};
+
+// Whether the file starts as one of this kind does. False if it cannot be read.
+bool is_kind(const FileKind& kind, const std::string& path);
 
 // Returns the Flatbuffer, once the file's kind, size and checksum are right.
 std::vector<uint8_t> read_file(const FileKind& kind, const std::string& path);

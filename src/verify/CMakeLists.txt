@@ -32,6 +32,7 @@ set_source_files_properties(recur/slots.cpp recur/verdict.cpp PROPERTIES COMPILE
 set_source_files_properties(recur/reference.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 # Reruns a capture and judges it. The tests and `attn replay` share it.
-add_library(attn_replay STATIC replay_arguments.cpp replay_audit.cpp)
+add_library(attn_replay STATIC replay_arguments.cpp replay_audit.cpp replay_buffers.cpp
+            select/replay.cpp)
 target_link_libraries(attn_replay PUBLIC attn_formats attn_verify)
 target_compile_options(attn_replay PRIVATE -O1)

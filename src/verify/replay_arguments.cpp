@@ -5,7 +5,6 @@
 
 #include "src/base/run_arrays.h"
 #include "src/verify/numbers.h"
-#include "src/verify/packed_rows.h"
 #include "src/verify/util.h"
 
 namespace attn::test {
@@ -13,98 +12,6 @@ namespace {
 
 using formats::CaptureT;
 using formats::ShapedTensor;
-
-// Each row is a stretch of a pool, which is much quicker than drawing every value.
-void fill_normal(const ShapedTensor& shaped, const std::vector<float>& scales, Random& random) {
-  constexpr int32_t kStarts = 1 << 14;
-  const int64_t element = ref_dtype_bytes(shaped.dtype);
-  const int64_t row_bytes = shaped.tensor->width * element;
-  std::vector<uint8_t>& data = shaped.tensor->data;
-  data.resize(shaped.bytes());
-  std::vector<uint8_t> pool(kStarts * element + row_bytes);
-  for (int32_t head = 0; head < shaped.heads && !data.empty(); head++) {
-    if (head == 0 || scales.size() > 1) {
-      const double scale = scales.empty() ? 1 : scales[head];
-      for (int64_t i = 0; i < std::ssize(pool) / element; i++) {
-        ref_store(pool.data(), shaped.dtype, i, random.normal() / scale);
-      }
-    }
-    for (int64_t token = 0; token < shaped.tokens; token++) {
-      std::copy_n(&pool[random.between(0, kStarts) * element], row_bytes,
-                  &data[(token * shaped.heads + head) * row_bytes]);
-    }
-  }
-}
-
-void fill_packed(const ShapedTensor& shaped, const formats::PlanT& plan, Random& random) {
-  std::vector<uint8_t>& data = shaped.tensor->data;
-  data.resize(shaped.bytes());
-  const auto page_bytes = static_cast<size_t>(shaped.page_size) * plan.row_format;
-  std::vector<double> row(plan.dim_qk);
-  // Packing is slow, so the first pages repeat.
-  const size_t drawn = std::min(data.size(), 16 * page_bytes);
-  for (size_t page = 0; page < drawn; page += page_bytes) {
-    for (int32_t token = 0; token < shaped.page_size; token++) {
-      std::ranges::generate(row, [&] { return random.normal(); });
-      PackedSlot{plan.row_format, &data[page], shaped.page_size, token}.store(row);
-    }
-  }
-  for (size_t i = drawn; i < data.size(); i++) data[i] = data[i - drawn];
-}
-
-// Sets a buffer of the API and its extent. An empty array leaves them NULL and 0.
-class Binder {
- public:
-  explicit Binder(const Arguments::Place& place) : place_(place) {}
-
-  template <typename Field>
-  void bytes(Field*& field, uint64_t& extent, const void* data, uint64_t size) const {
-    field = static_cast<Field*>(place_(data, size));
-    extent = size;
-  }
-
-  template <typename Field, typename T>
-  void array(Field*& field, uint64_t& extent, const std::vector<T>& values) const {
-    if (!values.empty()) bytes(field, extent, values.data(), values.size() * sizeof(T));
-  }
-
-  template <typename Field>
-  void input(Field*& field, uint64_t& extent, const formats::TensorT* tensor) const {
-    if (tensor == nullptr || tensor->width == 0) return;
-    bytes(field, extent, tensor->data.data(), tensor->data.size());
-  }
-
-  attn_dtype indices(const void*& field, uint64_t& extent, const formats::IndicesT* from) const {
-    if (from == nullptr) return ATTN_DTYPE_DEFAULT;
-    if (from->dtype == formats::Dtype::i64) {
-      array(field, extent, from->values);
-    } else {
-      array(field, extent, std::vector<int32_t>(from->values.begin(), from->values.end()));
-    }
-    return static_cast<attn_dtype>(from->dtype);
-  }
-
- private:
-  const Arguments::Place& place_;
-};
-
-#define ATTN_FIELD(args, x) (args).x, (args).x##_bytes
-
-void bind_batch(const Binder& bind, const formats::BatchT& from, attn_batch& batch) {
-  batch.num_requests = from.num_requests;
-  batch.q_offsets_dtype = bind.indices(ATTN_FIELD(batch, q_offsets), from.q_offsets.get());
-  batch.kv_lens_dtype = bind.indices(ATTN_FIELD(batch, kv_lens), from.kv_lens.get());
-  batch.kv_offsets_dtype = bind.indices(ATTN_FIELD(batch, kv_offsets), from.kv_offsets.get());
-  batch.num_prefixes = static_cast<int32_t>(from.prefix_lens.size());
-  bind.array(ATTN_FIELD(batch, prefix_offsets), from.prefix_offsets);
-  bind.array(ATTN_FIELD(batch, prefix_lens), from.prefix_lens);
-  bind.array(ATTN_FIELD(batch, span_offsets), from.span_offsets);
-  bind.array(ATTN_FIELD(batch, spans), from.spans);
-  if (from.tree_mask.empty()) return;
-  bind.array(ATTN_FIELD(batch, tree_mask), from.tree_mask);
-  bind.array(ATTN_FIELD(batch, tree_lens), from.tree_lens);
-  bind.array(ATTN_FIELD(batch, tree_positions), from.tree_positions);
-}
 
 // A cache and the arguments of a ragged run give these the same names.
 template <typename Struct>
@@ -134,13 +41,6 @@ void bind_cache(const Binder& bind, const CaptureT& capture, const ShapedTensor&
   if (cache.v != nullptr) bind.bytes(ATTN_FIELD(cache, v), nullptr, column * plan.dim_v);
 }
 
-const attn_page_table* bind_table(const Binder& bind, const formats::PagesT& pages,
-                                  attn_page_table& table) {
-  table.pages_dtype = bind.indices(ATTN_FIELD(table, pages), pages.entries.get());
-  table.offsets_dtype = bind.indices(ATTN_FIELD(table, offsets), pages.offsets.get());
-  return &table;
-}
-
 void bind_scores(const Binder& bind, const CaptureT& capture, attn_run_args& run) {
   for_each_run_array(*capture.plan, [&](const RunArray& /*array*/, auto member, auto fields) {
     bind.array(member(run), std::get<1>(fields(run)), member(capture));
@@ -162,7 +62,7 @@ void invent_inputs(CaptureT& capture) {
     if (!shaped.is_input) continue;
     if (shaped.pages != nullptr && shaped.tensor->width > 0 &&
         capture.plan->row_format != ATTN_ROW_PLAIN) {
-      fill_packed(shaped, *capture.plan, random);
+      fill_packed(shaped, capture.plan->row_format, capture.plan->dim_qk, random);
       continue;
     }
     const formats::TensorT* scaled = shaped.tensor;

@@ -1,9 +1,7 @@
 // Turns a capture back into the arguments of the calls that it records.
 #pragma once
 
-#include <functional>
-
-#include "src/formats/capture.h"
+#include "src/verify/replay_buffers.h"
 
 namespace attn::test {
 
@@ -18,14 +16,10 @@ struct Outputs {
 
 // All but the workspace. Inputs are packed, and the page table is CSR.
 struct Arguments {
-  // Returns device memory of that size, which holds a copy of `data`, or if that is null all ones.
-  using Place = std::function<void*(const void* data, uint64_t bytes)>;
-
   Arguments(const formats::CaptureT& capture, const Place& place);
   Arguments(const Arguments&) = delete;
   Arguments& operator=(const Arguments&) = delete;
 
-  using Fetch = std::function<void(void* to, const void* from, uint64_t bytes)>;
   [[nodiscard]] Outputs outputs(const Fetch& fetch) const;
 
   attn_batch batch{sizeof batch};

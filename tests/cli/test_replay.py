@@ -62,6 +62,15 @@ class Replay(CommandTest):
         odd = self.changed(b"cpu_decode", b'"\\\xff_decode')
         self.assertIsNone(json.loads(self.attn("replay", "--json", odd))["choice"]["decode_kernel"])
 
+    def test_a_capture_of_select(self):
+        stored = STORED.with_name("select.capture")
+        output = self.attn("replay", stored)
+        self.assertRegex(output, r"plan      attn_select: .*q_heads 2, ")
+        self.assertRegex(output, r"replay    right\nrecorded  right\n.*\ntime .* one attn_select")
+        self.assertEqual(json.loads(self.attn("replay", "--json", stored))["plan"]["top_k"], 4)
+        self.refuses("no split settings", "replay", stored, "--split-keys", 64)
+        self.refuses("is truncated", "replay", self.file("cut", stored.read_bytes()[:999]))
+
     def test_bad_files_and_words(self):
         self.refuses("FILE is required", "replay")
         self.refuses('unknown argument "more"', "replay", STORED, "more")

@@ -2,6 +2,7 @@
 // so a fuzzer could hardly add a feature that its seeds lack.
 #include "src/verify/layer.h"
 #include "src/verify/random_case.h"
+#include "src/verify/select/indexer.h"
 
 namespace attn::test {
 namespace {
@@ -27,6 +28,20 @@ Case small_case(Target& target, int seed) {
   return c;
 }
 
+void write_select_seed(Target& target, int seed, const attn_capture_desc& desc) {
+  SelectCase c = random_select_case(target, seed);
+  c.plan.q_heads = 2;
+  c.plan.top_k = 4;
+  c.plan.page_size = 4;
+  if (c.plan.row_format == ATTN_ROW_PLAIN) c.plan.dim = 16;
+  c.multiprocessors = 0;
+  c.requests = {{2, 30}, {0, 5}, {1, 9}};
+  const Indexer indexer(target, c);
+  indexer.step();
+  require(attn_select_capture(indexer.plan.get(), indexer.kv.cache.get(), &indexer.batch,
+                              &indexer.args, &desc, nullptr));
+}
+
 }  // namespace
 }  // namespace attn::test
 
@@ -41,6 +56,13 @@ int main(int argc, char** argv) {
     const attn_capture_desc desc{sizeof desc, seed % 4 == 0 ? 1 : 0, path.c_str()};
     require(attn_capture(layer.plan.get(), layer.kv.cache.get(), &layer.batch, &layer.args, &desc,
                          nullptr));
+  }
+  for (int seed = 0; seed < 20; ++seed) {
+    const auto write = [&](const char* name, auto writer) {
+      const std::string path = std::format("{}/{}-{}", argv[1], name, seed);
+      writer(target, seed, {sizeof(attn_capture_desc), seed % 2 == 0 ? 1 : 0, path.c_str()});
+    };
+    write("select", write_select_seed);
   }
   return 0;
 }

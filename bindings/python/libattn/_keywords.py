@@ -129,6 +129,8 @@ class SelectArgs(_Call, total=False):
     weights: Tensor
     indices: Tensor
     index_lens: Tensor
+    capture: Path | None
+    capture_tensors: bool
 
 
 class MergeArgs(TypedDict, total=False):

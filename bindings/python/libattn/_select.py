@@ -57,7 +57,7 @@ class SelectStep(Scheduled):
         """Lists each query's best keys in `indices`, or in a new tensor, and returns that.
 
         It is int32 [tokens, lists, places], as `Step.run` takes its `block_indices`. `weights` is
-        fp32 [tokens, q_heads]. The page table is as in `Step.run`.
+        fp32 [tokens, q_heads]. The page table and `capture` are as in `Step.run`.
         """
         if not isinstance(cache, Cache):
             raise TypeError(f"cache is a {type(cache).__name__}, but must be a libattn.Cache")

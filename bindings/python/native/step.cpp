@@ -125,12 +125,12 @@ attn_capture_desc read_capture(Arguments& in, const Ref& path) {
 }
 
 // A run that meets bad metadata is captured too, and still fails.
+template <auto kRun, auto kCapture, class Args>
 attn_status run_and_capture(const attn_plan* plan, const attn_cache* cache, const attn_batch* batch,
-                            const attn_run_args* args, const attn_capture_desc* file,
-                            void* stream) {
-  const attn_status ran = attn_run(plan, cache, args, stream);
+                            const Args* args, const attn_capture_desc* file, void* stream) {
+  const attn_status ran = kRun(plan, cache, args, stream);
   if (file->path == nullptr || (ran != ATTN_OK && ran != ATTN_ERROR_METADATA)) return ran;
-  const attn_status captured = attn_capture(plan, cache, batch, args, file, stream);
+  const attn_status captured = kCapture(plan, cache, batch, args, file, stream);
   return captured != ATTN_OK ? captured : ran;
 }
 
@@ -232,8 +232,8 @@ void Step::run(Cache* cache, Cache* extra_cache, PyObject* keywords) {
 
   enter_stream(*scheduled, in);
   const Workspace::Turn turn = scheduled->occupy(plan_, in.stream());
-  in.call(run_and_capture, plan_.handle_.get(), pages ? pages->handle.get() : nullptr,
-          &scheduled->fields, &args, &file);
+  in.call(run_and_capture<attn_run, attn_capture, attn_run_args>, plan_.handle_.get(),
+          pages ? pages->handle.get() : nullptr, &scheduled->fields, &args, &file);
 }
 
 void Step::recur(const RecurPlan& plan, State& state, State* draft_state, PyObject* keywords) {
@@ -258,11 +258,14 @@ void Step::select(const SelectPlan& plan, Cache& cache, PyObject* keywords) {
   attn_page_table table{};
   const attn_select_args args = read_select(in, plan.select_desc_, scheduled->fields.num_requests,
                                             scheduled->workspace, table);
+  const Ref path = in.path("capture");
+  const attn_capture_desc file = read_capture(in, path);
   in.require_all_taken();
 
   enter_stream(*scheduled, in);
   const Workspace::Turn turn = scheduled->occupy(plan_, in.stream());
-  in.call(attn_select, plan_.handle_.get(), pages->handle.get(), &args);
+  in.call(run_and_capture<attn_select, attn_select_capture, attn_select_args>, plan_.handle_.get(),
+          pages->handle.get(), &scheduled->fields, &args, &file);
 }
 
 }  // namespace attn::python

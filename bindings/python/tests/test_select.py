@@ -159,3 +159,10 @@ def test_bad_arguments_are_named(cpu):
     ]:
         with pytest.raises(error, match=message):
             Indexer(cpu, **desc)
+
+
+@pytest.mark.parametrize("tensors", [True, False])
+def test_a_capture_holds_the_lists(tmp_path, tensors):
+    indexer, path = Indexer(libattn.Backend("cpu")), tmp_path / "call"
+    lists = indexer.run(weights=indexer.weights, capture=path, capture_tensors=tensors)
+    assert (lists.tobytes() in path.read_bytes()) == tensors

@@ -6,6 +6,7 @@
 #include "src/cli/commands.h"
 #include "src/cli/error.h"
 #include "src/cli/explain/choice.h"
+#include "src/cli/replay/operations.h"
 #include "src/cli/replay/show.h"
 #include "src/cli/text.h"
 #include "src/verify/replay_arguments.h"
@@ -17,7 +18,6 @@ namespace {
 using formats::CaptureT;
 using test::Outputs;
 
-constexpr double kProductsPerThread = 3e9;  // A few seconds.
 constexpr int kRequestsShown = 10;
 
 bool can_use(const attn_backend* backend, const attn_plan_desc& desc) {
@@ -41,16 +41,14 @@ attn_plan_desc plan_for(const attn_backend* backend, const CaptureT& capture,
 
 class Replay {
  public:
-  Replay(test::Target& target, const attn_plan* plan, const CaptureT& capture)
-      : target_(target), plan_(plan), arguments_(capture, [this](const void* data, uint64_t bytes) {
-          return place(data, bytes);
-        }) {
+  Replay(const test::ReplayDevice& device, const attn_plan* plan, const CaptureT& capture)
+      : device_(device), plan_(plan), arguments_(capture, device.place) {
     attn_run_args& args = arguments_.run;
     require_ok(attn_plan_workspace_size(plan, &args.workspace_bytes));
-    args.workspace = place(nullptr, args.workspace_bytes);
+    args.workspace = device.place(nullptr, args.workspace_bytes);
     const auto create = [&](const attn_cache_desc& desc) {
       attn_cache* cache = nullptr;
-      require_ok(attn_cache_create(target.backend(), &desc, &cache));
+      require_ok(attn_cache_create(device.backend, &desc, &cache));
       return cache;
     };
     if (capture.pages) cache_.reset(create(arguments_.cache));
@@ -58,52 +56,24 @@ class Replay {
     args.extra_cache = extra_cache_.get();
   }
 
+  attn_status run() const { return attn_run(plan_, cache_.get(), &arguments_.run, device_.stream); }
+
   // Returns the status record.
-  uint64_t step() {
-    const attn_run_args& args = arguments_.run;
-    const auto require_launched = [](attn_status status) {
-      if (status != ATTN_ERROR_METADATA) require_ok(status);
-    };
-    require_launched(attn_schedule(plan_, &arguments_.batch, args.workspace, args.workspace_bytes,
-                                   target_.stream()));
-    require_launched(run());
-    uint64_t record = 0;
-    target_.download(&record, args.status, sizeof record);
-    return record;
+  uint64_t step() const {
+    return device_.step(plan_, arguments_.batch, arguments_.run, [this] { return run(); });
   }
 
-  Outputs outputs() {
-    return arguments_.outputs(std::bind_front(&test::Target::download, &target_));
-  }
-
-  double microseconds() {
-    return time_calls(target_, [&](int) { return run(); }, 1).us;
-  }
+  Outputs outputs() const { return arguments_.outputs(device_.fetch); }
 
  private:
-  void* place(const void* data, uint64_t bytes) {
-    void* memory = target_.allocate("a buffer", bytes, 0xFF);
-    if (data != nullptr) target_.upload(memory, data, bytes);
-    return memory;
-  }
-
-  attn_status run() { return attn_run(plan_, cache_.get(), &arguments_.run, target_.stream()); }
-
-  test::Target& target_;
+  const test::ReplayDevice& device_;
   const attn_plan* plan_;
   test::Arguments arguments_;
   Cache cache_;
   Cache extra_cache_;
 };
 
-// Each of these two returns whether all is well.
-bool report_status(const char* label, uint64_t record) {
-  if (attn_fault_decode(record, nullptr) == ATTN_OK) return true;
-  const std::string message = attn_last_error();
-  print("{:10}FAULT:{}\n", label, message.substr(message.find(':') + 1));
-  return false;
-}
-
+// Returns whether all is well.
 bool report_errors(const char* label, const std::vector<test::Comparison>& comparisons,
                    double tolerance) {
   double worst = 0;
@@ -135,17 +105,15 @@ bool audit_results(const CaptureT& capture, Outputs replayed, bool all) {
         {capture.out->data, capture.lse ? capture.lse->data : std::vector<uint8_t>()});
   }
   const test::Audit audit(capture);
-  const auto comparisons =
-      audit.compare(results, all ? INFINITY : kProductsPerThread * test::host_threads());
+  const auto comparisons = audit.compare(results, affordable_products(all));
   const int64_t compared = std::ssize(comparisons[0]);
-  print("compared  {} of {} queries with float64{}\n", compared, audit.queries(),
-        compared < audit.queries() ? "; --all takes the rest" : "");
+  report_compared(compared, audit.queries(), "queries");
 
   const attn_plan_desc plan = formats::desc_of(*capture.plan);
   const bool replay_is_right = report_errors("replay", comparisons[0], ref_tolerance(&plan));
   if (!capture.has_tensors) return replay_is_right;
   const bool record_is_right = report_errors("recorded", comparisons[1], ref_tolerance(&plan));
-  print("bits      {}\n", audit.same_bits(results[0], results[1]) ? "the same" : "differ");
+  report_bits(audit.same_bits(results[0], results[1]));
   return replay_is_right && record_is_right;
 }
 
@@ -154,26 +122,23 @@ bool replay(const ReplaySettings& settings, CaptureT& capture) {
   test::Target target(timed_target(settings.backend));
   const Plan plan =
       create_plan(target.backend(), plan_for(target.backend(), capture, settings.kernels));
-  const attn_device_info& device = target.info();
-  print("replayed  on {} ({}), by {}\n", device.name, device.architecture,
-        KernelFlags(describe_plan(plan.get())).text());
-  print_profile_note(device);
+  report_device(target, KernelFlags(describe_plan(plan.get())).text());
 
-  uint64_t bytes = 0;
-  for (const formats::ShapedTensor& shaped : tensors_of(capture)) bytes += shaped.bytes();
-  test::require_host_memory(static_cast<double>(bytes));
+  require_memory(tensors_of(capture));
   if (!capture.has_tensors) test::invent_inputs(capture);
-  Replay replay(target, plan.get(), capture);
+  const test::ReplayDevice device = replay_device(target);
+  const Replay replay(device, plan.get(), capture);
   const bool had_no_fault = report_status("recorded", capture.status);
   if (!report_status("replay", replay.step())) return false;
   const bool right = audit_results(capture, replay.outputs(), settings.all);
-  print("time      {:.1f} us for one attn_run\n", replay.microseconds());
+  report_time(target, "attn_run", [&](int) { return replay.run(); });
   return had_no_fault && right;
 }
 
 }  // namespace
 
 int run_replay(const ReplaySettings& settings) {
+  if (formats::is_kind(formats::kSelectFile, settings.path)) return replay_select(settings);
   CaptureT capture = formats::read_capture(settings.path);
   if (!settings.json) return replay(settings, capture) ? 0 : kExitFailure;
   print("{}\n", to_json(std::move(capture)));

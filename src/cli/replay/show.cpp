@@ -26,28 +26,60 @@ struct JsonWriter final : flatbuffers::ToStringVisitor {
   }
 };
 
-}  // namespace
+template <class Native>
+std::string json_of(const Native& table) {
+  flatbuffers::FlatBufferBuilder builder;
+  builder.Finish(Native::TableType::Pack(builder, &table));
+  JsonWriter writer;
+  IterateFlatBuffer(builder.GetBufferPointer(), Native::TableType::MiniReflectTypeTable(), &writer);
+  return writer.s;
+}
 
-std::string summary(const formats::CaptureT& capture) {
+template <class Native>
+std::string json_without_data(Native& capture) {
+  for (const formats::ShapedTensor& shaped : tensors_of(capture)) shaped.tensor->data = {};
+  return json_of(capture);
+}
+
+// The fields that are not zero, on one line.
+template <class Native>
+std::string fields_of(const Native& plan) {
+  std::string json = json_of(plan);
+  std::erase_if(json, [](char letter) {
+    return std::string_view("{}\"\n ").find(letter) != std::string_view::npos;
+  });
+  std::string line;
+  for (const char letter : json) {
+    line += letter == ':' ? ' ' : letter;
+    if (letter == ',') line += ' ';
+  }
+  return line;
+}
+
+template <class Native>
+std::string summary_of(const Native& capture, const std::string& plan, const std::string& memory) {
   const formats::ChoiceT& choice = *capture.choice;
-  const std::string keys = capture.pages
-                               ? std::format("{} pages", capture.pages->original_ids.size())
-                               : std::format("{} rows of K and V", capture.kv_tokens);
   return "captured  on " + formats::describe(*capture.origin) + ", by " +
-         trim(choice.decode_kernel + " " + choice.prefill_kernel) + "\nplan      " +
-         as_flags(formats::desc_of(*capture.plan)) +
+         trim(choice.decode_kernel + " " + choice.prefill_kernel) + "\nplan      " + plan +
          std::format("\nbatch     {} requests, {} rows of Q, {}{}\n", capture.batch->num_requests,
-                     capture.num_tokens, keys,
+                     capture.num_tokens, memory,
                      capture.has_tensors ? "" : "; no tensors, so the inputs are random");
 }
 
-std::string to_json(formats::CaptureT&& capture) {
-  for (const formats::ShapedTensor& shaped : tensors_of(capture)) shaped.tensor->data = {};
-  flatbuffers::FlatBufferBuilder builder;
-  builder.Finish(formats::Capture::Pack(builder, &capture));
-  JsonWriter writer;
-  IterateFlatBuffer(builder.GetBufferPointer(), formats::CaptureTypeTable(), &writer);
-  return writer.s;
+}  // namespace
+
+std::string summary(const formats::CaptureT& capture) {
+  return summary_of(capture, as_flags(formats::desc_of(*capture.plan)),
+                    capture.pages ? std::format("{} pages", capture.pages->original_ids.size())
+                                  : std::format("{} rows of K and V", capture.kv_tokens));
 }
+
+std::string summary(const formats::SelectCaptureT& capture) {
+  return summary_of(capture, "attn_select: " + fields_of(*capture.plan),
+                    std::format("{} pages", capture.pages->original_ids.size()));
+}
+
+std::string to_json(formats::CaptureT&& capture) { return json_without_data(capture); }
+std::string to_json(formats::SelectCaptureT&& capture) { return json_without_data(capture); }
 
 }  // namespace attn::cli

@@ -47,8 +47,7 @@ SelectPlan::SelectPlan(const std::shared_ptr<const Backend>& backend, const Choi
   });
 }
 
-void SelectPlan::schedule(const attn_batch& batch, void* workspace, uint64_t bytes,
-                          void* stream) const {
+ScheduleParams SelectPlan::checked(const attn_batch& batch, void* workspace, uint64_t bytes) const {
   Buffers buffers(backend().device());
   ScheduleParams p{.problem = problem_, .workspace = workspace_at(buffers, workspace, bytes)};
   p.num_requests = size_field("num_requests", batch.num_requests, 0);
@@ -61,12 +60,17 @@ void SelectPlan::schedule(const attn_batch& batch, void* workspace, uint64_t byt
   p.q_offsets = buffers.index_array(ATTN_INDICES(batch, q_offsets), p.num_requests + 1);
   p.kv_lens = buffers.index_array(ATTN_INDICES(batch, kv_lens), p.num_requests);
   p.status = buffers.status_record(batch.status);
+  return p;
+}
+
+void SelectPlan::schedule(const attn_batch& batch, void* workspace, uint64_t bytes,
+                          void* stream) const {
+  ScheduleParams p = checked(batch, workspace, bytes);
   backend().launch(kSchedule, p, stream);
 }
 
-void SelectPlan::run(const Cache& cache, const attn_select_args& args, void* stream) const {
-  const Device& device = backend().device();
-  Buffers buffers(device);
+RunParams SelectPlan::checked(const Cache& cache, const attn_select_args& args) const {
+  Buffers buffers(backend().device());
   RunParams p{.problem = problem_,
               .workspace = workspace_at(buffers, args.workspace, args.workspace_bytes)};
   p.num_tokens = size_field("num_tokens", args.num_tokens, 0);
@@ -93,6 +97,12 @@ void SelectPlan::run(const Cache& cache, const attn_select_args& args, void* str
   require(!problem_.indices_are_slots || int64_t{p.kv.num_pages} * p.kv.page_tokens <= INT32_MAX,
           "the plan has indices_are_slots, but the cache has more slots than an int32 can name");
   p.status = buffers.status_record(args.status);
+  return p;
+}
+
+void SelectPlan::run(const Cache& cache, const attn_select_args& args, void* stream) const {
+  const Device& device = backend().device();
+  RunParams p = checked(cache, args);
   // With no rows, all that is left to do is to report a schedule that has some.
   const auto launches = [&](void* queue) {
     for (p.round = 0; p.round < greater(rounds_for(p.workspace, p.num_tokens), 1); ++p.round) {

@@ -19,6 +19,10 @@ class SelectPlan final : public Plan {
                 void* stream) const override;
   void run(const Cache& cache, const attn_select_args& args, void* stream) const;
 
+  // The arguments of those two calls, as their kernels get them.
+  ScheduleParams checked(const attn_batch& batch, void* workspace, uint64_t bytes) const;
+  RunParams checked(const Cache& cache, const attn_select_args& args) const;
+
  private:
   SelectPlan(const std::shared_ptr<const Backend>& backend, const Choice& choice,
              const SelectKernel& kernel, const Layout& layout);

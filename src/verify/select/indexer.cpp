@@ -1,5 +1,7 @@
 #include "src/verify/select/indexer.h"
 
+#include "src/verify/select/reference.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -201,6 +203,39 @@ void Indexer::step() const {
   require(schedule(target.stream()));
   require(select(target.stream()));
   download();
+}
+
+std::string wrong_lists(const Indexer& indexer, int32_t skipped_request) {
+  std::vector<ListedToken> tokens;
+  const auto add = [&](int32_t request, int32_t position) {
+    tokens.push_back({static_cast<int32_t>(tokens.size()), request, position});
+  };
+  while (std::ssize(tokens) < indexer.spec.layout.rows_before) add(-1, -1);
+  for (int32_t r = 0; r < std::ssize(indexer.spec.requests); ++r) {
+    const Request& request = indexer.spec.requests[r];
+    for (int32_t i = -request.q_len; i < 0; ++i) add(r, request.kv_len + i);
+  }
+  while (std::ssize(tokens) < indexer.args.num_tokens) add(-1, -1);
+  std::erase_if(tokens, [&](const ListedToken& token) {
+    return token.row >= indexer.args.num_tokens ||
+           (token.request >= 0 && token.request == skipped_request);
+  });
+
+  ListedCall call{
+      .desc = indexer.desc,
+      .on_cuda = indexer.target.is_cuda(),
+      .lists = indexer.indices.shape.heads,
+      .places = indexer.indices.shape.dim,
+      .pages = &indexer.pages,
+      .query = std::bind_front(&Tensor::read, &indexer.q),
+      .weight = [&](int32_t token, int32_t head) { return indexer.weights.get(token, head); },
+      .key = [&](int32_t request, int32_t index,
+                 double* row) { indexer.kv.k.read(indexer.slot(request, index), 0, row); },
+      .listed = std::bind_front(&Tensor::get, &indexer.indices)};
+  if (indexer.index_lens) {
+    call.length = [&](int32_t token, int32_t list) { return indexer.index_lens.get(token, list); };
+  }
+  return wrong_lists(call, tokens);
 }
 
 }  // namespace attn::test

@@ -1,5 +1,4 @@
-// Judges an indexer's lists by scores in float64.
-#include "src/verify/select/indexer.h"
+#include "src/verify/select/reference.h"
 
 #include <algorithm>
 #include <cmath>
@@ -16,15 +15,17 @@ struct Score {
 
 class ListJudge {
  public:
-  ListJudge(const Indexer& indexer, int32_t request, int32_t token, int32_t position)
-      : indexer_(indexer),
-        desc_(indexer.desc),
+  ListJudge(const ListedCall& call, int32_t request, int32_t token, int32_t position)
+      : call_(call),
+        desc_(call.desc),
         request_(request),
         token_(token),
         position_(std::max(position, -1)),
         queries_(desc_.q_heads, std::vector<double>(desc_.dim)) {
-    for (int32_t head = 0; head < desc_.q_heads; ++head)
-      indexer.q.read(token, head, queries_[head].data());
+    for (int32_t head = 0; head < desc_.q_heads; ++head) {
+      call.query(token, head, queries_[head].data());
+      if (!by_blocks()) weights_.push_back(call.weight(token, head));
+    }
   }
 
   // Empty if the list is right.
@@ -33,7 +34,7 @@ class ListJudge {
     const int32_t count =
         by_blocks() ? divide_up(position_ + 1, desc_.block_size) : (position_ + 1) / desc_.ratio;
     const auto listed = [&](int32_t place) {
-      return entry_of(static_cast<int32_t>(indexer_.indices.get(token_, list, place)));
+      return entry_of(static_cast<int32_t>(call_.listed(token_, list, place)));
     };
     std::vector<int32_t> wanted;
     std::vector<bool> kept(count);
@@ -46,11 +47,10 @@ class ListJudge {
       for (int32_t n = 0; n < span; ++n) wanted.push_back(candidate * span + n);
     }
     for (int32_t open = count * span; span > 1 && open <= position_; ++open) wanted.push_back(open);
-    if (const Tensor& lens = indexer_.index_lens;
-        lens && lens.get(token_, list) != static_cast<double>(wanted.size())) {
-      return std::format("its length is {}, not {}", lens.get(token_, list), wanted.size());
+    if (call_.length && call_.length(token_, list) != static_cast<double>(wanted.size())) {
+      return std::format("its length is {}, not {}", call_.length(token_, list), wanted.size());
     }
-    wanted.resize(indexer_.indices.shape.dim, -1);
+    wanted.resize(call_.places, -1);
     for (int32_t i = 0; i < std::ssize(wanted); ++i) {
       if (listed(i) != wanted[i])
         return std::format("place {} holds {}, not {}", i, listed(i), wanted[i]);
@@ -64,7 +64,7 @@ class ListJudge {
   // What a list of positions would hold. A slot of another request gives an entry past its own.
   int32_t entry_of(int32_t listed) const {
     if (desc_.indices_are_slots == 0 || listed < 0 || request_ < 0) return listed;
-    const std::vector<int32_t>& pages = indexer_.pages[request_];
+    const std::vector<int32_t>& pages = (*call_.pages)[request_];
     const auto column = std::ranges::find(pages, listed / desc_.page_size) - pages.begin();
     return static_cast<int32_t>(column) * desc_.page_size + listed % desc_.page_size;
   }
@@ -86,7 +86,7 @@ class ListJudge {
 
   // Tensor cores keep about 14 bits of a sum of FP8 products.
   Score product(const std::vector<double>& key, int32_t head) const {
-    const bool rough = indexer_.target.is_cuda() && desc_.q_dtype == ATTN_DTYPE_E4M3;
+    const bool rough = call_.on_cuda && desc_.q_dtype == ATTN_DTYPE_E4M3;
     double sum = 0;
     double size = 0;
     for (int32_t d = 0; d < desc_.dim; ++d) {
@@ -99,7 +99,7 @@ class ListJudge {
 
   std::vector<double> key_at(int32_t index) const {
     std::vector<double> key(desc_.dim);
-    indexer_.kv.k.read(indexer_.slot(request_, index), 0, key.data());
+    call_.key(request_, index, key.data());
     return key;
   }
 
@@ -108,7 +108,7 @@ class ListJudge {
     Score sum;
     for (int32_t head = 0; head < desc_.q_heads; ++head) {
       const Score x = product(key, head);
-      const double weight = indexer_.weights.get(token_, head);
+      const double weight = weights_[head];
       sum.low += weight * std::max(weight > 0 ? x.low : x.high, 0.0);
       sum.high += weight * std::max(weight > 0 ? x.high : x.low, 0.0);
     }
@@ -126,32 +126,25 @@ class ListJudge {
     return best;
   }
 
-  const Indexer& indexer_;
+  const ListedCall& call_;
   const attn_select_desc& desc_;
   int32_t request_;
   int32_t token_;
   int32_t position_;
   std::vector<std::vector<double>> queries_;
+  std::vector<double> weights_;
 };
 
 }  // namespace
 
-std::string wrong_lists(const Indexer& indexer, int32_t skipped_request) {
+std::string wrong_lists(const ListedCall& call, const std::vector<ListedToken>& tokens) {
   constexpr size_t kEnoughText = 500;
-  std::vector<std::array<int32_t, 2>> places(indexer.spec.layout.rows_before, {-1, -1});
-  for (int32_t r = 0; r < std::ssize(indexer.spec.requests); ++r) {
-    const Request& request = indexer.spec.requests[r];
-    for (int32_t i = -request.q_len; i < 0; ++i) places.push_back({r, request.kv_len + i});
-  }
-  places.resize(indexer.args.num_tokens, {-1, -1});
-
   std::mutex mutex;
   std::string faults;
-  parallel_for(std::ssize(places), [&](int64_t token) {
-    const auto [request, position] = places[token];
-    if (request >= 0 && request == skipped_request) return;
-    const ListJudge judge(indexer, request, static_cast<int32_t>(token), position);
-    for (int32_t list = 0; list < indexer.indices.shape.heads; ++list) {
+  parallel_for(std::ssize(tokens), [&](int64_t i) {
+    const auto [row, request, position] = tokens[i];
+    const ListJudge judge(call, request, row, position);
+    for (int32_t list = 0; list < call.lists; ++list) {
       const std::string fault = judge.fault(list);
       const std::scoped_lock lock(mutex);
       if (fault.empty() || faults.size() > kEnoughText) continue;

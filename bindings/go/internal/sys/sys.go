@@ -1083,6 +1083,7 @@ extern uintptr_t _wrap_attn_capture_desc_path_get_sys_50f64ebb30cd8506(uintptr_t
 extern uintptr_t _wrap_new_attn_capture_desc_sys_50f64ebb30cd8506(void);
 extern void _wrap_delete_attn_capture_desc_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern swig_intgo _wrap_attn_capture_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, uintptr_t arg4, uintptr_t arg5, uintptr_t arg6);
+extern swig_intgo _wrap_attn_select_capture_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, uintptr_t arg4, uintptr_t arg5, uintptr_t arg6);
 extern void _wrap_attn_partial_struct_size_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
 extern swig_intgo _wrap_attn_partial_struct_size_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_partial_dtype_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
@@ -7149,6 +7150,18 @@ func Attn_capture(arg1 uintptr, arg2 uintptr, arg3 Attn_batch, arg4 Attn_run_arg
 	_swig_i_4 := getSwigcptr(arg5)
 	_swig_i_5 := arg6
 	swig_r = (int)(C._wrap_attn_capture_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.uintptr_t(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
+	return swig_r
+}
+
+func Attn_select_capture(arg1 uintptr, arg2 uintptr, arg3 Attn_batch, arg4 Attn_select_args, arg5 Attn_capture_desc, arg6 uintptr) (_swig_ret int) {
+	var swig_r int
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	_swig_i_2 := getSwigcptr(arg3)
+	_swig_i_3 := getSwigcptr(arg4)
+	_swig_i_4 := getSwigcptr(arg5)
+	_swig_i_5 := arg6
+	swig_r = (int)(C._wrap_attn_select_capture_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.uintptr_t(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
 	return swig_r
 }
 

@@ -1425,6 +1425,16 @@ unsafe extern "C" {
         stream: *mut ::core::ffi::c_void,
     ) -> attn_status;
 }
+unsafe extern "C" {
+    pub fn attn_select_capture(
+        plan: *const attn_plan,
+        cache: *const attn_cache,
+        batch: *const attn_batch,
+        args: *const attn_select_args,
+        desc: *const attn_capture_desc,
+        stream: *mut ::core::ffi::c_void,
+    ) -> attn_status;
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct attn_partial {

@@ -5,8 +5,8 @@ use crate::buffer::Region;
 use crate::error::check;
 use crate::ffi::{int, struct_size};
 use crate::{
-    Batch, Buffer, BufferMut, Cache, PageTable, Result, SelectPlan, StatusRecord, Stream,
-    Workspace, sys,
+    Batch, Buffer, BufferMut, Cache, CaptureDesc, PageTable, Result, SelectPlan, StatusRecord,
+    Stream, Workspace, sys,
 };
 
 /// The arguments of [`SelectStep::run`].
@@ -73,6 +73,7 @@ impl SelectArgs<'_> {
 #[derive(Debug)]
 pub struct SelectStep<'a> {
     plan: &'a SelectPlan,
+    batch: Batch<'a>,
     workspace: &'a mut Workspace,
 }
 
@@ -88,7 +89,7 @@ impl SelectPlan {
         let memory = self.backend.array("workspace", workspace.region, None)?;
         // SAFETY: the buffers are checked, and borrowed for as long as the step lives.
         check(unsafe { sys::attn_schedule(self.raw, &raw, memory.ptr, memory.bytes, stream.0) })?;
-        Ok(SelectStep { plan: self, workspace })
+        Ok(SelectStep { plan: self, batch: *batch, workspace })
     }
 }
 
@@ -99,5 +100,24 @@ impl SelectStep<'_> {
         let args = args.lower(self.plan, self.workspace.region, &page_table)?;
         // SAFETY: the buffers are checked and borrowed, and the workspace holds this step.
         check(unsafe { sys::attn_select(self.plan.raw, cache.raw, &args, stream.0) })
+    }
+
+    /// Writes a call and this step's batch to a file, for `attn replay`. Call it after
+    /// [`run`](Self::run), with the same arguments. It waits for the stream.
+    pub fn capture(
+        &self,
+        cache: &Cache<'_>,
+        args: SelectArgs<'_>,
+        desc: &CaptureDesc<'_>,
+        stream: Stream,
+    ) -> Result<()> {
+        let plan = self.plan;
+        let batch = self.batch.lower(&plan.backend)?;
+        let page_table = args.page_table.lower(&plan.backend)?;
+        let args = args.lower(plan, self.workspace.region, &page_table)?;
+        // SAFETY: the buffers are checked and borrowed, and are only read.
+        desc.with(|file| unsafe {
+            sys::attn_select_capture(plan.raw, cache.raw, &batch, &args, file, stream.0)
+        })
     }
 }

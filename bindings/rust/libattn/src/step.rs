@@ -88,7 +88,7 @@ impl Batch<'_> {
 pub struct CaptureDesc<'a> {
     /// The file is replaced whole, or not at all.
     pub path: &'a Path,
-    /// Also records Q, the K and V that the run read, and its result.
+    /// Also records the call's tensors: what it read, and its results.
     pub tensors: bool,
 }
 
@@ -96,6 +96,19 @@ impl<'a> CaptureDesc<'a> {
     /// With tensors.
     pub fn new(path: &'a (impl AsRef<Path> + ?Sized)) -> Self {
         Self { path: path.as_ref(), tensors: true }
+    }
+
+    /// Makes a call that takes it.
+    pub(crate) fn with(
+        &self,
+        call: impl FnOnce(&sys::attn_capture_desc) -> sys::attn_status,
+    ) -> Result<()> {
+        let path = Name::path("path", Some(self.path))?;
+        check(call(&sys::attn_capture_desc {
+            struct_size: struct_size::<sys::attn_capture_desc>(),
+            tensors: self.tensors.into(),
+            path: path.as_ptr(),
+        }))
     }
 }
 
@@ -166,13 +179,9 @@ impl Step<'_> {
         let batch = self.batch.lower(&plan.backend)?;
         let tables = args.tables(plan)?;
         let args = args.lower(plan, self.workspace.region, &tables)?;
-        let path = Name::path("path", Some(desc.path))?;
-        let desc = sys::attn_capture_desc {
-            struct_size: struct_size::<sys::attn_capture_desc>(),
-            tensors: desc.tensors.into(),
-            path: path.as_ptr(),
-        };
         // SAFETY: the buffers are checked and borrowed, and are only read.
-        check(unsafe { sys::attn_capture(plan.raw, cache, &batch, &args, &desc, stream.0) })
+        desc.with(|file| unsafe {
+            sys::attn_capture(plan.raw, cache, &batch, &args, file, stream.0)
+        })
     }
 }

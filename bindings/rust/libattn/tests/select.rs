@@ -183,3 +183,17 @@ fn a_plan_describes_and_explains_itself() -> Result<()> {
     assert_eq!(kernels.iter().map(|kernel| &kernel.name).collect::<Vec<_>>(), ["cpu_select"]);
     Ok(())
 }
+
+#[test]
+fn a_capture_holds_the_list() -> Result<()> {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("select.capture");
+    let backend = Backend::cpu()?;
+    let indexer = backend.select_plan(&desc())?;
+    let keys = packed(&backend, RowFormat::Packed132, 128, [1.0, 4.0, -8.0, 3.0]);
+    let (mut workspace, mut list) = (Workspace::host(indexer.workspace_size()), [0; 2]);
+    let mut step = indexer.schedule(&batch(), &mut workspace, NOW)?;
+    step.run(&keys, args(&mut list), NOW)?;
+    step.capture(&keys, args(&mut list), &CaptureDesc::new(&path), NOW)?;
+    assert!(std::fs::read(path).unwrap().windows(8).any(|bytes| bytes == [1, 0, 0, 0, 3, 0, 0, 0]));
+    Ok(())
+}
