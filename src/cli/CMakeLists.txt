@@ -23,7 +23,8 @@ add_executable(attn_cli
   check.cpp command_line.cpp info.cpp json.cpp library.cpp main.cpp text.cpp
   bench/bench.cpp bench/compare.cpp bench/csv.cpp bench/first_call.cpp bench/measure.cpp
   bench/model.cpp bench/report.cpp bench/targets.cpp bench/timing.cpp bench/workload.cpp
-  bench/workload_file.cpp
+  bench/workload_file.cpp bench/operation_rows.cpp bench/row_plan.cpp
+  bench/attention_model.cpp bench/recur_model.cpp bench/select_model.cpp
   explain/choice.cpp explain/explain.cpp explain/indexer.cpp explain/linear_layers.cpp
   explain/matrix.cpp explain/model_config.cpp explain/model_keys.cpp explain/plan_flags.cpp
   replay/operations.cpp replay/replay.cpp replay/select.cpp replay/show.cpp

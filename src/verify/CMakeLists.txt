@@ -24,11 +24,12 @@ target_compile_options(attn_verify PRIVATE -O1)
 
 # The same for the gated delta rule.
 add_library(attn_verify_recur STATIC
-  recur/case.cpp recur/ladder.cpp recur/layer.cpp recur/reference.cpp recur/slots.cpp recur/verdict.cpp)
+  recur/case.cpp recur/ladder.cpp recur/layer.cpp recur/reference.cpp recur/slots.cpp recur/verdict.cpp
+  recur/sample.cpp)
 target_link_libraries(attn_verify_recur PUBLIC attn_verify)
 set_source_files_properties(recur/case.cpp recur/ladder.cpp recur/layer.cpp
                             PROPERTIES COMPILE_OPTIONS -O0)
-set_source_files_properties(recur/slots.cpp recur/verdict.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(recur/sample.cpp recur/slots.cpp recur/verdict.cpp PROPERTIES COMPILE_OPTIONS -O1)
 set_source_files_properties(recur/reference.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 # Reruns a capture and judges it. The tests and `attn replay` share it.

@@ -8,7 +8,7 @@ endif()
 add_library(attn_faulty_device MODULE faulty_device.c)
 target_link_libraries(attn_faulty_device PRIVATE ${CMAKE_DL_LIBS})
 
-foreach(suite bench check explain replay tune)
+foreach(suite bench bench_operations check explain replay tune)
   add_test(NAME cli_${suite} COMMAND ${CMAKE_COMMAND} -E env ATTN=$<TARGET_FILE:attn_cli>
            FAULTY_DEVICE=$<TARGET_FILE:attn_faulty_device>
            ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${suite}.py)

@@ -67,3 +67,43 @@ attn_status attn_run(const attn_plan* plan, const attn_cache* cache, const attn_
   if (marked && fault_is("hang")) pause();
   return REAL(attn_run)(plan, cache, args, stream);
 }
+
+attn_status attn_select_plan_create(const attn_backend* backend, const attn_select_desc* desc,
+                                    attn_plan** plan) {
+  return fault_is("refuse") ? ATTN_ERROR_UNSUPPORTED
+                            : REAL(attn_select_plan_create)(backend, desc, plan);
+}
+
+attn_status attn_recur_plan_create(const attn_backend* backend, const attn_recur_desc* desc,
+                                   attn_plan** plan) {
+  return fault_is("refuse") ? ATTN_ERROR_UNSUPPORTED
+                            : REAL(attn_recur_plan_create)(backend, desc, plan);
+}
+
+/* With that fault, the first value that `first` was offered. Otherwise `now`. */
+static const void* stuck(const char* fault, const void** first, const void* now) {
+  if (*first == NULL) *first = now;
+  return fault_is(fault) ? *first : now;
+}
+
+/* In these two calls, "one-input" gives every layer the first one's Q, "one-memory" its cache or
+ * state, and "no-result" does nothing. */
+attn_status attn_select(const attn_plan* plan, const attn_cache* cache,
+                        const attn_select_args* args, void* stream) {
+  static const void* first_q;
+  static const void* first_cache;
+  attn_select_args changed = *args;
+  changed.q = stuck("one-input", &first_q, args->q);
+  if (fault_is("no-result")) return ATTN_OK;
+  return REAL(attn_select)(plan, stuck("one-memory", &first_cache, cache), &changed, stream);
+}
+
+attn_status attn_recur(const attn_plan* plan, const attn_state* state, const attn_recur_args* args,
+                       void* stream) {
+  static const void* first_q;
+  static const void* first_state;
+  attn_recur_args changed = *args;
+  changed.q = stuck("one-input", &first_q, args->q);
+  if (fault_is("no-result")) return ATTN_OK;
+  return REAL(attn_recur)(plan, stuck("one-memory", &first_state, state), &changed, stream);
+}

@@ -82,7 +82,9 @@ class Explain(CommandTest):
         for name in "sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 gfx90a gfx942 cpu".split():
             for path in (ROOT / "bench").glob("*.json"):
                 output = self.attn("explain", "--architecture", name, "--workloads", path)
-                self.assertEqual(output.count("_decode "), path.read_text().count('"name"'))
+                kernel = f"_{path.stem}" if path.stem in ("select", "recur") else "_decode "
+                served = [line for line in output.splitlines() if kernel in line]
+                self.assertEqual(len(served), path.read_text().count('"name"'), output)
 
     def test_plain_models(self):
         self.assertEqual(self.plans(LLAMA), [LLAMA_FLAGS])

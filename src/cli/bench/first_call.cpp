@@ -9,6 +9,7 @@
 #include <climits>
 
 #include "src/cli/bench/model.h"
+#include "src/cli/bench/row_plan.h"
 #include "src/cli/error.h"
 #include "src/cli/text.h"
 
@@ -41,7 +42,8 @@ double time_step(test::Target& target, const Model& model) {
 }
 
 // One more request, and other lengths.
-test::Case unseen(test::Case c) {
+template <typename Case>
+Spec unseen(Case c) {
   c.requests.push_back({.q_len = 1, .kv_len = 1});
   for (test::Request& request : c.requests) {
     if (request.q_len > 1) request.q_len--;
@@ -53,7 +55,17 @@ test::Case unseen(test::Case c) {
   return c;
 }
 
-void measure_into(const attn_backend_desc& desc, const test::Case& c, FirstCall& call) {
+Spec unseen(test::RecurCase c) {
+  c.requests.push_back({.tokens = 1});
+  for (test::RecurRequest& request : c.requests) {
+    if (request.tokens > 1) request.tokens--;
+  }
+  c.plan.max_requests++;
+  c.plan.max_tokens++;
+  return c;
+}
+
+void measure_into(const attn_backend_desc& desc, const Spec& c, FirstCall& call) {
   std::shared_ptr<device_context> context;
   Backend backend;
   Plan plan;
@@ -61,25 +73,26 @@ void measure_into(const attn_backend_desc& desc, const test::Case& c, FirstCall&
       [&] { context.reset(device_open(desc.device_type, desc.device_index), device_close); });
   call.load_us = time_dlopen();
   call.backend_us = wall_us([&] { backend = create_backend(desc); });
-  call.plan_us = wall_us([&] { plan = create_plan(backend.get(), c.plan); });
+  call.plan_us = wall_us([&] { plan = create_plan(backend.get(), c); });
   test::Target target(timed_target(desc));
   {
-    Model model(target, c, 1);
-    call.step_us = time_step(target, model);
-    model.finish();
+    const std::unique_ptr<Model> model = make_model(target, c, 1);
+    call.step_us = time_step(target, *model);
+    model->finish();
   }
-  Model model(target, unseen(c), 1);
-  call.new_shape_first_us = time_step(target, model);
-  call.new_shape_later_us = median_of_runs([&] { return time_step(target, model); });
-  model.finish();
+  const Spec other = std::visit([](const auto& row) { return unseen(row); }, c);
+  const std::unique_ptr<Model> model = make_model(target, other, 1);
+  call.new_shape_first_us = time_step(target, *model);
+  call.new_shape_later_us = median_of_runs([&] { return time_step(target, *model); });
+  model->finish();
 }
 
 }  // namespace
 
-FirstCall measure_first_call(const Setup& setup, const test::Case& row) {
+FirstCall measure_first_call(const Setup& setup, const Spec& row) {
   FirstCall call;
   try {
-    measure_into(setup.backend, setup.with_kernels(row), call);
+    measure_into(setup.backend, with_kernels(row, setup.kernels), call);
   } catch (const std::exception& error) {
     call.failure = error.what();
   }

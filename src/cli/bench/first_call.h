@@ -18,7 +18,7 @@ struct FirstCall {
 };
 
 // Call it in a process that has not used the device. `setup` names the device's type.
-FirstCall measure_first_call(const Setup& setup, const test::Case& row);
+FirstCall measure_first_call(const Setup& setup, const Spec& row);
 
 void print_first_call_header(const attn_device_info& device);
 void print_first_call(const std::string& name, const FirstCall& call);

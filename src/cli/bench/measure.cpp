@@ -4,8 +4,8 @@
 
 #include "src/cli/bench/cuda_tools.h"
 #include "src/cli/bench/model.h"
+#include "src/cli/bench/row_plan.h"
 #include "src/cli/error.h"
-#include "src/cli/text.h"
 #include "src/verify/normal_pool.h"
 
 namespace attn::cli {
@@ -15,26 +15,23 @@ constexpr int kScheduleCycle = 128;
 
 }  // namespace
 
-test::Case Setup::with_kernels(test::Case c) const {
-  kernels.apply(&c.plan);
-  return c;
-}
-
 Bench::Bench(const Setup& setup) : setup_(setup), target_(timed_target(setup.backend)) {}
 
-Result Bench::measure(const test::Case& row) {
+Result Bench::measure(const Spec& row) {
   Result result;
   const auto note = [&](Outcome outcome, const std::exception& error) {
     result.outcome = outcome;
     result.message = error.what();
   };
   try {
-    measure_into(setup_.with_kernels(row), result);
+    measure_into(with_kernels(row, setup_.kernels), result);
   } catch (const LibraryError& error) {
     const bool refused =
         error.status == ATTN_ERROR_UNSUPPORTED || error.status == ATTN_ERROR_INVALID;
     note(refused ? Outcome::kUnsupported : Outcome::kFailed, error);
   } catch (const test::TooLarge& error) {
+    note(Outcome::kUnsupported, error);
+  } catch (const InputError& error) {
     note(Outcome::kUnsupported, error);
   } catch (const std::exception& error) {
     note(Outcome::kFailed, error);
@@ -42,31 +39,32 @@ Result Bench::measure(const test::Case& row) {
   return result;
 }
 
-void Bench::measure_into(const test::Case& c, Result& result) {
-  create_plan(backend(), c.plan);  // A refusal comes first, and with its status.
-  result.kernels = chosen_kernels(c.plan);
+void Bench::measure_into(const Spec& c, Result& result) {
+  create_plan(backend(), c);  // A refusal comes first, and with its status.
+  result.kernels = chosen_kernels(backend(), c);
   const int32_t layers = layers_for(c, target_);
-  Model model(target_, c, layers);
-  require_ok(model.schedule());
-  require_ok(model.run(0));
-  model.finish();
+  const std::unique_ptr<Model> model = make_model(target_, c, layers);
+  require_ok(model->schedule());
+  require_ok(model->run(0));
+  model->finish();
 
   // The host is idle while a GPU is timed, so the reference runs then.
-  auto samples = std::async(target_.is_gpu() ? std::launch::async : std::launch::deferred,
-                            [&] { return model.reference(); });
-  const Call run = [&](int layer) { return model.run(layer); };
+  auto prepared = std::async(target_.is_gpu() ? std::launch::async : std::launch::deferred,
+                             [&] { model->prepare_check(); });
+  const Call run = [&](int layer) { return model->run(layer); };
   result.us = target_.is_cuda() ? time_in_model(run, layers) : time_calls(target_, run, layers).us;
-  model.finish();
-  const test::Verdict verdict = model.verify(samples.get());
-  result.outcome = verdict.problems.empty() ? Outcome::kOk : Outcome::kWrong;
-  result.error = verdict.error;
-  result.message = verdict.problems;
+  model->finish();
+  prepared.get();
+  const Check check = model->check();
+  result.outcome = check.problem.empty() ? Outcome::kOk : Outcome::kWrong;
+  result.error = check.error;
+  result.message = check.problem;
   if (setup_.only_runs) return;
 
-  const Call schedule = [&](int) { return model.schedule(); };
+  const Call schedule = [&](int) { return model->schedule(); };
   const int cycle = target_.is_gpu() ? kScheduleCycle : 1;
   result.schedule_us = time_calls(target_, schedule, cycle, {.rest = false}).us;
-  model.finish();
+  model->finish();
 }
 
 // What `run` adds to a graph of the rest of a model's layers.
@@ -97,22 +95,15 @@ double Bench::time_in_model(const Call& run, int layers) {
   return us;
 }
 
-std::string Bench::launch(const test::Case& row) {
+std::string Bench::launch(const Spec& row) {
   constexpr int kLayers = 3;
-  const test::Case c = setup_.with_kernels(row);
-  Model model(target_, c, kLayers);
-  require_ok(model.schedule());
-  for (int layer = 0; layer < kLayers; layer++) require_ok(model.run(layer));
-  model.finish();
-  return chosen_kernels(c.plan);
-}
-
-std::string Bench::chosen_kernels(const attn_plan_desc& desc) {
-  std::vector<std::string> names;
-  for (const attn_kernel_info& kernel : explain_kernels(backend(), &desc)) {
-    if (kernel.verdict == ATTN_VERDICT_CHOSEN) names.emplace_back(kernel.name);
-  }
-  return join(names, " ");
+  const Spec c = with_kernels(row, setup_.kernels);
+  create_plan(backend(), c);  // The builders take only valid plans.
+  const std::unique_ptr<Model> model = make_model(target_, c, kLayers);
+  require_ok(model->schedule());
+  for (int layer = 0; layer < kLayers; layer++) require_ok(model->run(layer));
+  model->finish();
+  return chosen_kernels(backend(), c);
 }
 
 }  // namespace attn::cli

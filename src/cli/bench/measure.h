@@ -35,7 +35,7 @@ enum class Outcome : uint8_t {
 struct Result {
   Outcome outcome = Outcome::kFailed;
   double us = 0;
-  double error = 0;
+  std::optional<double> error;  // Lists have none.
   double schedule_us = 0;
   ShortText kernels;
   ShortText message;
@@ -45,8 +45,6 @@ struct Setup {
   attn_backend_desc backend = sized<attn_backend_desc>();
   KernelFlags kernels;
   bool only_runs = false;  // Leaves out the time of the schedule.
-
-  [[nodiscard]] test::Case with_kernels(test::Case c) const;
 };
 
 // The CSV's names for how a time was taken. Only CUDA has the products to put between the calls.
@@ -64,15 +62,14 @@ class Bench {
   [[nodiscard]] const attn_device_info& info() const { return target_.info(); }
 
   // Reports every failure in its result.
-  Result measure(const test::Case& row);
+  Result measure(const Spec& row);
 
   // Schedules and then runs a few layers, with no graph and no check. Returns the kernels' names.
-  std::string launch(const test::Case& row);
+  std::string launch(const Spec& row);
 
  private:
-  void measure_into(const test::Case& c, Result& result);
+  void measure_into(const Spec& c, Result& result);
   double time_in_model(const Call& run, int layers);
-  [[nodiscard]] std::string chosen_kernels(const attn_plan_desc& desc);
 
   const Setup& setup_;
   test::Target target_;

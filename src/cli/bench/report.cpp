@@ -116,7 +116,8 @@ void Report::print_row(const Workload& workload, const Result& result, const Yar
         fixed(cost.bytes / result.us / 1e3, 0, ""), fixed(tflops, tflops < 1 ? 3 : 1, ""),
         fixed(totals.to_floor.add(us, against.floor_us), 2, "-"), fixed(to_target, 3, "-"),
         fixed(totals.to_peer.add(us, against.best_peer_us), 3, "-"),
-        std::format("{:.1e}", result.error), fixed(result.schedule_us, 2, ""), note);
+        result.error ? std::format("{:.1e}", *result.error) : "-", fixed(result.schedule_us, 2, ""),
+        note);
 }
 
 void Report::write_row(const Workload& workload, const Result& result, const Yardsticks& against) {
@@ -125,8 +126,8 @@ void Report::write_row(const Workload& workload, const Result& result, const Yar
   };
   const Cost cost = cost_of(workload.spec);
   write_line({card_, workload.name, time(result.us),
-              ran(result) ? std::format("{:.3g}", result.error) : "", time(result.schedule_us),
-              method_, fixed(cost.bytes, 0, ""), fixed(cost.flops, 0, ""),
+              ran(result) && result.error ? std::format("{:.3g}", *result.error) : "",
+              time(result.schedule_us), method_, fixed(cost.bytes, 0, ""), fixed(cost.flops, 0, ""),
               fixed(against.floor_us, 1, ""), fixed(against.target_us, 1, ""),
               fixed(against.best_peer_us, 2, ""), outcome_name(result.outcome),
               result.kernels.c_str(), device_name_, result.message.c_str()});

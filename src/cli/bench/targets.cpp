@@ -4,7 +4,6 @@
 
 #include "src/cli/bench/csv.h"
 #include "src/cli/bench/tables.h"
-#include "src/cli/library.h"
 
 namespace attn::cli {
 namespace {
@@ -17,19 +16,21 @@ const CsvRow* find_card(const std::string& column, const std::string& value) {
   return card == cards.end() ? nullptr : &*card;
 }
 
-double floor_us(const CsvRow& card, const test::Case& c) {
+double floor_us(const CsvRow& card, const Spec& spec) {
   const auto rate = [&](const char* column) { return card.number(column).value_or(0); };
-  const Cost cost = cost_of(c);
-  const double flops_per_us = rate("gemm_tflops") * 1e6 * (is_fp8(c.plan.q_dtype) ? 2 : 1);
+  const Cost cost = cost_of(spec);
+  const double flops_per_us = rate("gemm_tflops") * 1e6 * (cost.fp8 ? 2 : 1);
   return rate("launch_us") +
          std::max(cost.bytes / (rate("read_gbs") * 1e3), cost.flops / flops_per_us);
 }
 
 bool is_standard(const Workload& workload) {
-  return std::ranges::any_of(standard_workloads(), [&](const Workload& standard) {
-    return standard.name == workload.name && standard.spec.requests == workload.spec.requests &&
-           test::describe(standard.spec) == test::describe(workload.spec);
-  });
+  const test::Case* c = workload.attention();
+  return c != nullptr && std::ranges::any_of(standard_workloads(), [&](const Workload& standard) {
+           const auto& known = std::get<test::Case>(standard.spec);
+           return standard.name == workload.name && known.requests == c->requests &&
+                  test::describe(known) == test::describe(*c);
+         });
 }
 
 }  // namespace

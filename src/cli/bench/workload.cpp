@@ -7,7 +7,9 @@
 #include <cmath>
 
 #include "src/cli/error.h"
+#include "src/cli/library.h"
 #include "src/cli/text.h"
+#include "src/verify/recur/reference.h"
 #include "src/verify/reference.h"
 
 namespace attn::cli {
@@ -89,7 +91,65 @@ Cost cost_of(const test::Case& c) {
   return {.bytes = (keys + most_shared) / ranks * bytes.key +
                    static_cast<double>(query_tokens(c)) * (bytes.q + bytes.out) +
                    padding * bytes.out,
-          .flops = 2 * pairs / ranks * plan.q_heads * (1.0 * plan.dim_qk + plan.dim_v)};
+          .flops = 2 * pairs / ranks * plan.q_heads * (1.0 * plan.dim_qk + plan.dim_v),
+          .fp8 = is_fp8(plan.q_dtype)};
+}
+
+double list_places(const attn_select_desc& plan) {
+  if (plan.score_kind == ATTN_SCORE_BLOCK_MAX) return 1.0 * plan.q_heads * plan.top_k;
+  return plan.expand_groups != 0 ? (plan.top_k + 1.0) * std::max(plan.ratio, 1) - 1 : plan.top_k;
+}
+
+Cost cost_of(const test::SelectCase& c) {
+  const attn_select_desc& plan = c.plan;
+  const bool by_blocks = plan.score_kind == ATTN_SCORE_BLOCK_MAX;
+  const int32_t ratio = std::max(plan.ratio, 1);
+  const int32_t block = plan.block_size > 0 ? plan.block_size : plan.page_size;
+  // A query that sees no more keys than this keeps them all, and needs no score.
+  const int64_t kept = int64_t{plan.top_k} * (by_blocks ? block : 1);
+  double pairs = 0;
+  double keys = 0;
+  double scoring_queries = 0;
+  for (const test::Request& request : c.requests) {
+    for (int32_t later = 0; later < request.q_len; later++) {
+      const int32_t seen = (request.kv_len - later) / ratio;
+      if (seen <= kept) break;
+      if (later == 0) keys += seen;
+      pairs += seen;
+      scoring_queries++;
+    }
+  }
+  const double dim = plan.dim;
+  const double key_bytes =
+      plan.row_format != ATTN_ROW_PLAIN ? plan.row_format : dim * ref_dtype_bytes(plan.kv_dtype);
+  const double head_bytes = dim * ref_dtype_bytes(plan.q_dtype) + (by_blocks ? 0 : sizeof(float));
+  return {.bytes = keys * key_bytes + scoring_queries * plan.q_heads * head_bytes +
+                   plan.max_tokens * list_places(plan) * sizeof(int32_t),
+          .flops = 2 * pairs * plan.q_heads * dim,
+          .fp8 = is_fp8(plan.q_dtype)};
+}
+
+Cost cost_of(const test::RecurCase& c) {
+  const attn_recur_desc& plan = c.plan;
+  const double tokens = plan.max_tokens;
+  const double requests = plan.max_requests;
+  const double values = 1.0 * plan.v_heads * plan.dim_v;
+  const double channels = 2.0 * plan.k_heads * plan.dim_k + values;
+  const double gates = plan.v_heads * (1.0 + (plan.channel_gates != 0 ? plan.dim_k : 1));
+  const double state = values * plan.dim_k;
+  const double stores = c.drafts == test::Drafts::kNone ? requests : tokens;
+  // The stored conv rows of a draft's tokens overlap in all but one.
+  const double conv_rows =
+      plan.conv_width > 0 ? 2 * test::kHistoryRows * requests + stores - requests : 0;
+  const double elements =
+      tokens * (channels + gates + values) + (conv_rows + plan.conv_width) * channels;
+  return {.bytes = elements * ref_dtype_bytes(plan.dtype) +
+                   (requests + stores) * state * ref_dtype_bytes(plan.state_dtype),
+          .flops = 6 * tokens * state};
+}
+
+Cost cost_of(const Spec& spec) {
+  return std::visit([](const auto& c) { return cost_of(c); }, spec);
 }
 
 }  // namespace attn::cli

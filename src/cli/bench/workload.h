@@ -3,16 +3,29 @@
 
 #include <cstdint>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "src/verify/case.h"
+#include "src/verify/recur/case.h"
+#include "src/verify/select/indexer.h"
 
 namespace attn::cli {
+
+// A call of attn_run, attn_select or attn_recur. Its plan is the one that an engine would make for
+// a graph of this batch.
+using Spec = std::variant<test::Case, test::SelectCase, test::RecurCase>;
+
+// As a row names them, in the order of Spec.
+inline const std::vector<std::string> kOperations = {"attention", "select", "recur"};
 
 struct Workload {
   std::string name;
   std::string baseline;  // Optional: an earlier row to compare with.
-  test::Case spec;       // Its plan is the one that an engine would make for a graph of this batch.
+  Spec spec;
+
+  // Null in a row of another operation.
+  [[nodiscard]] const test::Case* attention() const { return std::get_if<test::Case>(&spec); }
 };
 
 // `source` names the text in errors.
@@ -36,7 +49,14 @@ RowBytes row_bytes(const test::Case& c);
 struct Cost {
   double bytes = 0;
   double flops = 0;
+  bool fp8 = false;  // Whether the products are.
 };
 Cost cost_of(const test::Case& c);
+Cost cost_of(const test::SelectCase& c);
+Cost cost_of(const test::RecurCase& c);
+Cost cost_of(const Spec& spec);
+
+// The places of all of a token's lists.
+double list_places(const attn_select_desc& plan);
 
 }  // namespace attn::cli

@@ -3,11 +3,7 @@
 #include <cmath>
 
 #include "src/base/plan_fields.h"
-#include "src/cli/bench/workload.h"
-#include "src/cli/error.h"
-#include "src/cli/json.h"
-#include "src/cli/library.h"
-#include "src/cli/text.h"
+#include "src/cli/bench/row_reader.h"
 
 namespace attn::cli {
 namespace {
@@ -15,90 +11,8 @@ namespace {
 using test::KvLayout;
 using test::Request;
 
-constexpr int32_t kMaxRequests = 1 << 20;
-constexpr int32_t kMaxTokens = 1 << 24;
 constexpr int32_t kMaxTreeLen = 1024;
-constexpr int32_t kKvCapacity = 131072;
 constexpr int32_t kMlaHeadSize = 192;  // Before absorption; it sets the softmax scale.
-
-// Reads a row's keys, and remembers which it asked for so that it can name any other.
-class RowReader {
- public:
-  explicit RowReader(Json row) : row_(std::move(row)) {}
-
-  std::optional<Json> find(const char* key) {
-    known_.emplace_back(key);
-    return row_.find(key);
-  }
-
-  bool knows(const char* key) const { return std::ranges::find(known_, key) != known_.end(); }
-
-  int32_t count(const char* key, int32_t fallback = 0, int32_t least = 0) {
-    const auto value = find(key);
-    return value ? value->count(least) : fallback;
-  }
-  bool flag(const char* key, bool fallback = false) {
-    const auto value = find(key);
-    return value ? value->flag() : fallback;
-  }
-  std::string text(const char* key) {
-    const auto value = find(key);
-    return value ? value->text() : "";
-  }
-  attn_dtype dtype(const char* key, attn_dtype fallback) {
-    const auto value = find(key);
-    return value ? parse_dtype(value->text()) : fallback;
-  }
-
-  // The index of the key's value among `names`.
-  template <typename Choice>
-  Choice choose(const char* key, const std::vector<std::string>& names, Choice fallback) {
-    const auto value = find(key);
-    if (!value) return fallback;
-    const auto same = [&](const std::string& name) { return lower(name) == lower(value->text()); };
-    const auto found = std::ranges::find_if(names, same);
-    if (found == names.end()) value->refuse(join(names, " or "));
-    return static_cast<Choice>(found - names.begin());
-  }
-
-  void finish(const std::vector<std::string>& required) const {
-    for (const std::string& key : row_.keys()) {
-      if (std::ranges::find(known_, key) == known_.end()) {
-        throw InputError("unknown key \"" + key + "\"; " + suggest(key, known_));
-      }
-    }
-    for (const std::string& key : required) {
-      if (!row_.find(key)) throw InputError("the key \"" + key + "\" is missing");
-    }
-  }
-
- private:
-  Json row_;
-  std::vector<std::string> known_;
-};
-
-std::vector<Request> read_requests(const Json& groups) {
-  std::vector<Request> requests;
-  for (const Json& group : groups.list()) {
-    if (!group.is_list() || group.list().size() != 3) {
-      group.refuse("[count, query length, KV length]");
-    }
-    const std::vector<Json> numbers = group.list();
-    const Request request = {numbers[1].count(1), numbers[2].count(1)};
-    if (request.kv_len < request.q_len) {
-      numbers[2].refuse("at least the query length, since the KV length includes the queries");
-    }
-    const size_t total = requests.size() + numbers[0].count(1);
-    if (total > kMaxRequests) throw InputError(std::format("more than {} requests", kMaxRequests));
-    requests.resize(total, request);
-  }
-  if (requests.empty()) groups.refuse("a list of at least one [count, query length, KV length]");
-  return requests;
-}
-
-void require(bool holds, const std::string& rule) {
-  if (!holds) throw InputError(rule);
-}
 
 // Fields of a plan that a row sets through other keys.
 constexpr auto kIndirectFields = std::to_array<std::string_view>(
@@ -210,26 +124,97 @@ bool is_one_line(const std::string& name) {
   return std::ranges::none_of(name, [](unsigned char letter) { return letter < ' '; });
 }
 
-Workload read_row(const Json& json) {
-  RowReader row(json);
-  Workload workload{.name = trim(row.text("name")), .baseline = row.text("baseline")};
-  test::Case& c = workload.spec;
+test::Case read_attention(RowReader& row) {
+  test::Case c;
   c.block_padding = 0;
-  const auto requests = row.find("requests");
-  c.requests = requests ? read_requests(*requests) : std::vector<Request>{{1, 1}};
+  c.requests = read_requests(row);
   read_plan(row, c.plan);
   read_layout(row, c);
   read_masks(row, c);
   read_capacities(row, c);
-  row.finish({"name", "q_heads", "dim_qk", "page", "requests"});
-  require(c.plan.q_heads % c.plan.kv_heads == 0, "kv_heads must divide q_heads");
-  require(c.plan.page_size > 0 || c.plan.top_k == 0, "topk_blocks needs a page above 0");
+  return c;
+}
+
+struct Operation {
+  Spec (*read)(RowReader& row);
+  std::vector<std::string> required;
+};
+
+// In the order of kOperations.
+const std::array<Operation, std::variant_size_v<Spec>> kReaders = {{
+    {[](RowReader& row) -> Spec { return read_attention(row); },
+     {"name", "q_heads", "dim_qk", "page", "requests"}},
+    {[](RowReader& row) -> Spec { return read_select(row); },
+     {"name", "q_heads", "dim", "page", "top_k", "requests"}},
+    {[](RowReader& row) -> Spec { return read_recur(row); },
+     {"name", "v_heads", "dim_k", "requests"}},
+}};
+
+RowReader keys_of(size_t operation) {
+  RowReader blank(Json::parse("{}"));
+  kReaders.at(operation).read(blank);
+  return blank;
+}
+
+// Before any value is judged, since a row of the wrong operation breaks other rules too.
+void check_keys(const Json& json, size_t operation, std::vector<std::string> known) {
+  static const std::array kKeys = {keys_of(0), keys_of(1), keys_of(2)};
+  known.insert(known.end(), kKeys.at(operation).known().begin(), kKeys.at(operation).known().end());
+  for (const std::string& key : json.keys()) {
+    if (std::ranges::count(known, key) > 0) continue;
+    std::vector<std::string> owners;
+    for (size_t other = 0; other < kKeys.size(); other++) {
+      if (kKeys.at(other).knows(key.c_str())) owners.push_back(kOperations[other]);
+    }
+    std::string hint = suggest(key, known);
+    if (!owners.empty()) {
+      hint = std::format("it is for {} rows, and this row's \"operation\" is {}; {}",
+                         join(owners, " and "), kOperations[operation], hint);
+    }
+    throw InputError("unknown key \"" + key + "\"; " + hint);
+  }
+}
+
+Workload read_row(const Json& json) {
+  RowReader row(json);
+  Workload workload{.name = trim(row.text("name")), .baseline = row.text("baseline")};
+  const size_t operation = row.choose("operation", kOperations, size_t{0});
+  check_keys(json, operation, row.known());
+  workload.spec = kReaders.at(operation).read(row);
+  for (const std::string& key : kReaders.at(operation).required) {
+    require(json.find(key).has_value(), "the key \"" + key + "\" is missing");
+  }
+  if (const test::Case* c = workload.attention()) {
+    require(c->plan.q_heads % c->plan.kv_heads == 0, "kv_heads must divide q_heads");
+    require(c->plan.page_size > 0 || c->plan.top_k == 0, "topk_blocks needs a page above 0");
+  }
   require(!workload.name.empty(), "the name is empty");
   require(is_one_line(workload.name), "the name has a line break or another control character");
   return workload;
 }
 
 }  // namespace
+
+std::vector<Request> read_requests(RowReader& row, bool with_kv_len) {
+  const std::optional<Json> groups = row.find("requests");
+  if (!groups) return {{1, 1}};
+  const std::string shape =
+      with_kv_len ? "[count, query length, KV length]" : "[count, query length]";
+  std::vector<Request> requests;
+  for (const Json& group : groups->list()) {
+    if (!group.is_list() || group.list().size() != (with_kv_len ? 3 : 2)) group.refuse(shape);
+    const std::vector<Json> numbers = group.list();
+    const Request request = {numbers[1].count(1), numbers.back().count(1)};
+    if (request.kv_len < request.q_len) {
+      numbers[2].refuse("at least the query length, since the KV length includes the queries");
+    }
+    const size_t total = requests.size() + numbers[0].count(1);
+    if (total > kMaxRequests) throw InputError(std::format("more than {} requests", kMaxRequests));
+    requests.resize(total, request);
+  }
+  if (requests.empty()) groups->refuse("a list of at least one " + shape);
+  return requests;
+}
 
 std::vector<Workload> parse_workloads(const std::string& text, const std::string& source) {
   std::vector<Workload> workloads;

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <array>
 
-#include "src/cli/bench/workload.h"
+#include "src/cli/bench/row_plan.h"
 #include "src/cli/commands.h"
 #include "src/cli/error.h"
 #include "src/cli/explain/choice.h"
@@ -88,11 +88,29 @@ bool explain_layers(const attn_backend* backend, const std::string& config,
   return served;
 }
 
+// For a row of another operation than attention.
+bool explain_row(const attn_backend* backend, const Workload& row) {
+  std::string names;
+  std::string refusal = "no kernel takes this row";
+  try {
+    names = chosen_kernels(backend, row.spec);
+  } catch (const LibraryError& error) {
+    if (error.status != ATTN_ERROR_UNSUPPORTED && error.status != ATTN_ERROR_INVALID) throw;
+    refusal = error.what();
+  }
+  print("{:32} {}\n", row.name, names.empty() ? "not served: " + refusal : names);
+  return !names.empty();
+}
+
 bool explain_workloads(const attn_backend* backend, const std::string& path,
                        const PlanEdits& edits) {
   bool served = true;
   for (const Workload& row : parse_workloads(read_text(path), path)) {
-    attn_plan_desc plan = row.spec.plan;
+    if (row.attention() == nullptr) {
+      served = explain_row(backend, row) && served;
+      continue;
+    }
+    attn_plan_desc plan = row.attention()->plan;
     edits.apply(&plan);
     const Choice choice(backend, plan);
     const std::string names =

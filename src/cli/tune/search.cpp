@@ -35,7 +35,7 @@ Search::Search(const attn_backend_desc& backend)
     : setup_{.backend = backend, .only_runs = true}, bench_(setup_) {}
 
 attn_plan_desc Search::describe(const Workload& row, const KernelFlags& flags) {
-  attn_plan_desc desc = row.spec.plan;
+  attn_plan_desc desc = std::get<test::Case>(row.spec).plan;
   flags.apply(&desc);
   return describe_plan(create_plan(bench_.backend(), desc).get());
 }

@@ -95,7 +95,7 @@ class Tuner {
 
  private:
   void add(const Workload& row) {
-    if (row.spec.plan.batch_invariant != 0) {
+    if (std::get<test::Case>(row.spec).plan.batch_invariant != 0) {
       print("{}: skipped, since batch_invariant plans take no profile\n", row.name);
       return;
     }
@@ -143,6 +143,12 @@ class Tuner {
 int run_tune(const TuneSettings& settings) {
   const std::vector<Workload> rows = matching_workloads(
       parse_workloads(read_text(settings.workloads), settings.workloads), settings.only);
+  for (const Workload& row : rows) {
+    if (row.attention() != nullptr) continue;
+    throw InputError(std::format(
+        "{}: {} is a {} row, and a profile tunes only attention; choose other rows with --only",
+        settings.workloads, row.name, kOperations[row.spec.index()]));
+  }
   open_profile(settings.output);
   formats::require_writable(settings.output);
   return Tuner(settings).run(rows) ? 0 : kExitFailure;

@@ -39,6 +39,7 @@ int32_t pages_for(const attn_select_desc& desc, int32_t kv_len) {
 
 KvStore create_store(Target& target, const SelectCase& c, const attn_select_desc& desc) {
   Case keys{.layout = {.kv = KvLayout::kVInK, .scaling = Scaling::kNone}};
+  keys.layers = c.layers;
   keys.plan.q_heads = keys.plan.kv_heads = 1;
   keys.plan.dim_qk = desc.dim;
   keys.plan.kv_dtype = desc.kv_dtype;
@@ -125,7 +126,8 @@ Indexer::Indexer(Target& target, const SelectCase& c)
       indices(target, "indices", ATTN_DTYPE_I32, lists_shape(desc, count_tokens(c)), c.layout.out),
       q_offsets(target, "q_offsets", c.layout.index_dtype, std::ssize(c.requests) + 1),
       kv_lens(target, "kv_lens", c.layout.index_dtype, std::ssize(c.requests)),
-      table(target, c.layout, static_cast<int32_t>(c.requests.size()), kv.num_pages),
+      table(target, c.layout, static_cast<int32_t>(c.requests.size()),
+            c.layers > 0 ? pages_for(desc, desc.max_kv_len) + 1 : kv.num_pages),
       workspace(target, "workspace", ATTN_DTYPE_I32, workspace_words(plan.get()), 1),
       status(target) {
   batch.num_requests = static_cast<int32_t>(c.requests.size());
@@ -161,7 +163,7 @@ void Indexer::load(std::vector<Request> requests) {
     kv_lens.set(r, request.kv_len);
     pages[r].assign(free_pages.end() - pages_for(desc, request.kv_len), free_pages.end());
     free_pages.resize(free_pages.size() - pages[r].size());
-    fill_keys(r, random);
+    if (spec.layers == 0) fill_keys(r, random);
   }
   table.fill(pages, free_pages.front(), random);
   q.randomize(random.next());
@@ -173,7 +175,11 @@ void Indexer::load(std::vector<Request> requests) {
   }
   q_offsets.upload();
   kv_lens.upload();
-  kv.upload();
+  if (spec.layers > 0) {
+    kv.draw(random.next());
+  } else {
+    kv.upload();
+  }
 }
 
 void Indexer::fill_keys(int32_t request, Random& random) const {
@@ -205,7 +211,8 @@ void Indexer::step() const {
   download();
 }
 
-std::string wrong_lists(const Indexer& indexer, int32_t skipped_request) {
+std::string wrong_lists(const Indexer& indexer, int32_t skipped_request,
+                        const std::vector<int32_t>& rows) {
   std::vector<ListedToken> tokens;
   const auto add = [&](int32_t request, int32_t position) {
     tokens.push_back({static_cast<int32_t>(tokens.size()), request, position});
@@ -218,6 +225,7 @@ std::string wrong_lists(const Indexer& indexer, int32_t skipped_request) {
   while (std::ssize(tokens) < indexer.args.num_tokens) add(-1, -1);
   std::erase_if(tokens, [&](const ListedToken& token) {
     return token.row >= indexer.args.num_tokens ||
+           (!rows.empty() && std::ranges::count(rows, token.row) == 0) ||
            (token.request >= 0 && token.request == skipped_request);
   });
 

@@ -21,6 +21,9 @@ struct SelectCase {
   int32_t multiprocessors = 0;
   uint64_t seed = 1;
   Values k;  // Normal, in rows of several sizes, unless given.
+  // Above 0, the case is for timing: the keys are random, have this many layers, and lie only on
+  // the device.
+  int32_t layers = 0;
 };
 
 // As MiniMax M3 has it, with smaller blocks.
@@ -70,6 +73,8 @@ class Indexer {
 };
 
 // Says which downloaded lists differ from float64's, beyond swaps within rounding. Empty if none.
-std::string wrong_lists(const Indexer& indexer, int32_t skipped_request = -1);
+// With `rows`, it judges only those tokens.
+std::string wrong_lists(const Indexer& indexer, int32_t skipped_request = -1,
+                        const std::vector<int32_t>& rows = {});
 
 }  // namespace attn::test
