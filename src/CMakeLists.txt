@@ -36,7 +36,7 @@ attn_host_sources(attn_core
   ops/select/plan.cpp)
 if(TARGET attn_formats)
   target_sources(attn_core PRIVATE capture/capture.cpp capture/metadata.cpp capture/reader.cpp
-                 capture/select.cpp capture/tensors.cpp core/tuning.cpp)
+                 capture/recur.cpp capture/select.cpp capture/tensors.cpp core/tuning.cpp)
   target_link_libraries(attn_core PRIVATE attn_formats)
 else()
   target_sources(attn_core PRIVATE capture/absent.cpp)

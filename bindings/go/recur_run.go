@@ -80,6 +80,23 @@ func (a *RecurArgs) lower(c *call, dtype DType, workspace uintptr) sys.Attn_recu
 
 // Run computes one layer for the scheduled batch, and updates state.
 func (p *RecurPlan) Run(state *State, args RecurArgs, stream Stream) error {
+	return p.run(state, args, func(c *call, plan, slots uintptr, lowered sys.Attn_recur_args) error {
+		return c.invoke(func() int { return sys.Attn_recur(plan, slots, lowered, uintptr(stream)) })
+	})
+}
+
+// RunAndCapture is [RecurPlan.Run], and also writes the call, its batch and the state before and
+// after it to a file, for attn replay. It waits for the stream.
+func (p *RecurPlan) RunAndCapture(state *State, batch Batch, args RecurArgs, desc CaptureDesc, stream Stream) error {
+	return p.run(state, args, func(c *call, plan, slots uintptr, lowered sys.Attn_recur_args) error {
+		requests, file := batch.lower(c), desc.lower(c)
+		return c.invoke(func() int {
+			return sys.Attn_recur_capture(plan, slots, requests, lowered, file, uintptr(stream))
+		})
+	})
+}
+
+func (p *RecurPlan) run(state *State, args RecurArgs, launch func(*call, uintptr, uintptr, sys.Attn_recur_args) error) error {
 	c := call{onGPU: p.plan.onGPU}
 	defer c.release()
 	memory, err := args.Workspace.follow(&c)
@@ -93,6 +110,5 @@ func (p *RecurPlan) Run(state *State, args RecurArgs, stream Stream) error {
 		return invalid("draft_state is the state itself, but needs memory of its own")
 	}
 	plan, slots := c.use("plan", p.plan.handle), c.use("state", state.handle)
-	lowered := args.lower(&c, p.desc.DType, memory)
-	return c.invoke(func() int { return sys.Attn_recur(plan, slots, lowered, uintptr(stream)) })
+	return launch(&c, plan, slots, args.lower(&c, p.desc.DType, memory))
 }

@@ -3,7 +3,9 @@ package attn_test
 // The gated delta rule, with results that can be worked out by hand.
 
 import (
+	"bytes"
 	"math"
+	"os"
 	"slices"
 	"testing"
 
@@ -51,6 +53,18 @@ func TestRecurStoresADraftApart(t *testing.T) {
 	wantClose(t, err, recurrent, []float32{18, 4})
 	wantClose(t, err, drafts, []float32{17, 20.25, 0, 0})
 	wantClose(t, err, conv[3:12], []float32{0, 0, 0, 32, 32, 32, 0, 0, 0})
+}
+
+func TestRecurIsCapturedAndRunsOnce(t *testing.T) {
+	plan, recurrent := must(cpu().NewRecurPlan(recurDesc)), []float32{8, 4}
+	args, file := recurArgs(t, plan, make([]float32, 3)), attn.CaptureDesc{Path: t.TempDir() + "/call", Tensors: true}
+	args.IsDraft = attn.Buffer{}
+	batch := attn.Batch{NumRequests: 2, QOffsets: attn.Host([]int32{0, 2, 3})}
+	err := plan.RunAndCapture(newState(recurrent, make([]float32, 18)), batch, args, file, 0)
+	wantClose(t, err, recurrent, []float32{18, 20.25})
+	if !bytes.Contains(must(os.ReadFile(file.Path)), []byte{0, 0, 0x80, 0x40, 0, 0, 0, 0x41}) {
+		t.Error("the capture lacks the states 4 and 8")
+	}
 }
 
 func TestRecurRefusesBadArguments(t *testing.T) {

@@ -961,6 +961,12 @@ typedef struct attn_recur_args {
 ATTN_API attn_status attn_recur(const attn_plan* plan, const attn_state* state,
                                 const attn_recur_args* args, void* stream);
 
+/* As attn_capture, but call it IN PLACE OF attn_recur: it runs the layer itself, to record the
+ * state before and after. A call that meets bad metadata is recorded too. */
+ATTN_API attn_status attn_recur_capture(const attn_plan* plan, const attn_state* state,
+                                        const attn_batch* batch, const attn_recur_args* args,
+                                        const attn_capture_desc* desc, void* stream);
+
 #ifdef __cplusplus
 }
 #endif

@@ -317,6 +317,18 @@ attn_status attn_recur(const attn_plan* plan, const attn_state* state, const att
   });
 }
 
+attn_status attn_recur_capture(const attn_plan* plan, const attn_state* state,
+                               const attn_batch* batch, const attn_recur_args* args,
+                               const attn_capture_desc* desc, void* stream) {
+  return guarded(__func__, [&] {
+    const attn_recur_args ours = read("args", args);
+    const attn_state* drafts = ours.draft_state;
+    attn::capture(recurrence(plan), deref("state", state).state,
+                  drafts != nullptr ? &drafts->state : nullptr, read("batch", batch), ours,
+                  read("desc", desc), stream);
+  });
+}
+
 attn_status attn_select_plan_create(const attn_backend* backend, const attn_select_desc* desc,
                                     attn_plan** plan) {
   return guarded(__func__, [&] {

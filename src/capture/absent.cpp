@@ -28,4 +28,11 @@ void capture(const select::SelectPlan& /*plan*/, const Cache& /*cache*/,
   fail(ATTN_ERROR_UNSUPPORTED, kWhyNot);
 }
 
+void capture(const recur::RecurPlan& plan, const recur::State& state,
+             const recur::State* draft_state, const attn_batch& /*batch*/,
+             const attn_recur_args& args, const attn_capture_desc& /*desc*/, void* stream) {
+  plan.run(state, draft_state, args, stream);
+  fail(ATTN_ERROR_UNSUPPORTED, kWhyNot);
+}
+
 }  // namespace attn

@@ -32,12 +32,14 @@ void TensorRecorder::reserve(const std::vector<formats::ShapedTensor>& tensors) 
 
 void TensorRecorder::record(const formats::ShapedTensor& shaped) {
   static constexpr std::array<int32_t, 1> kOnlyPage = {0};
-  const auto tokens =
-      static_cast<int32_t>(shaped.pages != nullptr ? shaped.page_size : shaped.tokens);
   using Ids = std::span<const int32_t>;
+  record(shaped, shaped.pages != nullptr ? Ids(shaped.pages->original_ids) : Ids(kOnlyPage));
+}
+
+void TensorRecorder::record(const formats::ShapedTensor& shaped, std::span<const int32_t> pages) {
+  const auto tokens = static_cast<int32_t>(shaped.page_size > 0 ? shaped.page_size : shaped.tokens);
   shaped.tensor->data = reader_.pages(
-      views_.at(shaped.tensor), {tokens, shaped.heads, shaped.tensor->width, shaped.dtype},
-      shaped.pages != nullptr ? Ids(shaped.pages->original_ids) : Ids(kOnlyPage));
+      views_.at(shaped.tensor), {tokens, shaped.heads, shaped.tensor->width, shaped.dtype}, pages);
 }
 
 }  // namespace attn

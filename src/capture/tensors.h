@@ -28,6 +28,8 @@ class TensorRecorder {
   // Takes all that were described, and throws if their data would not fit in a capture.
   void reserve(const std::vector<formats::ShapedTensor>& tensors);
   void record(const formats::ShapedTensor& shaped);
+  // For one that has a page_size, but no page table.
+  void record(const formats::ShapedTensor& shaped, std::span<const int32_t> pages);
 
  private:
   DeviceReader& reader_;

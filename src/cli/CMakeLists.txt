@@ -27,7 +27,7 @@ add_executable(attn_cli
   bench/attention_model.cpp bench/recur_model.cpp bench/select_model.cpp
   explain/choice.cpp explain/explain.cpp explain/indexer.cpp explain/linear_layers.cpp
   explain/matrix.cpp explain/model_config.cpp explain/model_keys.cpp explain/plan_flags.cpp
-  replay/operations.cpp replay/replay.cpp replay/select.cpp replay/show.cpp
+  replay/operations.cpp replay/recur.cpp replay/replay.cpp replay/select.cpp replay/show.cpp
   tune/search.cpp tune/tune.cpp)
 target_link_libraries(attn_cli PRIVATE attn attn_formats attn_replay attn_verify_recur CLI11::CLI11
                                        nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})

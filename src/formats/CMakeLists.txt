@@ -16,7 +16,7 @@ endif()
 
 # Headers are made while configuring, since linters read a build folder that was never built.
 set(folder ${PROJECT_BINARY_DIR}/generated/flatc)
-foreach(name capture common profile select_capture)
+foreach(name capture common profile recur_capture select_capture)
   set(schema ${CMAKE_CURRENT_SOURCE_DIR}/${name}.fbs)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${schema})
   execute_process(COMMAND ${ATTN_FLATC} --cpp --gen-object-api --reflect-names --scoped-enums
@@ -25,5 +25,6 @@ foreach(name capture common profile select_capture)
 endforeach()
 
 # The command and the tests link these objects too, since the library does not export them.
-attn_host_sources(attn_formats capture.cpp common.cpp file.cpp profile.cpp select_capture.cpp)
+attn_host_sources(attn_formats capture.cpp common.cpp file.cpp profile.cpp recur_capture.cpp
+                  select_capture.cpp)
 target_include_directories(attn_formats SYSTEM PUBLIC ${folder} ${ATTN_FLATBUFFERS_INCLUDE_DIR})

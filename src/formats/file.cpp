@@ -123,7 +123,7 @@ int open_to_read(const std::string& path) {
 void check_head(const FileKind& kind, const std::string& path, const Head& head, uint64_t bytes) {
   if (!is_kind(kind, head)) {
     std::string instead;
-    for (const FileKind& other : {kCaptureFile, kSelectFile, kProfileFile}) {
+    for (const FileKind& other : {kCaptureFile, kSelectFile, kRecurFile, kProfileFile}) {
       if (is_kind(other, head)) instead = text(", but a ", other.name);
     }
     fail(ATTN_ERROR_FILE, path, " is not a libattn ", kind.name, instead);

@@ -22,6 +22,7 @@ struct FileKind {
 inline constexpr FileKind kCaptureFile{"capture", "ATNC", uint64_t{2000} << 20, 0600};
 inline constexpr FileKind kSelectFile{"capture of attn_select", "ATNS", kCaptureFile.max_bytes,
                                       0600};
+inline constexpr FileKind kRecurFile{"capture of attn_recur", "ATNR", kCaptureFile.max_bytes, 0600};
 inline constexpr FileKind kProfileFile{"tuning profile", "ATNP", uint64_t{4} << 20, 0666};
 
 // Whether the file starts as one of this kind does. False if it cannot be read.

@@ -34,6 +34,6 @@ set_source_files_properties(recur/reference.cpp PROPERTIES COMPILE_OPTIONS -fope
 
 # Reruns a capture and judges it. The tests and `attn replay` share it.
 add_library(attn_replay STATIC replay_arguments.cpp replay_audit.cpp replay_buffers.cpp
-            select/replay.cpp)
-target_link_libraries(attn_replay PUBLIC attn_formats attn_verify)
+            recur/replay.cpp recur/replay_audit.cpp select/replay.cpp)
+target_link_libraries(attn_replay PUBLIC attn_formats attn_verify attn_verify_recur)
 target_compile_options(attn_replay PRIVATE -O1)

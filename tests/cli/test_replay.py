@@ -71,6 +71,15 @@ class Replay(CommandTest):
         self.refuses("no split settings", "replay", stored, "--split-keys", 64)
         self.refuses("is truncated", "replay", self.file("cut", stored.read_bytes()[:999]))
 
+    def test_a_capture_of_recur(self):
+        stored = STORED.with_name("recur.capture")
+        output = self.attn(*REPLAY, stored)
+        self.assertRegex(output, r"plan      attn_recur: .*dim_k 4, ")
+        self.assertRegex(output, r"replay    right.*\nrecorded  right.*\n.*\ntime .* attn_recur")
+        self.assertEqual(json.loads(self.attn("replay", "--json", stored))["plan"]["dim_v"], 4)
+        self.refuses("no split settings", "replay", stored, "--split-keys", 64)
+        self.refuses("is truncated", "replay", self.file("cut", stored.read_bytes()[:999]))
+
     def test_bad_files_and_words(self):
         self.refuses("FILE is required", "replay")
         self.refuses('unknown argument "more"', "replay", STORED, "more")

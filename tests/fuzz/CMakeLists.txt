@@ -13,7 +13,7 @@ foreach(name capture descriptors profile)
 endforeach()
 
 add_executable(fuzz_seeds seeds.cpp)
-target_link_libraries(fuzz_seeds PRIVATE attn_verify)
+target_link_libraries(fuzz_seeds PRIVATE attn_verify attn_verify_recur)
 target_compile_options(fuzz_seeds PRIVATE -O0)
 
 if(ATTN_FUZZ)

@@ -1,4 +1,5 @@
 // Reads a capture, and if it is sound and small does what attn replay does with it.
+#include "src/verify/recur/replay.h"
 #include "src/verify/replay_arguments.h"
 #include "src/verify/replay_audit.h"
 #include "src/verify/select/replay.h"
@@ -73,7 +74,25 @@ void replay(formats::SelectCaptureT capture) {
   call.wrong_lists(result, call.choose(result, call.result(), 1e5));
 }
 
+void replay(formats::RecurCaptureT capture) {
+  const attn_recur_desc desc = formats::desc_of(*capture.plan);
+  if (!are_small(tensors_of(capture))) return;
+  Memory memory;
+  const test::ReplayDevice device = device_with(memory);
+  attn_plan* made = nullptr;
+  device.check(attn_recur_plan_create(cpu(), &desc, &made));
+  const std::shared_ptr<attn_plan> plan(made, attn_plan_destroy);
+  if (!capture.has_tensors) test::invent_inputs(capture);
+  const test::RecurReplay call(device, made, capture);
+  if (call.step() != 0) return;
+  const test::SingleThreaded alone;
+  const auto result = capture.has_tensors ? test::recorded_result(capture) : call.result();
+  if (!same_bits(capture, result, result)) std::abort();
+  test::audit(capture, {call.result(), result}, 1e5);
+}
+
 void replay(const std::string& path) {
+  if (formats::is_kind(formats::kRecurFile, path)) return replay(formats::read_recur_capture(path));
   if (formats::is_kind(formats::kSelectFile, path))
     return replay(formats::read_select_capture(path));
   formats::CaptureT capture = formats::read_capture(path);

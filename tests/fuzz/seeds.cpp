@@ -2,6 +2,7 @@
 // so a fuzzer could hardly add a feature that its seeds lack.
 #include "src/verify/layer.h"
 #include "src/verify/random_case.h"
+#include "src/verify/recur/layer.h"
 #include "src/verify/select/indexer.h"
 
 namespace attn::test {
@@ -42,6 +43,15 @@ void write_select_seed(Target& target, int seed, const attn_capture_desc& desc) 
                               &indexer.args, &desc, nullptr));
 }
 
+void write_recur_seed(Target& target, int seed, const attn_capture_desc& desc) {
+  RecurCase c = random_recur_case(seed, 4);
+  c.plan.dim_k = c.plan.dim_v = 4;
+  const RecurLayer layer(target, c);
+  require(layer.schedule(nullptr));
+  require(attn_recur_capture(layer.plan.get(), layer.state.handle(), &layer.batch, &layer.args,
+                             &desc, nullptr));
+}
+
 }  // namespace
 }  // namespace attn::test
 
@@ -62,6 +72,7 @@ int main(int argc, char** argv) {
       const std::string path = std::format("{}/{}-{}", argv[1], name, seed);
       writer(target, seed, {sizeof(attn_capture_desc), seed % 2 == 0 ? 1 : 0, path.c_str()});
     };
+    write("recur", write_recur_seed);
     write("select", write_select_seed);
   }
   return 0;

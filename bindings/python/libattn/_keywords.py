@@ -121,6 +121,8 @@ class RecurArgs(_Call, total=False):
     accepted: Tensor
     parents: Tensor
     is_draft: Tensor
+    capture: Path | None
+    capture_tensors: bool
 
 
 class SelectArgs(_Call, total=False):

@@ -97,7 +97,8 @@ class RecurStep(Scheduled):
         """Computes one layer into `out`, or into a new tensor, returns it, and updates `state`.
 
         `slots` is [requests], or [requests, columns] of which only drafts use more than the first.
-        `a`, `b`, `a_log` and `dt_bias` are required. Keywords are the fields of attn_recur_args.
+        `a`, `b`, `a_log` and `dt_bias` are required. Keywords are the fields of attn_recur_args,
+        and `capture` and `capture_tensors` as in `Step.run`.
         """
         _require_state("state", state)
         if draft_state is not None:

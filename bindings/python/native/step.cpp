@@ -134,6 +134,13 @@ attn_status run_and_capture(const attn_plan* plan, const attn_cache* cache, cons
   return captured != ATTN_OK ? captured : ran;
 }
 
+attn_status recur_or_capture(const attn_plan* plan, const attn_state* state,
+                             const attn_batch* batch, const attn_recur_args* args,
+                             const attn_capture_desc* file, void* stream) {
+  if (file->path == nullptr) return attn_recur(plan, state, args, stream);
+  return attn_recur_capture(plan, state, batch, args, file, stream);
+}
+
 }  // namespace
 
 // A step's arguments, at the addresses that they had when they were read.
@@ -244,11 +251,14 @@ void Step::recur(const RecurPlan& plan, State& state, State* draft_state, PyObje
   const attn_recur_args args =
       read_recur(in, plan.recur_desc_, scheduled->fields.num_requests, scheduled->workspace,
                  drafts ? drafts->handle.get() : nullptr);
+  const Ref path = in.path("capture");
+  const attn_capture_desc file = read_capture(in, path);
   in.require_all_taken();
 
   enter_stream(*scheduled, in);
   const Workspace::Turn turn = scheduled->occupy(plan_, in.stream());
-  in.call(attn_recur, plan_.handle_.get(), slots->handle.get(), &args);
+  in.call(recur_or_capture, plan_.handle_.get(), slots->handle.get(), &scheduled->fields, &args,
+          &file);
 }
 
 void Step::select(const SelectPlan& plan, Cache& cache, PyObject* keywords) {

@@ -226,3 +226,17 @@ def test_bad_arguments_are_named():
         libattn.State(layer.backend, recurrent.transpose(2, 3))
     with pytest.raises(TypeError, match="no field 'heads'"):
         libattn.RecurPlan(layer.backend, heads=2)
+
+
+def test_a_captured_call_runs_once_and_holds_the_state_before_and_after(tmp_path):
+    backend, path = libattn.Backend("cpu"), tmp_path / "call"
+    sizes = {"v_heads": 1, "dim_k": 1, "max_requests": 1, "max_tokens": 1}
+    plan = libattn.RecurPlan(backend, **sizes, dtype=torch.float32, norm_eps=1e-12)
+    step = plan.schedule(torch.tensor([0, 1]))
+    recurrent, x = torch.full((1, 1, 1, 1), 12.0), torch.full((1, 1, 1), 32.0)
+    before, zero = recurrent.numpy().tobytes(), torch.zeros(1, 1)
+    gates = {"a": zero, "b": zero, "a_log": zero[0], "dt_bias": zero[0]}
+    step.run(x, x, x, libattn.State(backend, recurrent), torch.tensor([0]), **gates, capture=path)
+    assert recurrent.item() == pytest.approx(12 / 4 + 16)
+    assert before in path.read_bytes()
+    assert recurrent.numpy().tobytes() in path.read_bytes()

@@ -8,6 +8,7 @@
 namespace attn::cli {
 
 // As run_replay, for the captures of other calls than attn_run.
+int replay_recur(const ReplaySettings& settings);
 int replay_select(const ReplaySettings& settings);
 
 test::ReplayDevice replay_device(test::Target& target);

@@ -138,6 +138,7 @@ bool replay(const ReplaySettings& settings, CaptureT& capture) {
 }  // namespace
 
 int run_replay(const ReplaySettings& settings) {
+  if (formats::is_kind(formats::kRecurFile, settings.path)) return replay_recur(settings);
   if (formats::is_kind(formats::kSelectFile, settings.path)) return replay_select(settings);
   CaptureT capture = formats::read_capture(settings.path);
   if (!settings.json) return replay(settings, capture) ? 0 : kExitFailure;

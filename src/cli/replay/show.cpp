@@ -74,6 +74,11 @@ std::string summary(const formats::CaptureT& capture) {
                                   : std::format("{} rows of K and V", capture.kv_tokens));
 }
 
+std::string summary(const formats::RecurCaptureT& capture) {
+  return summary_of(capture, "attn_recur: " + fields_of(*capture.plan),
+                    std::format("{} slots", capture.original_slots.size()));
+}
+
 std::string summary(const formats::SelectCaptureT& capture) {
   return summary_of(capture, "attn_select: " + fields_of(*capture.plan),
                     std::format("{} pages", capture.pages->original_ids.size()));
@@ -81,5 +86,13 @@ std::string summary(const formats::SelectCaptureT& capture) {
 
 std::string to_json(formats::CaptureT&& capture) { return json_without_data(capture); }
 std::string to_json(formats::SelectCaptureT&& capture) { return json_without_data(capture); }
+
+std::string to_json(formats::RecurCaptureT&& capture) {
+  for (formats::WeightsT* weights :
+       {capture.a_log.get(), capture.dt_bias.get(), capture.conv_weight.get()}) {
+    if (weights != nullptr) weights->data = {};
+  }
+  return json_without_data(capture);
+}
 
 }  // namespace attn::cli

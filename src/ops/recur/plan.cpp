@@ -65,20 +65,28 @@ RecurPlan::RecurPlan(std::shared_ptr<const Backend> backend, const Choice& choic
   });
 }
 
+ScheduleParams RecurPlan::checked(const attn_batch& batch, void* workspace, uint64_t bytes) const {
+  Buffers buffers(backend().device());
+  return schedule_params(buffers, problem_, workspace_at(buffers, workspace, bytes), batch);
+}
+
 void RecurPlan::schedule(const attn_batch& batch, void* workspace, uint64_t bytes,
                          void* stream) const {
-  Buffers buffers(backend().device());
-  ScheduleParams params =
-      schedule_params(buffers, problem_, workspace_at(buffers, workspace, bytes), batch);
+  ScheduleParams params = checked(batch, workspace, bytes);
   backend().launch(kSchedule, params, stream);
+}
+
+RunParams RecurPlan::checked(const State& state, const State* draft_state,
+                             const attn_recur_args& args) const {
+  Buffers buffers(backend().device());
+  const Workspace workspace = workspace_at(buffers, args.workspace, args.workspace_bytes);
+  return run_params(buffers, problem_, workspace, state, draft_state, args);
 }
 
 void RecurPlan::run(const State& state, const State* draft_state, const attn_recur_args& args,
                     void* stream) const {
   const Device& device = backend().device();
-  Buffers buffers(device);
-  const Workspace workspace = workspace_at(buffers, args.workspace, args.workspace_bytes);
-  RunParams params = run_params(buffers, problem_, workspace, state, draft_state, args);
+  RunParams params = checked(state, draft_state, args);
   const auto launches = [&](void* queue) {
     for (const Kernel* kernel : kernels_) as_recur(kernel).code.launch(device, params, queue);
   };

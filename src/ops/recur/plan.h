@@ -20,6 +20,11 @@ class RecurPlan final : public Plan {
   void run(const State& state, const State* draft_state, const attn_recur_args& args,
            void* stream) const;
 
+  // The arguments of those two calls, as their kernels get them.
+  ScheduleParams checked(const attn_batch& batch, void* workspace, uint64_t bytes) const;
+  RunParams checked(const State& state, const State* draft_state,
+                    const attn_recur_args& args) const;
+
  private:
   RecurPlan(std::shared_ptr<const Backend> backend, const Choice& choice);
 

@@ -1344,6 +1344,7 @@ extern uintptr_t _wrap_attn_recur_args_status_get_sys_50f64ebb30cd8506(uintptr_t
 extern uintptr_t _wrap_new_attn_recur_args_sys_50f64ebb30cd8506(void);
 extern void _wrap_delete_attn_recur_args_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern swig_intgo _wrap_attn_recur_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, uintptr_t arg4);
+extern swig_intgo _wrap_attn_recur_capture_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, uintptr_t arg4, uintptr_t arg5, uintptr_t arg6);
 extern swig_type_310 _wrap_string_at_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern uintptr_t _wrap_new_partials_sys_50f64ebb30cd8506(swig_type_311 arg1);
 extern void _wrap_delete_partials_sys_50f64ebb30cd8506(uintptr_t arg1);
@@ -9173,6 +9174,18 @@ func Attn_recur(arg1 uintptr, arg2 uintptr, arg3 Attn_recur_args, arg4 uintptr) 
 	_swig_i_2 := getSwigcptr(arg3)
 	_swig_i_3 := arg4
 	swig_r = (int)(C._wrap_attn_recur_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.uintptr_t(_swig_i_2), C.uintptr_t(_swig_i_3)))
+	return swig_r
+}
+
+func Attn_recur_capture(arg1 uintptr, arg2 uintptr, arg3 Attn_batch, arg4 Attn_recur_args, arg5 Attn_capture_desc, arg6 uintptr) (_swig_ret int) {
+	var swig_r int
+	_swig_i_0 := arg1
+	_swig_i_1 := arg2
+	_swig_i_2 := getSwigcptr(arg3)
+	_swig_i_3 := getSwigcptr(arg4)
+	_swig_i_4 := getSwigcptr(arg5)
+	_swig_i_5 := arg6
+	swig_r = (int)(C._wrap_attn_recur_capture_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.uintptr_t(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
 	return swig_r
 }
 

@@ -12911,6 +12911,29 @@ intgo _wrap_attn_recur_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_state *_
 }
 
 
+intgo _wrap_attn_recur_capture_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_state *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_recur_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
+  attn_plan *arg1 = 0 ;
+  attn_state *arg2 = 0 ;
+  attn_batch *arg3 = 0 ;
+  attn_recur_args *arg4 = 0 ;
+  attn_capture_desc *arg5 = 0 ;
+  void *arg6 = 0 ;
+  attn_status result;
+  intgo _swig_go_result;
+  
+  arg1 = (attn_plan *)_swig_go_0;
+  arg2 = (attn_state *)_swig_go_1;
+  arg3 = *(attn_batch **)&_swig_go_2; 
+  arg4 = *(attn_recur_args **)&_swig_go_3; 
+  arg5 = *(attn_capture_desc **)&_swig_go_4; 
+  arg6 = *(void **)&_swig_go_5; 
+  
+  result = (attn_status)attn_recur_capture((struct attn_plan const *)arg1,(struct attn_state const *)arg2,(struct attn_batch const *)arg3,(struct attn_recur_args const *)arg4,(struct attn_capture_desc const *)arg5,arg6);
+  _swig_go_result = result; 
+  return _swig_go_result;
+}
+
+
 _gostring_ _wrap_string_at_sys_50f64ebb30cd8506(void *_swig_go_0) {
   void *arg1 = 0 ;
   char *result = 0 ;

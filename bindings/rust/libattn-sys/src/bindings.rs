@@ -1934,3 +1934,13 @@ unsafe extern "C" {
         stream: *mut ::core::ffi::c_void,
     ) -> attn_status;
 }
+unsafe extern "C" {
+    pub fn attn_recur_capture(
+        plan: *const attn_plan,
+        state: *const attn_state,
+        batch: *const attn_batch,
+        args: *const attn_recur_args,
+        desc: *const attn_capture_desc,
+        stream: *mut ::core::ffi::c_void,
+    ) -> attn_status;
+}

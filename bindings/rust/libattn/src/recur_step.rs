@@ -8,7 +8,8 @@ use crate::buffer::Region;
 use crate::error::check;
 use crate::ffi::{int, struct_size};
 use crate::{
-    Batch, Buffer, BufferMut, RecurPlan, Result, State, StatusRecord, Stream, Workspace, sys,
+    Batch, Buffer, BufferMut, CaptureDesc, RecurPlan, Result, State, StatusRecord, Stream,
+    Workspace, sys,
 };
 
 /// One byte for each request, which is 0 for no. The default is an absent buffer.
@@ -150,10 +151,12 @@ impl RecurArgs<'_> {
     }
 }
 
-/// A scheduled batch. It borrows the plan and the workspace, and is `Send` and `Sync`.
+/// A scheduled batch. It borrows the plan, the workspace and the batch's arrays, and is `Send` and
+/// `Sync`.
 #[derive(Debug)]
 pub struct RecurStep<'a> {
     plan: &'a RecurPlan,
+    batch: Batch<'a>,
     workspace: &'a mut Workspace,
 }
 
@@ -170,7 +173,7 @@ impl RecurPlan {
         let memory = self.backend.array("workspace", workspace.region, None)?;
         // SAFETY: the buffers are checked, and borrowed for as long as the step lives.
         check(unsafe { sys::attn_schedule(self.raw, &raw, memory.ptr, memory.bytes, stream.0) })?;
-        Ok(RecurStep { plan: self, workspace })
+        Ok(RecurStep { plan: self, batch: *batch, workspace })
     }
 }
 
@@ -187,5 +190,25 @@ impl RecurStep<'_> {
         let args = args.lower(self.plan, self.workspace.region, draft_state)?;
         // SAFETY: the buffers are checked and borrowed, and the workspace holds this step.
         check(unsafe { sys::attn_recur(self.plan.raw, state.raw, &args, stream.0) })
+    }
+
+    /// As [`run`](Self::run), and also writes the call, this step's batch and the state before and
+    /// after it to a file, for `attn replay`. It waits for the stream.
+    pub fn run_and_capture(
+        &mut self,
+        state: &mut State<'_>,
+        draft_state: Option<&mut State<'_>>,
+        args: RecurArgs<'_>,
+        desc: &CaptureDesc<'_>,
+        stream: Stream,
+    ) -> Result<()> {
+        let plan = self.plan;
+        let batch = self.batch.lower(&plan.backend)?;
+        let draft_state = draft_state.map_or(ptr::null_mut(), |drafts| drafts.raw);
+        let args = args.lower(plan, self.workspace.region, draft_state)?;
+        // SAFETY: the buffers are checked and borrowed, and the workspace holds this step.
+        desc.with(|file| unsafe {
+            sys::attn_recur_capture(plan.raw, state.raw, &batch, &args, file, stream.0)
+        })
     }
 }

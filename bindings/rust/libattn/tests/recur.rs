@@ -123,3 +123,21 @@ fn describes_and_explains_a_plan() -> Result<()> {
     assert_eq!(kernels.iter().map(|kernel| &kernel.name).collect::<Vec<_>>(), ["cpu_recur"]);
     Ok(())
 }
+
+#[test]
+fn a_captured_call_runs_once_and_holds_the_state_before() -> Result<()> {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("recur.capture");
+    let backend = Backend::cpu()?;
+    let plan = backend.recur_plan(&desc())?;
+    let mut workspace = Workspace::host(plan.workspace_size());
+    let (mut recurrent, mut conv, mut out) = ([8.0, 4.0], [0.0; 18], [0.0; 3]);
+    let args = RecurArgs { is_draft: Default::default(), ..args(&mut out) };
+    let mut slots = state(&backend, &mut recurrent, &mut conv);
+    let mut step = plan.schedule(&batch(), &mut workspace, NOW)?;
+    step.run_and_capture(&mut slots, None, args, &CaptureDesc::new(&path), NOW)?;
+    drop(slots);
+    assert_close(&recurrent, &[18.0, 20.25]);
+    let before = [4f32.to_le_bytes(), 8f32.to_le_bytes()].concat();
+    assert!(std::fs::read(path).unwrap().windows(8).any(|bytes| bytes == before));
+    Ok(())
+}
