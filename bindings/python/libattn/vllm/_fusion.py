@@ -114,8 +114,10 @@ def _hook_into_compiler() -> None:
     @functools.wraps(compile_graph)
     def rewrite_and_compile(self: VllmBackend, graph: torch.fx.GraphModule, inputs: Any) -> Any:
         if _is_wanted(self.vllm_config):
-            fused = _rewrite.fuse_writes(graph, torch.ops.libattn_vllm.write.default)
-            _logger.info("libattn fused RoPE into the cache writes of %d layers.", fused)
+            counts = _rewrite.fuse_writes(graph, torch.ops.libattn_vllm.write.default)
+            _logger.info(
+                "libattn fused RoPE into the cache writes of %d layers, and norms into %d.", *counts
+            )
         return compile_graph(self, graph, inputs)
 
     VllmBackend.__call__ = rewrite_and_compile

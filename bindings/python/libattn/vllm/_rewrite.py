@@ -99,7 +99,8 @@ def _has_rows_of(tensor: Any, row: int) -> bool:
     return False
 
 
-def _fuse(update: Node, write: Any, tables: _rope.Tables) -> None:
+def _fuse(update: Node, write: Any, tables: _rope.Tables) -> bool:
+    """Returns whether the write took a norm too."""
     require(len(update.users) == 1 and len(update.args) == 3)
     (attention,) = update.users
     require(name(attention) == "vllm.unified_attention_with_output")
@@ -127,15 +128,20 @@ def _fuse(update: Node, write: Any, tables: _rope.Tables) -> None:
     update.replace_all_uses_with(None)
     update.graph.erase_node(update)
     erase_unused([result for path in paths for result in path.skipped])
+    return bool(epsilons)
 
 
-def fuse_writes(module: GraphModule, write: Any) -> int:
-    """Replaces each cache update that it can with a call of `write`. Returns how many."""
+def fuse_writes(module: GraphModule, write: Any) -> tuple[int, int]:
+    """Replaces each cache update that it can with a call of `write`.
+
+    Returns how many there were, and how many of those had norms.
+    """
     tables: _rope.Tables = {}
+    normed = []
     for node in list(module.graph.nodes):
         if name(node) == "vllm.unified_kv_cache_update":
             with contextlib.suppress(NoMatch):
-                _fuse(node, write, tables)
+                normed.append(_fuse(node, write, tables))
     module.graph.lint()
     module.recompile()
-    return sum(node.target is write for node in module.graph.nodes)
+    return len(normed), sum(normed)
