@@ -65,15 +65,18 @@ class Engine:
         return int(sum(each.value for each in self._llm.get_metrics() if each.name == name))
 
     def log_probabilities(
-        self, lengths: Sequence[int], steps: int, together: bool
+        self, lengths: Sequence[int], steps: int, together: bool, choices: list[int] | None = None
     ) -> list[list[tuple[int, dict[int, float]]]]:
-        """For a prompt of each length, each greedy step's token and its 20 likeliest."""
+        """For a prompt of each length, each greedy step's token and its 20 likeliest.
+
+        `choices` are the only tokens that a step may pick. They do not change the probabilities.
+        """
         self._llm.reset_prefix_cache()
         prompts = [self._prompt(length) for length in lengths]
         # One more finds its first pages in the prefix cache.
         longest = max(prompts, key=len)
         prompts.append(longest[: len(longest) // 2] + self._prompt(7))
-        greedy = self._greedy(steps, logprobs=20)
+        greedy = self._greedy(steps, logprobs=20, allowed_token_ids=choices)
         answers = []
         for batch in [prompts] if together else [[prompt] for prompt in prompts]:
             inputs = [{"prompt_token_ids": prompt} for prompt in batch]

@@ -62,11 +62,21 @@ GEMMA_4 = GEMMA | {
     "num_kv_shared_layers": 2,
     "hidden_size_per_layer_input": 0,
 }
+QWEN_3 = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 2560,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
 DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
     "hidden_size": 2048,
     "first_k_dense_replace": 6,
+    "routed_scaling_factor": 1.0,  # An engine in fp16 divides its residuals by this.
     "num_attention_heads": 16,  # One rank's of eight.
     "num_key_value_heads": 16,
     "q_lora_rank": 1536,
@@ -82,6 +92,17 @@ DEEPSEEK_V3 = {
         "mscale_all_dim": 1.0,
         "original_max_position_embeddings": 4096,
     },
+}
+# As vLLM reads Mistral's own format.
+MISTRAL_SMALL_4 = DEEPSEEK_V3 | {
+    "architectures": ["MistralLarge3ForCausalLM"],
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "q_lora_rank": 1024,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    # The model scales Q from position 8,192 on, which no prompt here reaches.
+    "llama_4_scaling": {"original_max_position_embeddings": 1024, "beta": 0.1},
 }
 DEEPSEEK_V3_2 = DEEPSEEK_V3 | {
     "architectures": ["DeepseekV32ForCausalLM"],
@@ -152,6 +173,7 @@ FINER = {
     "compilation_config": {},
     "speculative_config": None,
 }
+FINER_MLA = {"dtype": "float16", "attention_backend": "TRITON_MLA"}
 N_GRAMS = {
     "method": "ngram",
     "num_speculative_tokens": 3,
@@ -164,26 +186,38 @@ class Case(NamedTuple):
     model: str
     stock: str = "FLASH_ATTN"
     fused_layers: int = 6  # Those whose write takes over RoPE.
+    normed_layers: int = 0  # Those whose write takes over norms too.
     options: dict = {}
     # Where the stock backend's batched and single runs share most of their roundings, they say
     # little about the noise. A run with these options then shows how far each is from the truth.
     finer: dict = {}
     takes_over: str = ""  # What libattn says that it serves, beside attention. These are timed.
+    # A model that may pick only two tokens repeats itself, so some drafts are right and some wrong.
+    choices: list | None = None
 
 
 CASES = {
     "llama": Case("llama"),
-    "llama-fp8": Case("llama", fused_layers=0, options=FP8),
+    "llama-fp8": Case(
+        "llama", fused_layers=0, options=FP8, finer={"dtype": "float16", "kv_cache_dtype": "auto"}
+    ),
     "llama-mixed-graphs": Case(
         "llama", options={"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
     ),
     "gpt-oss": Case("gpt-oss"),
-    "gemma-3": Case("gemma-3", finer={"dtype": "float32"}),
+    "gemma-3": Case("gemma-3", normed_layers=6, finer={"dtype": "float32"}),
     "gemma-3-n-grams": Case(
-        "gemma-3", options={"speculative_config": N_GRAMS}, finer={"dtype": "float32"}
+        "gemma-3",
+        normed_layers=6,
+        options={"speculative_config": N_GRAMS},
+        finer={"dtype": "float32"},
     ),
-    "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4, finer={"dtype": "float16"}),
-    "deepseek-v3": Case("deepseek-v3", "FLASHMLA", fused_layers=0),
+    "gemma-4": Case(
+        "gemma-4", "TRITON_ATTN", fused_layers=4, normed_layers=4, finer={"dtype": "float16"}
+    ),
+    "qwen3": Case("qwen3", normed_layers=6, finer={"dtype": "float16"}),
+    "deepseek-v3": Case("deepseek-v3", "FLASHMLA", fused_layers=0, finer=FINER_MLA),
+    "mistral-small-4": Case("mistral-small-4", "TRITON_MLA", fused_layers=0, finer=FINER_MLA),
     "deepseek-v3.2": Case(
         "deepseek-v3.2",
         "FLASHMLA_SPARSE",
@@ -202,6 +236,14 @@ CASES = {
         finer={"dtype": "float16"},
         takes_over="the linear layers",
     ),
+    "qwen3.5-n-grams": Case(
+        "qwen3.5",
+        fused_layers=0,
+        options=HYBRID | {"speculative_config": N_GRAMS},
+        finer={"dtype": "float16"},
+        takes_over="the linear layers",
+        choices=[100, 200],
+    ),
     "kimi-linear": Case(
         "kimi-linear", "FLASHMLA", fused_layers=0, options=HYBRID, takes_over="the linear layers"
     ),
@@ -219,7 +261,9 @@ def model_options(name, request, folder):
         "gpt-oss": engine_models.GPT_OSS_20B | SMALL | FEWER_EXPERTS,
         "gemma-3": GEMMA_3 | SMALL,
         "gemma-4": GEMMA_4 | SMALL,
+        "qwen3": QWEN_3 | SMALL,
         "deepseek-v3": DEEPSEEK_V3 | SMALL,
+        "mistral-small-4": MISTRAL_SMALL_4 | SMALL,
         "deepseek-v3.2": DEEPSEEK_V3_2 | SMALL,
         "minimax-m3": MINIMAX_M3 | SMALL,
         "qwen3.5": QWEN_3_5 | SMALL,
@@ -279,6 +323,9 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     options = ENGINE | {"compilation_config": GRAPHS} | case.options
     options |= model_options(case.model, request, tmp_path / "model")
     engines, lengths = ExitStack(), LONG_LENGTHS if case.takes_over else LENGTHS
+    together, alone = (
+        ("log_probabilities", lengths, STEPS, each, case.choices) for each in (True, False)
+    )
 
     def start(label, **changes):
         log = tmp_path / f"{name}-{label}.log"
@@ -289,20 +336,24 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
         precise = case.finer and start("finer", **FINER | case.finer)
         for engine in (ours, stock) if options.get("kv_cache_dtype") == "fp8" else ():
             engine.call("set_cache_scales", 0.25, 0.125, 0.5)
-        stock.send("log_probabilities", lengths, STEPS, True)
-        stock.send("log_probabilities", lengths, STEPS, False)
-        our_batch = ours.call("log_probabilities", lengths, STEPS, True)
-        our_singles = ours.call("log_probabilities", lengths, STEPS, False)
+        if precise:
+            precise.send(*together)
+        stock.send(*together)
+        stock.send(*alone)
+        our_batch, our_singles = ours.call(*together), ours.call(*alone)
         description = ours.call("describe")
         accepted = ours.call("counter", "vllm:spec_decode_num_accepted_tokens")
+        drafted = ours.call("counter", "vllm:spec_decode_num_draft_tokens")
         batch, singles = stock.receive(), stock.receive()
         noise = distance(batch, singles)
         distances = distance(our_batch, batch), distance(our_singles, singles)
         print(f"{name}: {case.stock} from itself {noise:.5f}", end=", ")
         print(f"libattn from itself {distance(our_batch, our_singles):.5f}", end=", ")
         print("libattn from it {:.5f} batched and {:.5f} alone".format(*distances))
-        truth = precise and precise.call("log_probabilities", lengths, STEPS, True)
-        if case.takes_over:
+        truth = precise and precise.receive()
+        if drafted:
+            print(f"{name}: libattn accepted {accepted} of {drafted} drafts")
+        elif case.takes_over:
             fcntl.flock(card, fcntl.LOCK_EX)
             print_times(name, {case.stock: stock, "CUSTOM": ours})
             ours.call("describe")
@@ -310,9 +361,11 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     assert any(kind.startswith("libattn") for kind in description["attention"])
     assert "FULL" in description["graphs"]
     assert (accepted > 0) == ("speculative_config" in options)
+    assert not case.choices or accepted < drafted
     log = (tmp_path / f"{name}-CUSTOM.log").read_text()
     fused = re.findall(r"fused RoPE into the cache writes of (\d+)", log)
     assert sum(map(int, fused)) == case.fused_layers
+    assert sum(map(int, re.findall(r"and norms into (\d+)", log))) == case.normed_layers
     assert not case.takes_over or f"libattn serves {case.takes_over}" in log
 
     ratio = np.mean(distances) / noise

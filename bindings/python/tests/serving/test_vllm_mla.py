@@ -35,13 +35,13 @@ PREFILL_STEPS = [
 ]
 
 
-def make_layer(vllm, rope=64, **options):
+def make_layer(vllm, rope=64, latent=LATENT, nope=NOPE, **options):
     # Each expanded value is one of the latent's, so that vLLM's own products are exact.
-    expand = ColumnParallelLinear(LATENT, HEADS * (NOPE + DIM_V), bias=False, prefix="kv_b_proj")
-    expand.weight.copy_(torch.eye(LATENT)[torch.randperm(LATENT)])
+    expand = ColumnParallelLinear(latent, HEADS * (nope + DIM_V), bias=False, prefix="kv_b_proj")
+    expand.weight.copy_(torch.eye(latent)[torch.randperm(len(expand.weight)) % latent])
     expand.cpu_linear = torch.nn.functional.linear
     options |= {"cache_config": vllm.config.cache_config, "prefix": "layers.0.attn"}
-    layer = MLAAttention(HEADS, SCALE, NOPE, rope, DIM_V, None, LATENT, expand, **options)
+    layer = MLAAttention(HEADS, SCALE, nope, rope, DIM_V, None, latent, expand, **options)
     layer.process_weights_after_loading()
     return layer
 
@@ -60,11 +60,11 @@ def choose_keys(layer, requests):
 
 
 def check_steps(vllm, layer, steps, stored=lambda x: x):
-    rope = layer.qk_rope_head_dim
-    q = torch.randn(MAX_REQUESTS, MAX_LEN, HEADS, NOPE + rope)
-    latent, k_rope = (torch.randn(MAX_REQUESTS, MAX_LEN, *n) for n in ([LATENT], [1, rope]))
+    nope, rope, rank = layer.qk_nope_head_dim, layer.qk_rope_head_dim, layer.kv_lora_rank
+    q = torch.randn(MAX_REQUESTS, MAX_LEN, HEADS, nope + rope)
+    latent, k_rope = (torch.randn(MAX_REQUESTS, MAX_LEN, *n) for n in ([rank], [1, rope]))
     expanded = stored(latent).double() @ layer.kv_b_proj.weight.double().T
-    k, v = expanded.unflatten(-1, (HEADS, -1)).split([NOPE, DIM_V], -1)
+    k, v = expanded.unflatten(-1, (HEADS, -1)).split([nope, DIM_V], -1)
     k = torch.cat([k, stored(k_rope).double().expand(-1, -1, HEADS, -1)], -1)
     for requests in steps:
         inputs = [rows(x, requests, padding=2) for x in (q, latent, k_rope)]
@@ -84,11 +84,15 @@ def check_steps(vllm, layer, steps, stored=lambda x: x):
         assert error(out, np.concatenate(wanted)) < TOLERANCE["bfloat16"]
 
 
-@pytest.mark.parametrize("rope", [64, 0])
+@pytest.mark.parametrize(
+    "sizes",
+    [{}, {"rope": 0}, {"latent": 256, "nope": 64}],
+    ids=["deepseek-v3", "no-rope", "mistral-small-4"],
+)
 @pytest.mark.parametrize("steps", [DECODE_STEPS, PREFILL_STEPS], ids=["decode", "prefill"])
-def test_mla(steps, rope):
+def test_mla(steps, sizes):
     with engine() as vllm:
-        layer = make_layer(vllm, rope)
+        layer = make_layer(vllm, **sizes)
         vllm.start()
         assert type(layer.prefill_backend).__module__.startswith("libattn")
         check_steps(vllm, layer, steps)
