@@ -32,6 +32,7 @@ void bind_cache(const Binder& bind, const CaptureT& capture, const ShapedTensor&
   cache.dim_qk = plan.dim_qk;
   cache.dim_v = plan.dim_v;
   cache.row_format = plan.row_format;
+  if (plan.row_format != ATTN_ROW_PLAIN) return bind_packed(bind, *k.tensor, cache);
   bind_keys(bind, capture, *k.tensor, cache);
   if (cache.num_pages > 0) return;
   // A cache has at least one page, even for a run that reads none.

@@ -25,6 +25,16 @@ void bind_batch(const Binder& bind, const formats::BatchT& from, attn_batch& bat
   bind.array(ATTN_FIELD(batch, tree_positions), from.tree_positions);
 }
 
+void bind_packed(const Binder& bind, const formats::TensorT& k, attn_cache_desc& cache) {
+  const int64_t bytes = int64_t{cache.page_size} * k.width;
+  cache.k_page_stride = (bytes + 15) / 16 * 16;
+  std::vector<uint8_t> pages(std::max(cache.num_pages, 1) * cache.k_page_stride);
+  for (int64_t page = 0; page < cache.num_pages; ++page)
+    std::copy_n(k.data.begin() + page * bytes, bytes, pages.begin() + page * cache.k_page_stride);
+  cache.num_pages = std::max(cache.num_pages, 1);
+  bind.array(ATTN_FIELD(cache, k), pages);
+}
+
 const attn_page_table* bind_table(const Binder& bind, const formats::PagesT& pages,
                                   attn_page_table& table) {
   table.pages_dtype = bind.indices(ATTN_FIELD(table, pages), pages.entries.get());

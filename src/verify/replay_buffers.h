@@ -51,6 +51,8 @@ class Binder {
 #define ATTN_FIELD(args, x) (args).x, (args).x##_bytes
 
 void bind_batch(const Binder& bind, const formats::BatchT& from, attn_batch& batch);
+// Gives a cache of packed rows its pages, each of which must start on a multiple of 16 bytes.
+void bind_packed(const Binder& bind, const formats::TensorT& k, attn_cache_desc& cache);
 const attn_page_table* bind_table(const Binder& bind, const formats::PagesT& pages,
                                   attn_page_table& table);
 

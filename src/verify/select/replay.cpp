@@ -20,7 +20,11 @@ std::shared_ptr<attn_cache> create_cache(const ReplayDevice& device, const attn_
   desc.kv_heads = 1;
   desc.dim_qk = plan.dim;
   desc.row_format = plan.row_format;
-  bind.array(ATTN_FIELD(desc, k), capture.k->data);
+  if (plan.row_format != ATTN_ROW_PLAIN) {
+    bind_packed(bind, *capture.k, desc);
+  } else {
+    bind.array(ATTN_FIELD(desc, k), capture.k->data);
+  }
   bind.array(ATTN_FIELD(desc, k_scale), capture.k->scales);
   if (desc.num_pages == 0) {  // A cache has at least one page, even for a call that reads none.
     desc.num_pages = 1;
