@@ -56,18 +56,15 @@ def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
     return float(start.elapsed_time(end)) * 1e3
 
 
-def _median_us(graph: torch.cuda.CUDAGraph) -> float:
+def _median_us(*graphs: torch.cuda.CUDAGraph) -> list[float]:
+    """The graphs take turns, so that a change in the card's state reaches them alike."""
     torch.cuda.synchronize()
-    times = []
+    times: list[list[float]] = [[] for _ in graphs]
     for _ in range(REPLAYS):
-        time.sleep(REST_SECONDS)
-        times.append(_replay_us(graph))
-    return statistics.median(times)
-
-
-@functools.cache
-def _without_calls_us(count: int) -> float:
-    return _median_us(_capture(lambda _: None, count))
+        for graph, own in zip(graphs, times, strict=True):
+            time.sleep(REST_SECONDS)
+            own.append(_replay_us(graph))
+    return [statistics.median(own) for own in times]
 
 
 def in_model_us(run: Callable[[int], torch.Tensor], layers: int) -> tuple[float, torch.Tensor]:
@@ -81,4 +78,5 @@ def in_model_us(run: Callable[[int], torch.Tensor], layers: int) -> tuple[float,
     count = layers * math.ceil(GRAPH_US / _replay_us(graph))
     if count > layers:
         graph = _capture(call, count)
-    return (_median_us(graph) - _without_calls_us(count)) / count, outputs[0]
+    with_calls, without = _median_us(graph, _capture(lambda _: None, count))
+    return (with_calls - without) / count, outputs[0]

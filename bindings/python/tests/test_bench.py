@@ -111,10 +111,10 @@ def test_the_time_is_what_the_calls_add(load, monkeypatch):
         return f"output {layer}"
 
     monkeypatch.setattr(timing, "_capture", capture)
-    for name in ("_replay_us", "_median_us"):
-        monkeypatch.setattr(timing, name, float)
+    monkeypatch.setattr(timing, "_replay_us", float)
+    monkeypatch.setattr(timing, "_median_us", lambda *times: times)
     assert timing.in_model_us(run, 32) == timing.in_model_us(run, 32) == (7, "output 0")
-    assert len(graphs) == 5 and graphs[1] >= 3000
+    assert len(graphs) == 6 and graphs[1] >= 3000
 
 
 def test_a_run_outlives_its_peers(load, tmp_path):
