@@ -54,6 +54,7 @@ struct Tiling {
   int32_t tokens = 0;  // In a group, at most.
   int32_t candidates = 0;
   int32_t workers = 0;
+  int32_t group_cost = 0;  // The tiles that take as long as starting on another group.
 };
 
 struct alignas(16) Header {
@@ -81,8 +82,8 @@ struct Group {
 struct alignas(16) Share {
   int32_t group;
   int32_t first_tile;
-  int32_t tiles;
-  Group first;  // A copy, which saves a trip to memory.
+  int32_t tiles;  // With the group_cost of each later group.
+  Group first;    // A copy, which saves a trip to memory.
 };
 
 // A score, as an integer of the same order. NaN is above every number, so that it reaches
@@ -167,7 +168,8 @@ ATTN_HD void for_each_group(const RunParams& p, int32_t worker, const Visitor& v
     const int32_t end = lesser(group.tiles, share.first_tile + share.tiles);
     group.tokens = lesser(group.tokens, p.num_tokens - group.first_token);
     if (group.tokens > 0) visit(group, Range{share.first_tile, end});
-    share = {share.group + 1, 0, share.tiles - (end - share.first_tile)};
+    const int32_t used = end - share.first_tile + p.workspace.tiling.group_cost;
+    share = {share.group + 1, 0, share.tiles - used};
     if (share.tiles > 0) group = p.workspace.groups[share.group];
   }
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# check.sh CUOBJDUMP OBJECT...: reads the Hopper decode kernels' machine code, which CI cannot run.
+# check.sh CUOBJDUMP OBJECT...: reads Hopper kernels' machine code, which CI cannot run.
 # ptxas 13.0 can give cp.async an odd-numbered descriptor register, which is an illegal instruction.
 set -euo pipefail
 cuobjdump=$1

@@ -22,7 +22,7 @@ bool is_built(const Device& device) {
 Tiling tiling(const Device& device, const Problem& problem) {
   constexpr int32_t kBlocksPerMultiprocessor = 3;
   return {kMaxPlainRows / problem.heads, kScoreThreads / (problem.by_blocks ? 32 : 1),
-          kBlocksPerMultiprocessor * device.multiprocessors};
+          kBlocksPerMultiprocessor * device.multiprocessors, /*group_cost=*/1};
 }
 
 constexpr SelectKernel row(const char* name, attn_device_type type) {

@@ -34,14 +34,12 @@ ATTN_DEVICE void stream_chunk(uint32_t target, const void* source, bool real) {
       : "memory");
 }
 
-// Reads a chunk without keeping it in L1.
-ATTN_DEVICE uint4 load_once(const void* source) {
-  uint4 words;
-  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(source)
-               : "memory");
-  return words;
+ATTN_DEVICE void stream_or_copy(uint32_t target, const void* source, bool real, bool read_once) {
+  if (read_once) {
+    stream_chunk(target, source, real);
+  } else {
+    copy_or_clear(target, source, real);
+  }
 }
 
 // Does nothing unless `wanted`, without a branch.
@@ -98,6 +96,26 @@ ATTN_DEVICE void copy_box(uint32_t target, const CUtensorMap& map, Barrier& barr
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
       "l"(&map), "r"(barrier.address()), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
       : "memory");
+}
+
+// TMA also copies runs of whole chunks, which need no map.
+ATTN_DEVICE void copy_run(void* target, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+ATTN_DEVICE void store_run(void* target, const void* source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
+// Returns when this thread's store_run calls have read their shared memory.
+ATTN_DEVICE void wait_for_stored_runs() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 ATTN_DEVICE void prefetch_box(const CUtensorMap& map, const int (&at)[4]) {

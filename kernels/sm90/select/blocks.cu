@@ -46,7 +46,10 @@ ATTN_DEVICE void copy_keys(const RunParams& p, const Group& group, Range blocks,
   constexpr int kRowStep = kWarpgroup / kRowChunks;
   const int row = thread_id() / kRowChunks;
   const int chunk = thread_id() % kRowChunks;
+  const uint32_t own_row = KeyTile::offset(row, chunk) / kPanelRow * kPanelRow;
+  const uint32_t own_chunk = KeyTile::offset(row, chunk) % kPanelRow;
   const int64_t stride = p.kv.k.token_stride;
+  const bool read_once = p.problem.max_query_len <= p.workspace.tiling.tokens;
 #pragma unroll 1
   for (int first = blocks.begin; first < blocks.end; first += kLanes) {
     const int own = lesser(first + lane_id(), blocks.end - 1);
@@ -58,11 +61,12 @@ ATTN_DEVICE void copy_keys(const RunParams& p, const Group& group, Range blocks,
       const char* from = keys + row * stride + chunk * kChunk;
 #pragma unroll 1
       for (int left = positions_of(p, group, block).size(); left > 0; left -= kBlockStep) {
-        const uint32_t to = shared_address(&shared.keys[place.stage]) + KeyTile::offset(row, chunk);
+        // Ending with ^ suits stream_chunk.
+        const uint32_t to = (shared_address(&shared.keys[place.stage]) + own_row) ^ own_chunk;
         shared.ring.wait_empty(place);
 #pragma unroll
         for (int n = 0; n < kBlockStep; n += kRowStep, from += kRowStep * stride)
-          copy_or_clear(to + n * kPanelRow, from, keys != nullptr);
+          stream_or_copy(to + n * kPanelRow, from, keys != nullptr, read_once);
         shared.ring.full[place.stage].arrive_after_copies();
         place.advance();
       }

@@ -20,7 +20,8 @@ void supports(const Problem& problem, Reasons& reasons) {
 }
 
 Tiling tiling(const Device& device, const Problem& problem) {
-  return {sm90::kMaxSets * sm90::kSetRows / problem.heads, sm90::kTileKeys, device.multiprocessors};
+  return {sm90::kMaxSets * sm90::kSetRows / problem.heads, sm90::kTileKeys, device.multiprocessors,
+          /*group_cost=*/12};
 }
 
 void supports_blocks(const Problem& problem, Reasons& reasons) {
@@ -38,7 +39,7 @@ void supports_blocks(const Problem& problem, Reasons& reasons) {
 }
 
 Tiling block_tiling(const Device& device, const Problem& problem) {
-  return {sm90::kBlockRows / problem.heads, 1, device.multiprocessors};
+  return {sm90::kBlockRows / problem.heads, 1, device.multiprocessors, /*group_cost=*/3};
 }
 
 bool is_built(const Device& /*device*/) { return ATTN_WITH_SM90 != 0; }

@@ -1,9 +1,10 @@
 // The lightning indexer's scores on Hopper, in FP8.
 //
-// Keys are the rows of each product and go straight from memory into registers, so warpgroups take
-// tiles of their own and never wait for each other. The columns are a set of the group's heads, in
-// shared memory. A thread then holds a quarter of a token's heads for two keys, and adds them up
-// while the product of the next set runs. It is bound by the instructions that this takes.
+// Keys are the rows of each product. Each warp copies its own, and reads them into registers, so
+// warpgroups take tiles of their own and never wait for each other. The columns are a set of the
+// group's heads, in shared memory. A thread then holds a quarter of a token's heads for two keys,
+// and adds them up while the product of the next set runs. It is bound by the instructions that
+// this takes.
 #include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/packed_row.h"
@@ -21,50 +22,41 @@ using namespace attn::sm90;
 constexpr int kGroups = 3;
 constexpr int kThreads = kGroups * kWarpgroup;
 constexpr int kRegisters = 128;  // Leaves room for a block of the next kernel.
-constexpr int kAhead = 4;  // A warpgroup's tiles from the one that it reads to the one prefetched.
+constexpr int kStages = 3;       // More would leave no room for the next kernel.
 
 using QueryTile = Tile<kSetRows, kMaxDim>;
 
+using KeyTile = Tile<kWarpKeys, kMaxDim>;
+
 struct Shared {
   QueryTile sets[kMaxSets];
-  // For each lane of four, the halved weights of its columns. The padding spreads them over banks.
+  KeyTile keys[kStages][kThreads / kLanes];
+  float scales[kStages][kThreads / kLanes][kWarpKeys];
+  // For each lane of four, the weights of its columns. The padding spreads them over banks.
   float4 weights[kMaxSets][4][kSetRows / 16 + 1];
   ParameterWarmer<kThreads / kLanes> warmer;
 };
 
-// They are read after the first keys' pages.
-template <int kHeads>
-ATTN_DEVICE void prefetch_queries(const RunParams& p, const Group& group) {
-  const int thread = thread_id();
-  const int token = group.first_token + thread / kHeads;
-  const bool exists = thread < group.tokens * kHeads;
-  prefetch_line(p.q.at(token, thread % kHeads), exists);
-  prefetch_line(p.weights.at(token, thread % kHeads), exists && thread % kLanes == 0);
-}
-
-// A lane reads chunks l % 4 and l % 4 + 4 of its keys whole. To meet them in the product, each 64
-// bytes of a query are stored as the transpose of their 4 x 4 words.
+// Starts to copy them and their weights, as one commit.
 template <int kHeads>
 ATTN_DEVICE void load_queries(const RunParams& p, const Group& group, int sets, Shared& shared) {
-  const int rows = sets * kSetRows;
+  const auto token_of = [&](int row) {
+    return group.first_token + lesser(row / kHeads, group.tokens - 1);
+  };
 #pragma unroll 1
-  for (int i = thread_id(); i < 2 * rows; i += kThreads) {
-    const int row = i / 2;
-    const int token = group.first_token + lesser(row / kHeads, group.tokens - 1);
-    const auto* chunks = p.q.at<const uint4>(token, row % kHeads) + i % 2 * 4;
-    const uint4 a = chunks[0], b = chunks[1], c = chunks[2], d = chunks[3];
-    const float weight = *p.weights.at<float>(token, row % kHeads);
-    const uint4 words[] = {
-        {a.x, b.x, c.x, d.x}, {a.y, b.y, c.y, d.y}, {a.z, b.z, c.z, d.z}, {a.w, b.w, c.w, d.w}};
-    const int column = row % kSetRows;
-#pragma unroll
-    for (int n = 0; n < 4; ++n)
-      store_as(shared.sets[row / kSetRows].bytes + QueryTile::offset(column, i % 2 * 4 + n),
-               words[n]);
-    auto* weights = reinterpret_cast<float*>(shared.weights[row / kSetRows][column % 8 / 2]);
-    weights[column / 8 * 2 + column % 2] = weight / 2;
+  for (int i = thread_id(); i < 8 * sets * kSetRows; i += kThreads) {
+    const int row = i / 8;
+    copy_chunk(shared_address(shared.sets) + QueryTile::offset(row, i % 8),
+               p.q.at(token_of(row), row % kHeads) + i % 8 * kChunk, true);
   }
-  fence_async_proxy();  // Before wgmma reads them.
+#pragma unroll 1
+  for (int row = thread_id(); row < sets * kSetRows; row += kThreads) {
+    const int column = row % kSetRows;
+    auto* weights = reinterpret_cast<float*>(shared.weights[row / kSetRows][column % 8 / 2]);
+    copy_word<4>(weights + column / 8 * 2 + column % 2, p.weights.at(token_of(row), row % kHeads),
+                 true);
+  }
+  commit_copies();
 }
 
 // Of its warp's 16 keys, the one whose score a lane stores.
@@ -72,73 +64,79 @@ ATTN_DEVICE uint32_t own_key() { return threadIdx.x % kLanes / 4 + threadIdx.x %
 
 // A lane's part of those keys.
 struct Keys {
-  uint4 chunks[2][2];  // [half of the row][row l / 4 or l / 4 + 8]
-  float scale;         // Of its own_key.
+  uint32_t operands[kMaxDim / 32][4];
+  float scale;  // Of its own_key.
 };
 
 // Streams a warp's keys of every kGroups-th tile. Each lane looks up the page of one tile.
 class KeyStream {
  public:
-  ATTN_DEVICE KeyStream(const RunParams& p, const Group& group, Range tiles)
+  ATTN_DEVICE KeyStream(const RunParams& p, const Group& group, Range tiles, Shared& shared)
       : p_(p),
+        shared_(shared),
         request_(group.request),
         key_((tiles.begin + warp_id() / 4) * kTileKeys + warp_id() % 4 * kWarpKeys),
         end_(lesser(tiles.end * kTileKeys, p.problem.candidates_at(group.last_position()))) {
-    look_up();
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) prefetch(i);
+#pragma unroll 1
+    for (int i = 0; i < kStages; ++i) copy(/*read_once=*/false);
   }
 
-  // Starts to read the next. Absent ones keep what the registers hold, as no list ranks them.
-  ATTN_DEVICE void read(Keys& keys) {
-    const Source source = source_of(0);
-    prefetch(kAhead);
-    if (source.rows != nullptr) {
-      const char* const row = source.rows + own_chunk_;
+  // Absent keys are zeros, and no list ranks them.
+  ATTN_DEVICE Keys read(bool read_once) {
+    wait_for_commits<kStages - 1>();
+    __syncwarp();  // For the other lanes' copies.
+    Keys keys;
+    const uint32_t own = tile() + KeyTile::offset(lane_id() % 16, lane_id() / 16);
 #pragma unroll
-      for (int n = 0; n < 4; ++n)
-        keys.chunks[n / 2][n % 2] = load_once(row + n % 2 * 8 * kMaxDim + n / 2 * 4 * kChunk);
-      keys.scale = load_as<float>(source.rows + (source.to_scales + 4 * own_key()));
-    }
-    if (++taken_ == kLanes - kAhead) look_up();
+    for (int i = 0; i < kMaxDim / 32; ++i) load_tiles(keys.operands[i], own ^ 2 * i * kChunk);
+    keys.scale = scales()[own_key()];
+    __syncwarp();  // All have read the stage.
+    copy(read_once);
+    return keys;
   }
 
  private:
   static constexpr int kStep = kGroups * kTileKeys;
 
-  // Of a warp's 16 keys.
-  struct Source {
-    const char* rows;  // Null: there are none.
-    uint32_t to_scales;
-  };
+  ATTN_DEVICE uint32_t tile() const {
+    return shared_address(&shared_.keys[copied_ % kStages][thread_id() / kLanes]);
+  }
+  ATTN_DEVICE float* scales() const {
+    return shared_.scales[copied_ % kStages][thread_id() / kLanes];
+  }
 
   ATTN_DEVICE void look_up() {
-    key_ += taken_ * kStep;
-    taken_ = 0;
-    const int key = key_ + lane_id() * kStep;
+    const int key = key_ + (static_cast<int>(copied_) + lane_id()) * kStep;
     const Slot slot = key < end_ ? find_key(p_, request_, key) : Slot{};
-    found_ = {slot.valid() ? p_.kv.k.at(slot, 0) : nullptr,
-              1U * packed_format(ATTN_ROW_PACKED_132).scales_offset(p_.kv.page_tokens, slot.token)};
+    rows_ = slot.valid() ? p_.kv.k.at(slot, 0) : nullptr;
+    to_scales_ = packed_format(ATTN_ROW_PACKED_132).scales_offset(p_.kv.page_tokens, slot.token);
   }
 
-  ATTN_DEVICE Source source_of(int ahead) const {
-    return {from_lane(found_.rows, taken_ + ahead), from_lane(found_.to_scales, taken_ + ahead)};
-  }
-
-  ATTN_DEVICE void prefetch(int ahead) const {
-    const Source source = source_of(ahead);
-    const uint32_t lane = threadIdx.x % kLanes;
-    prefetch_line(source.rows + (lane < kWarpKeys ? lane * kMaxDim : source.to_scales),
-                  source.rows != nullptr && lane <= kWarpKeys);
+  ATTN_DEVICE void copy(bool read_once) {
+    if (copied_ % kLanes == 0) look_up();
+    const int lane = lane_id();
+    const char* const rows = from_lane(rows_, copied_ % kLanes);
+    const uint32_t to_scales = from_lane(to_scales_, copied_ % kLanes);
+    const uint32_t own = (tile() + lane / 8 * kMaxDim) ^ (lane % 8 ^ lane / 8) * kChunk;
+#pragma unroll
+    for (int row = 0; row < kWarpKeys; row += 4) {
+      stream_or_copy((own ^ row % 8 * kChunk) + row * kMaxDim, rows + lane * kChunk + row * kMaxDim,
+                     rows != nullptr, read_once);
+    }
+    copy_word<4>(scales() + lane, rows + (to_scales + 4 * lane),
+                 rows != nullptr && lane < kWarpKeys);
+    commit_copies();
+    ++copied_;
   }
 
   const RunParams& p_;
+  Shared& shared_;
   int32_t request_;
-  int key_;  // The first of the warp's, at the last look_up.
+  int key_;  // The warp's first.
   int end_;
-  int taken_ = 0;  // Tiles since then.
-  Source found_;   // Lane l has that of the lth of them.
-  uint32_t own_chunk_ = lane_id() / 4 * kMaxDim + lane_id() % 4 * kChunk;
+  uint32_t copied_ = 0;  // Tiles.
+  const char* rows_;     // Of a tile that this lane has looked up. Null: it has none.
+  uint32_t to_scales_;
 };
 
 // Four lanes each have four sums. Lane l gets the total of their sums number l.
@@ -170,17 +168,10 @@ ATTN_DEVICE void add_heads(const Products& products, const Weights& weights, flo
 
 // The lane stores every other token's score, `tokens` in all, from `ranks` on.
 template <int kHeads, int kSets>
-ATTN_DEVICE void score_tile(const RunParams& p, const Shared& shared, Operand queries,
-                            const Keys& keys, Rank* ranks, int tokens) {
+ATTN_DEVICE void score_tile(const RunParams& p, const Shared& shared, Operand queries, Keys keys,
+                            Rank* ranks, int tokens) {
   constexpr int kSetTokens = kSetRows / kHeads;
-  uint32_t a[4][4];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto& [row, lower] = keys.chunks[half];
-    const uint32_t words[] = {row.x, lower.x, row.y, lower.y, row.z, lower.z, row.w, lower.w};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) a[2 * half + i / 4][i % 4] = words[i];
-  }
+  auto& a = keys.operands;
   Products products[2];
   const auto issue = [&](int set) {
     wgmma_begin();
@@ -209,7 +200,7 @@ ATTN_DEVICE void score_tile(const RunParams& p, const Shared& shared, Operand qu
     add_heads<kHeads>(products[set % 2], weights, sums + set * kSetTokens % 2 * 2);
     if ((set + 1) * kSetTokens % 2 != 0 && set + 1 < kSets) continue;
     const int pair = set * kSetTokens / 2;
-    const Rank rank = rank_of(keys.scale * transposed_total(sums));
+    const Rank rank = rank_of(keys.scale * (0.5F * transposed_total(sums)));
     if (pair < tokens) ranks[1U * 2 * pair * p.workspace.list_stride] = rank;
     for (float& sum : sums) sum = 0;
   }
@@ -218,7 +209,7 @@ ATTN_DEVICE void score_tile(const RunParams& p, const Shared& shared, Operand qu
 
 template <int kHeads, int kSets>
 ATTN_DEVICE void score_tiles(const RunParams& p, const Group& group, Range tiles,
-                             const Shared& shared, KeyStream& stream, Keys& next) {
+                             const Shared& shared, KeyStream& stream) {
   const int own_token = lane_id() % 4 / 2;
   Rank* const ranks =
       p.ranks_of(group.first_token + own_token, 0) + warp_id() % 4 * kWarpKeys + own_key();
@@ -226,8 +217,7 @@ ATTN_DEVICE void score_tiles(const RunParams& p, const Group& group, Range tiles
   const int end = uniform(tiles.end);
 #pragma unroll 1
   for (int tile = uniform(tiles.begin) + warp_id() / 4; tile < end; tile += kGroups) {
-    const Keys keys = next;
-    stream.read(next);
+    const Keys keys = stream.read(/*read_once=*/kSets < kMaxSets);  // A prompt's groups are full.
     // An offset that the compiler cannot see through, or it would keep every descriptor at hand.
     const Operand queries = Operand(shared.sets[0]) + (tile >> 31);
     score_tile<kHeads, kSets>(p, shared, queries, keys, ranks + tile * kTileKeys, tokens);
@@ -246,19 +236,20 @@ __global__ void __maxnreg__(kRegisters)
     const int sets = needed <= 2 ? needed : needed <= 4 ? 4 : kMaxSets;
     wait_for_prior_kernel();
     allow_next_kernel();
-    prefetch_queries<kHeads>(p, group);
-    KeyStream stream(p, group, tiles);
+    wait_for_copies();
     __syncthreads();  // All are done with the last group's queries.
     load_queries<kHeads>(p, group, sets, shared);
-    Keys next{};
-    stream.read(next);
+    KeyStream stream(p, group, tiles, shared);
+    wait_for_commits<kStages>();
+    fence_async_proxy();  // Before wgmma reads the queries.
     __syncthreads();
-    if (sets == 1) score_tiles<kHeads, 1>(p, group, tiles, shared, stream, next);
-    if (sets == 2) score_tiles<kHeads, 2>(p, group, tiles, shared, stream, next);
-    if (sets == 4) score_tiles<kHeads, 4>(p, group, tiles, shared, stream, next);
-    if (sets == kMaxSets) score_tiles<kHeads, kMaxSets>(p, group, tiles, shared, stream, next);
+    if (sets == 1) score_tiles<kHeads, 1>(p, group, tiles, shared, stream);
+    if (sets == 2) score_tiles<kHeads, 2>(p, group, tiles, shared, stream);
+    if (sets == 4) score_tiles<kHeads, 4>(p, group, tiles, shared, stream);
+    if (sets == kMaxSets) score_tiles<kHeads, kMaxSets>(p, group, tiles, shared, stream);
   });
   wait_for_prior_kernel();  // Even without work.
+  wait_for_copies();
 }
 
 }  // namespace
