@@ -1,9 +1,9 @@
 // The causal convolution of some neighbouring channels over one request, and its state.
 #pragma once
 
+#include "kernels/common/stored.h"
 #include "kernels/recur/gates.h"
 #include "kernels/recur/request.h"
-#include "kernels/recur/stored.h"
 
 namespace attn::recur {
 
@@ -42,13 +42,33 @@ class Convolution {
  public:
   using Row = float[kCount];
 
-  ATTN_HD void start(const RunParams& p, const Request& request, const Channels& channels) {
+  // What it needs to start, on its way from memory.
+  struct Fetched {
     Stored<kCount * kConvWidth> weights;
-    weights.load(p.conv_weight.at(channels.first * kConvWidth), p.conv_weight.dtype);
-    if (!request.is_new) {
-      for (int i = 0; i < kConvHistory; ++i) load_old(p, request, channels, i, history_[i]);
+    Stored<1> history[kConvHistory][kCount];
+
+    ATTN_HD void load(const RunParams& p, const Request& request, const Channels& channels) {
+      weights.load(p.conv_weight.at(channels.first * kConvWidth), p.conv_weight.dtype);
+      if (request.is_new) return;
+      for (int i = 0; i < kConvHistory; ++i) {
+        for (int n = 0; n < kCount; ++n)
+          history[i][n].load(old_input(p, request, channels, i, n), p.problem.dtype);
+      }
     }
-    weights.widen(p.conv_weight.dtype, weights_);
+  };
+
+  ATTN_HD void start(const RunParams& p, const Fetched& fetched) {
+    fetched.weights.widen(p.conv_weight.dtype, weights_);
+    for (int i = 0; i < kConvHistory; ++i) {
+      for (int n = 0; n < kCount; ++n)
+        history_[i][n] = fetched.history[i][n].first(p.problem.dtype);
+    }
+  }
+
+  ATTN_HD void start(const RunParams& p, const Request& request, const Channels& channels) {
+    Fetched fetched;
+    fetched.load(p, request, channels);
+    start(p, fetched);
   }
 
   // Starts inside the request, at least kConvHistory tokens after its first.
@@ -105,12 +125,10 @@ class Convolution {
   }
 
  private:
-  ATTN_HD static void load_old(const RunParams& p, const Request& request, const Channels& channels,
-                               int row, Row& values) {
-    const char* from = p.state.conv_at(request.conv_slot, request.conv_row + row, channels.first);
-    for (int n = 0; n < kCount; ++n) {
-      values[n] = load_float(from + n * int64_t{p.state.conv_channel_stride}, p.problem.dtype);
-    }
+  ATTN_HD static const char* old_input(const RunParams& p, const Request& request,
+                                       const Channels& channels, int row, int n) {
+    return p.state.conv_at(request.conv_slot, request.conv_row + row, channels.first) +
+           n * int64_t{p.state.conv_channel_stride};
   }
 
   // `token` is from -kConvHistory on.
@@ -119,7 +137,10 @@ class Convolution {
     Stored<kCount> stored;
     if (token >= 0) stored.load(channels.at(token), p.problem.dtype);
     stored.widen(p.problem.dtype, values);
-    if (token < 0 && !request.is_new) load_old(p, request, channels, kConvHistory + token, values);
+    if (token >= 0 || request.is_new) return;
+    for (int n = 0; n < kCount; ++n)
+      values[n] =
+          load_float(old_input(p, request, channels, kConvHistory + token, n), p.problem.dtype);
   }
 
   ATTN_HD static void store_row(const RunParams& p, const StateView& state, int32_t slot,

@@ -16,10 +16,14 @@ struct RecurKernel : Kernel {
   bool stores_chunks = false;  // In the workspace.
 };
 
-// What every prefill kernel asks of a plan.
-inline void supports_chunks(const Problem& problem, Reasons& reasons) {
+inline void supports_usual_sizes(const Problem& problem, Reasons& reasons) {
   if (problem.dim_k != kChunkDim || problem.dim_v != kChunkDim)
     reasons.push_back(text("head sizes are ", problem.dim_k, " and ", problem.dim_v, ", not 128"));
+}
+
+// What every prefill kernel asks of a plan.
+inline void supports_chunks(const Problem& problem, Reasons& reasons) {
+  supports_usual_sizes(problem, reasons);
   if (problem.max_query_len < kMinChunkedTokens) {
     reasons.push_back(text("max_query_len is ", problem.max_query_len,
                            ", and it takes only requests of at least ", kMinChunkedTokens));

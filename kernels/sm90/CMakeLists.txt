@@ -66,8 +66,8 @@ foreach(columns 16 32)
   instance(mla_fp8 512 kPacked584 ${columns})
 endforeach()
 
-attn_cuda_sources(attn_sm90 SM90 common/tensor_maps.cu recur/chunks.cu select/blocks.cu
-                  select/score.cu ${instances})
+attn_cuda_sources(attn_sm90 SM90 common/tensor_maps.cu recur/chunks.cu recur/tokens.cu
+                  select/blocks.cu select/score.cu ${instances})
 if(TARGET attn_sm90)
   target_compile_options(attn_sm90 PRIVATE -ftz=true -Xptxas=--warn-on-spills)
 endif()

@@ -24,7 +24,12 @@ class Feeder {
     const int32_t d = (does_v() ? place.first_row : 0) + loaded_channel();
     channels_ = channels_of(p, request, static_cast<Input>(warp()), head, d);
     fetch_channels(0);
-    if (problem_.convolves) convolution_.start(p, request, channels_);
+    if (problem_.convolves) fetched_.load(p, request, channels_);
+  }
+
+  // Before the first `prepare`.
+  ATTN_DEVICE void await_start() {
+    if (problem_.convolves && !does_gates()) convolution_.start(p_, fetched_);
   }
 
   ATTN_DEVICE void fetch(int32_t token) {
@@ -158,6 +163,7 @@ class Feeder {
   Channels channels_;  // Of q, k, v or a.
   Stored<kChannels> next_;
 
+  Convolution<kChannels>::Fetched fetched_;
   Convolution<kChannels> convolution_;
   int32_t ticket_ = 0;
 

@@ -2,7 +2,7 @@
 // registers, as the sums of its warpgroup's products.
 #pragma once
 
-#include "kernels/recur/stored.h"
+#include "kernels/common/stored.h"
 #include "kernels/sm90/ptx/cluster.h"
 #include "kernels/sm90/recur/chunk.h"
 
@@ -24,14 +24,18 @@ class Advancer {
     load_state(request);
     const int token = token_in(lane_id() / 2);
     char* out = p_.out.at(request.begin + token, head_) + (2 * warp_ + lane_id() % 2) * kChunk;
-    Growth growth = await_chunk();
+    int needed = await_chunk();
 #pragma unroll 1
     for (int left = uniform(request.tokens); left > 0; left -= kChunkTokens) {
-      const uint4 values = take(shared_.chunks[place_.stage], growth);
+      if (needed > exponent_) change_unit(needed);
+      Chunk& chunk = shared_.chunks[place_.stage];
       const bool made_it = has_helpers() && place_.lap == lane_id();
       const uint32_t used = release_ + (made_it ? kToFull : 0) + 8 * place_.stage;
       place_.advance();
-      if (left > kChunkTokens) growth = await_chunk();
+      const uint4 values = take(chunk, [&] {
+        if (left > kChunkTokens) needed = await_chunk();
+        settle(needed);
+      });
       if (token < left) store_as(out, values);
       out += kChunkTokens * p_.out.token_stride;
       wgmma_wait<0>();
@@ -52,9 +56,12 @@ class Advancer {
 
   static constexpr int kToFull = -kStages * int{sizeof(Barrier)};  // From a stage's `empty`.
 
-  ATTN_DEVICE Growth await_chunk() {
+  // Returns the exponent that it needs.
+  ATTN_DEVICE int await_chunk() {
     shared_.ring.wait_full(place_);
-    return shared_.chunks[place_.stage].growth;
+    const Growth growth = shared_.chunks[place_.stage].growth;
+    bound_ = {bound_.length + growth.length, bound_.square + growth.square};
+    return needed_exponent();
   }
 
   ATTN_DEVICE static float power_of_two(int exponent) {
@@ -115,10 +122,9 @@ class Advancer {
   }
 
   // Leaves the product that updates the state running. Returns eight outputs of one token.
-  ATTN_DEVICE uint4 take(Chunk& chunk, Growth growth) {
-    bound_ = {bound_.length + growth.length, bound_.square + growth.square};
-    if (const int needed = needed_exponent(); needed > exponent_) change_unit(needed);
-
+  // It calls `meanwhile` while its first products run.
+  template <class Meanwhile>
+  ATTN_DEVICE uint4 take(Chunk& chunk, const Meanwhile& meanwhile) {
     float recalled[16];  // By k, and then by q.
     float* const out = recalled + 8;
     uint32_t rows[kSteps][4];
@@ -145,6 +151,7 @@ class Advancer {
 #pragma unroll
     for (int e = 0; e < 8; ++e)
       lacking[e] = betas[e / 4 * 2 + e % 2] * per_unit * bf16_at(v.words, e);
+    meanwhile();
     wgmma_wait<0>();
     pin(recalled);
     pin(rows);

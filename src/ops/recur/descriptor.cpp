@@ -70,8 +70,9 @@ Problem make_problem(const attn_recur_desc& d) {
 }  // namespace
 
 std::span<const RecurKernel* const> kernels() {
-  static constexpr std::array kKernels = {&kPortableKernel, &kHipKernel,      &kCpuKernel,
-                                          &kSm90Chunks,     &kPortableChunks, &kHipChunks};
+  static constexpr std::array kKernels = {&kPortableKernel, &kHipKernel,  &kCpuKernel,
+                                          &kSm90Kernel,     &kSm90Chunks, &kPortableChunks,
+                                          &kHipChunks};
   return kKernels;
 }
 

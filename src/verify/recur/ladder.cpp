@@ -3,17 +3,17 @@
 namespace attn::test {
 
 void assign_kernel(const attn_kernel_info& kernel, RecurCase& c) {
-  if (kernel.phase == ATTN_PHASE_DECODE) {
-    c.plan.decode_kernel = kernel.name;
-    return;
-  }
-  c.plan.prefill_kernel = kernel.name;
-  c.plan.dim_k = c.plan.dim_v = 128;
-  if (c.plan.dtype == ATTN_DTYPE_F32) c.plan.dtype = ATTN_DTYPE_F16;
-  if (std::string_view(kernel.name).starts_with("sm90")) {
+  const bool decodes = kernel.phase == ATTN_PHASE_DECODE;
+  const bool on_hopper = std::string_view(kernel.name).starts_with("sm90");
+  (decodes ? c.plan.decode_kernel : c.plan.prefill_kernel) = kernel.name;
+  if (on_hopper || !decodes) c.plan.dim_k = c.plan.dim_v = 128;
+  if (on_hopper) {
     c.plan.dtype = ATTN_DTYPE_BF16;
     if (c.plan.state_dtype == ATTN_DTYPE_F16) c.plan.state_dtype = ATTN_DTYPE_BF16;
+    if (decodes) c.plan.state_dtype = ATTN_DTYPE_F32;
   }
+  if (decodes) return;
+  if (c.plan.dtype == ATTN_DTYPE_F32) c.plan.dtype = ATTN_DTYPE_F16;
   c.requests.push_back({.tokens = 64 + static_cast<int32_t>(c.seed % 37)});
 }
 

@@ -4,7 +4,7 @@
 
 #include "kernels/common/convert.h"
 
-namespace attn::recur {
+namespace attn {
 
 ATTN_HD constexpr int float_bytes(attn_dtype dtype) { return dtype == ATTN_DTYPE_F32 ? 4 : 2; }
 
@@ -81,4 +81,4 @@ ATTN_HD void store_float(char* to, attn_dtype dtype, float value) {
   store_floats(to, dtype, values);
 }
 
-}  // namespace attn::recur
+}  // namespace attn
