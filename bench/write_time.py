@@ -1,4 +1,4 @@
-"""Times the cache write of a Qwen3-8B layer, as a model calls it, with each of its steps added."""
+"""Times the cache writes of Qwen3-8B and DeepSeek V3, as a model calls them, step by step."""
 
 import statistics
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 import libattn
 
 Q_HEADS, KV_HEADS, DIM, PAGES, PAGE_SIZE, LAYERS = 32, 8, 128, 1024, 16, 4
+LATENT, ROPE_DIM, MLA_HEADS = 512, 64, 16
 CAPTURES = 3  # Two captures of one graph differ by up to 2 us.
 
 
@@ -41,13 +42,34 @@ def write_us(backend: libattn.Backend, tokens: int, keywords: dict[str, Any]) ->
     return statistics.median(timing.in_model_us(write, LAYERS)[0] for _ in range(CAPTURES))
 
 
+def latent_us(backend: libattn.Backend, tokens: int, form: str) -> float:
+    slots = torch.randperm(PAGES * PAGE_SIZE, device="cuda")[:tokens]
+    width = LATENT + ROPE_DIM
+    pages = normal(LAYERS, PAGES, PAGE_SIZE, 1, width)
+    caches = [libattn.Cache(backend, rows, rows[..., :LATENT]) for rows in pages]
+    keys, queries = normal(LAYERS, tokens, 1, width), normal(LAYERS, tokens, MLA_HEADS, width)
+    rope = {"rotary": "interleaved", "rotary_offset": LATENT, "cos_sin": normal(tokens, ROPE_DIM)}
+    rope |= {"positions": torch.arange(tokens, device="cuda")}
+    norm = {"k_norm": "weight", "k_norm_weight": normal(LATENT), "k_norm_dim": LATENT}
+    keywords = {"store": {}, "RoPE": rope, "norms": rope | norm}[form]
+
+    def write(layer: int) -> torch.Tensor:
+        caches[layer].write(slots, keys[layer], q=queries[layer] if keywords else None, **keywords)
+        return queries[layer]
+
+    return statistics.median(timing.in_model_us(write, LAYERS)[0] for _ in range(CAPTURES))
+
+
 def main() -> None:
     backend = libattn.Backend("cuda")
     print(f"Time of one write in us, on {backend.name}")
-    print(f"{'tokens':>8}", *(f"{name:>8}" for name in forms(1)))
+    print(f"{'tokens':>12}", *(f"{name:>8}" for name in forms(1)))
     for tokens in (1, 64, 8192):
         times = (write_us(backend, tokens, keywords) for keywords in forms(tokens).values())
-        print(f"{tokens:8}", *(f"{us:8.2f}" for us in times), flush=True)
+        print(f"Qwen3 {tokens:6}", *(f"{us:8.2f}" for us in times), flush=True)
+    for tokens in (1, 8192):
+        times = (latent_us(backend, tokens, form) for form in ("store", "RoPE", "norms"))
+        print(f"MLA   {tokens:6}", *(f"{us:8.2f}" for us in times), flush=True)
 
 
 if __name__ == "__main__":

@@ -21,13 +21,11 @@ void move_rows(const Job& job, ThreadPool& pool) {
 
 template <class Format>
 void move_rows(const NormedWriteJob<Format>& job, ThreadPool& pool) {
-  const int64_t heads = int64_t{job.heads_of(Head::kK)} + job.heads_of(Head::kQ);
-  pool.for_each_step(job.rows(), heads * job.pieces_of(Head::kK) * kVectorRun, [&](int64_t index) {
+  const int64_t values = int64_t{job.heads()} * job.pieces_of(Head::kK) * kVectorRun;
+  pool.for_each_step(job.rows(), values, [&](int64_t index) {
     auto row = job.read_row(static_cast<int32_t>(index));
-    for (const Head::Tensor tensor : {Head::kK, Head::kV, Head::kQ}) {
-      for (int32_t head = 0; head < job.heads_of(tensor); ++head)
-        job.move_head(row, {tensor, head}, 0, 1, [](float sum) { return sum; });
-    }
+    for (int32_t head = 0; head < job.heads(); ++head)
+      job.move_head(row, head, 0, 1, [](float sum) { return sum; });
   });
 }
 
@@ -41,7 +39,12 @@ void move_rows(const PackedWriteJob& job, ThreadPool& pool) {
 }  // namespace
 
 void write_on_host(const WriteParams& params, ThreadPool& pool) {
-  visit_job(params, [&](const auto& job) { move_rows(job, pool); });
+  serve_write(
+      params, [&](const PackedWriteJob& job) { move_rows(job, pool); },
+      [&]<class Format>(Format, const WriteParams& p) {
+        move_rows(WriteJobFor<Format>(p), pool);
+        return true;
+      });
 }
 
 void gather_on_host(const GatherParams& params, ThreadPool& pool) {

@@ -3,13 +3,11 @@
 #include "kernels/cache/cache.h"
 #include "kernels/cache/copy.h"
 #include "kernels/cache/gather.h"
-#include "kernels/cache/heads_kernel.h"
 #include "kernels/cache/write.h"
+#include "kernels/cache/write_parts.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/lanes.h"
 #include "src/base/gpu.h"
-
-#include <bit>
 
 namespace attn {
 namespace {
@@ -76,11 +74,20 @@ __global__ void __launch_bounds__(PartTeam::kLanes* PackedWriteJob::kMaxParts)
   }
 }
 
-// Only the small formats have a kernel for short heads.
-template <class Format>
-auto heads_kernel(bool is_long) {
-  using Job = NormedWriteJob<Format>;
-  return is_long ? move_heads_kernel<Job, true> : move_heads_kernel<Job, Format::kGeneral>;
+// A block is a warp, and takes a head. Rows lie along x, and heads along y.
+template <class Job>
+__global__ void __launch_bounds__(kLanes) move_heads_kernel(const ATTN_GRID_CONSTANT Job job) {
+  wait_for_prior_kernel();
+  allow_next_kernel();
+  const auto total = [](float sum) {
+    for (int other = kLanes / 2; other > 0; other /= 2) sum += from_lane_xor(sum, other);
+    return sum;
+  };
+  for (unsigned index = blockIdx.x; index < static_cast<unsigned>(job.rows()); index += gridDim.x) {
+    auto row = job.read_row(static_cast<int32_t>(index));
+    for (auto head = static_cast<int32_t>(blockIdx.y); head < job.heads(); head += gridDim.y)
+      job.move_head(row, head, static_cast<int32_t>(threadIdx.x), kLanes, total);
+  }
 }
 
 template <class Job>
@@ -91,35 +98,29 @@ void launch_rows(const Job& job, void* stream) {
 
 template <class Format>
 void launch_rows(const NormedWriteJob<Format>& job, void* stream) {
-  int32_t pieces = 1;
-  for (const Head::Tensor tensor : {Head::kK, Head::kV, Head::kQ})
-    pieces = greater(pieces, job.heads_of(tensor) > 0 ? job.pieces_of(tensor) : 0);
-  const int32_t lanes = lesser(static_cast<int32_t>(std::bit_ceil(1U * pieces)), kLanes);
-  const dim3 block(lanes, kLanes / lanes);
-  const bool is_long = Format::kGeneral || pieces > lanes;
-  TensorBlocks blocks{};
-  int32_t end = 0;
-  for (const Head::Tensor tensor : {Head::kK, Head::kV, Head::kQ}) {
-    const int32_t all = ceil_div(job.heads_of(tensor), kLanes / lanes);
-    end += is_long ? all : lesser(all, static_cast<int32_t>(blocks_for(kEnoughBlocks, job.rows())));
-    blocks.ends[tensor] = end;
+  const dim3 grid(blocks_for(job.rows(), 1), blocks_for(job.heads(), 1));
+  gpu::launch_dependent(move_heads_kernel<NormedWriteJob<Format>>, grid, kLanes, 0, stream, job);
+}
+
+// Returns whether the format has a kernel for such heads.
+template <class Format>
+bool launch_format(const WriteParams& p, void* stream) {
+  if constexpr (Format::kGeneral) {
+    launch_rows(WriteJobFor<Format>(p), stream);
+  } else {
+    constexpr int32_t kMostRows = 4096;  // With more, a warp takes several, and prepares only once.
+    const PartsJob<Format> job(p, static_cast<int32_t>(blocks_for(kEnoughBlocks, p.num_tokens)));
+    if (!job.fit()) return false;
+    if (job.blocks() == 0) return true;
+    const dim3 grid(job.blocks(), lesser(p.num_tokens, kMostRows));
+    gpu::launch_dependent(move_parts_kernel<Format>, grid, kLanes, 0, stream, job);
   }
-  if (end == 0) return;
-  constexpr int32_t kMostRows = 4096;  // With more, a warp takes several, and prepares only once.
-  const int32_t rows = lesser<int32_t>(job.rows(), is_long ? 2 * kMaxBlocks - 1 : kMostRows);
-  gpu::launch_dependent(heads_kernel<Format>(is_long),
-                        dim3(end, rows, is_long ? ceil_div(job.rows(), rows) : 1), block, 0, stream,
-                        job, blocks);
+  return true;
 }
 
 void launch_rows(const PackedWriteJob& job, void* stream) {
   const dim3 block(PartTeam::kLanes, round_up(job.parts(), kLanes / PartTeam::kLanes));
   gpu::launch_dependent(pack_rows_kernel, blocks_for(job.rows(), 1), block, 0, stream, job);
-}
-
-template <class Params>
-void launch_job(const Params& params, void* stream) {
-  if (params.num_tokens > 0) visit_job(params, [&](const auto& job) { launch_rows(job, stream); });
 }
 
 using Column = Packed<uint32_t, kColumnBytes / 4>;
@@ -165,9 +166,16 @@ __global__ void __launch_bounds__(kCopyThreads) copy_kernel(const ATTN_GRID_CONS
 
 }  // namespace
 
-void launch_write(const WriteParams& params, void* stream) { launch_job(params, stream); }
+void launch_write(const WriteParams& params, void* stream) {
+  if (params.num_tokens == 0) return;
+  serve_write(
+      params, [&](const PackedWriteJob& job) { launch_rows(job, stream); },
+      [&]<class Format>(Format, const WriteParams& p) { return launch_format<Format>(p, stream); });
+}
 
-void launch_gather(const GatherParams& params, void* stream) { launch_job(params, stream); }
+void launch_gather(const GatherParams& params, void* stream) {
+  if (params.num_tokens > 0) visit_job(params, [&](const auto& job) { launch_rows(job, stream); });
+}
 
 void launch_copy(const CopyParams& params, void* stream) {
   const CopyJob job(params, kColumnBytes);
@@ -181,8 +189,10 @@ void launch_copy(const CopyParams& params, void* stream) {
 
 void load_cache_kernels() {
   for_each_write_format([]<class Format>(Format) {
-    if constexpr (Format::kNorms) {
-      for (const bool is_long : {false, true}) gpu::load(heads_kernel<Format>(is_long));
+    if constexpr (!Format::kGeneral) {
+      gpu::load(move_parts_kernel<Format>);
+    } else if constexpr (Format::kNorms) {
+      gpu::load(move_heads_kernel<NormedWriteJob<Format>>);
     } else {
       gpu::load(move_rows_kernel<WriteJob<Format>>);
     }

@@ -44,6 +44,10 @@ struct Norm {
   const void* weight = nullptr;  // Optional [dim].
 
   ATTN_HD explicit operator bool() const { return dim > 0; }
+
+  ATTN_HD float inverse_rms(float sum_of_squares, float eps) const {
+    return inverse_root(rough_ratio(sum_of_squares, static_cast<float>(greater(dim, 1))) + eps);
+  }
 };
 
 struct WriteParams {

@@ -50,22 +50,20 @@ class WriteJob : public PieceWriter<Format> {
 template <class Format>
 using WriteJobFor = std::conditional_t<Format::kNorms, NormedWriteJob<Format>, WriteJob<Format>>;
 
-// Calls visit(job) with the job of the first format that serves `p`. Packed rows have a job of
-// their own, which leaves Q to a second.
-template <class Visitor>
-void visit_job(WriteParams p, const Visitor& visit) {
+// Offers `p` to each format that serves it, until offer(Format, params) takes it. Packed rows have
+// a job of their own, which leaves Q to a second.
+template <class Pack, class Offer>
+void serve_write(WriteParams p, const Pack& pack, const Offer& offer) {
   if (p.cache.row_format != ATTN_ROW_PLAIN && p.k) {
-    visit(PackedWriteJob(p));
+    pack(PackedWriteJob(p));
     if (!p.q) return;
     p.k = p.k_rope = {};
     p.slots = {};
     p.k_norm = {};
   }
   bool served = false;
-  for_each_write_format([&]<class Format>(Format) {
-    if (served || !Format::serves(p)) return;
-    served = true;
-    visit(WriteJobFor<Format>(p));
+  for_each_write_format([&]<class Format>(Format format) {
+    served = served || (Format::serves(p) && offer(format, p));
   });
 }
 

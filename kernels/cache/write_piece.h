@@ -1,6 +1,5 @@
-// What a cache write does to one piece of a head: load, turn, quantise, store. A piece is a
-// run of values, or in an instance with RoPE two. Where they turn, those hold both values of each
-// pair, so Q can turn in place.
+// What a cache write does to one piece of a head: load, turn, quantise, store. A piece is
+// two runs of values. Where they turn, those hold both values of each pair, so Q can turn in place.
 #pragma once
 
 #include "kernels/cache/rotary.h"
@@ -17,6 +16,20 @@ struct Head {
   int32_t index;
 };
 
+template <int kWidth>
+ATTN_HD float squares_of(const float (&values)[kWidth]) {
+  float sum = 0;
+  for (const float value : values) sum += value * value;
+  return sum;
+}
+
+// Of a head, or a part of one.
+struct HeadShape {
+  int32_t pairs;   // Of values that turn.
+  int32_t offset;  // Where those start.
+  int32_t still_runs;
+};
+
 template <class Format>
 class PieceWriter {
  public:
@@ -29,7 +42,7 @@ class PieceWriter {
   };
 
   static constexpr int kWidth = Format::kWidth;
-  static constexpr int kRuns = Format::kRotary ? 2 : 1;
+  static constexpr int kRuns = 2;
 
   struct Piece {
     int32_t starts[kRuns];  // Of each run in the head. -1: there is no such run.
@@ -41,9 +54,7 @@ class PieceWriter {
 
   ATTN_HD int32_t rows() const { return p_.num_tokens; }
 
-  ATTN_HD int32_t pieces_of(Head::Tensor tensor) const {
-    return pairs_of(tensor) / kWidth + ceil_div(still_runs_of(tensor), kRuns);
-  }
+  ATTN_HD int32_t pieces_of(Head::Tensor tensor) const { return pieces_in(shape_of(tensor)); }
 
   ATTN_HD Row read_row(int32_t token) const {
     return {token, !Format::kNorms || p_.slots ? p_.slots[token] : -1,
@@ -56,7 +67,7 @@ class PieceWriter {
   ATTN_HD const WriteParams& params() const { return p_; }
 
   ATTN_HD Piece read(const Row& row, Head head, int32_t index) const {
-    Piece piece = piece_at(head.tensor, index);
+    Piece piece = piece_at(shape_of(head.tensor), index);
     for (int run = 0; run < kRuns; ++run) {
       if (run > 0 && piece.starts[run] < 0) continue;
       load_values(source(row, head, piece.starts[run]), input_dtype(), 0, piece.values[run]);
@@ -71,7 +82,7 @@ class PieceWriter {
     if (is_q ? !check_position(row) : !slot.valid()) return;
     if (Format::kRotary && piece.first_pair >= 0) {
       row.angles.aim_at(p_.rotary, piece.first_pair);
-      row.angles.turn(p_.rotary, piece.values[0], piece.values[kRuns - 1]);
+      row.angles.turn(p_.rotary, piece.values[0], piece.values[1]);
     }
     char* const to = destination(row, head, slot);
     for (int run = 0; run < kRuns; ++run) {
@@ -97,33 +108,31 @@ class PieceWriter {
 
   ATTN_HD attn_dtype input_dtype() const { return Format::input(p_.dtype); }
   ATTN_HD int32_t pairs() const { return Format::kRotary ? pairs_ : 0; }
-  ATTN_HD int32_t pairs_of(Head::Tensor tensor) const { return tensor == Head::kV ? 0 : pairs(); }
 
-  // Those that do not turn. Without a norm, Q's stay as they are.
-  ATTN_HD int32_t still_runs_of(Head::Tensor tensor) const {
-    if (tensor == Head::kV) return p_.cache.dim_v / kWidth;
-    return tensor == Head::kQ && !p_.q_norm ? 0 : (p_.cache.dim_qk - 2 * pairs()) / kWidth;
+  // Without a norm, those of Q's values that do not turn stay as they are.
+  ATTN_HD HeadShape shape_of(Head::Tensor tensor) const {
+    if (tensor == Head::kV) return {0, 0, p_.cache.dim_v / kWidth};
+    const int32_t still = tensor == Head::kQ && !p_.q_norm ? 0 : p_.cache.dim_qk - 2 * pairs();
+    return {pairs(), p_.rotary.offset, still / kWidth};
   }
 
-  // A head's pieces count through its rotary pairs, and then through its other values.
-  ATTN_HD Piece piece_at(Head::Tensor tensor, int32_t index) const {
+  ATTN_HD static int32_t pieces_in(HeadShape shape) {
+    return shape.pairs / kWidth + ceil_div(shape.still_runs, kRuns);
+  }
+
+  // Pieces count through the rotary pairs, and then through the other values.
+  ATTN_HD Piece piece_at(HeadShape shape, int32_t index) const {
     const int32_t n = index * kWidth;
-    if constexpr (!Format::kRotary) {
-      return {{n}, -1, {}};
-    } else {
-      const int32_t offset = p_.rotary.offset;
-      const int32_t pairs = pairs_of(tensor);
-      if (n < pairs) {
-        const bool halves = p_.rotary.pairing == ATTN_ROTARY_HALVES;
-        const int32_t low = offset + (halves ? n : 2 * n);
-        return {{low, low + (halves ? pairs : kWidth)}, n, {}};
-      }
-      const int32_t runs = still_runs_of(tensor);
-      const int32_t low = n - pairs;
-      const int32_t high = low + ceil_div(runs, 2) * kWidth;
-      const auto start_of = [&](int32_t i) { return i < offset ? i : i + 2 * pairs; };
-      return {{start_of(low), high < runs * kWidth ? start_of(high) : -1}, -1, {}};
+    const int32_t pairs = Format::kRotary ? shape.pairs : 0;
+    if (Format::kRotary && n < pairs) {
+      const bool halves = p_.rotary.pairing == ATTN_ROTARY_HALVES;
+      const int32_t low = shape.offset + (halves ? n : 2 * n);
+      return {{low, low + (halves ? pairs : kWidth)}, n, {}};
     }
+    const int32_t low = n - pairs;
+    const int32_t high = low + ((shape.still_runs + 1) >> 1) * kWidth;
+    const auto start_of = [&](int32_t i) { return i < shape.offset ? i : i + 2 * pairs; };
+    return {{start_of(low), high < shape.still_runs * kWidth ? start_of(high) : -1}, -1, {}};
   }
 
   ATTN_HD char* destination(const Row& row, Head head, Slot slot) const {

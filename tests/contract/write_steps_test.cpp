@@ -46,6 +46,25 @@ ATTN_TEST(random_norms_and_axes) {
   }
 }
 
+// On a GPU, a warp then takes several heads, and several rows.
+ATTN_TEST_THAT_RUNS(kUnsanitized, thousands_of_tokens) {
+  Case c;
+  c.plan.q_heads = 7;
+  c.plan.kv_heads = 1;
+  c.plan.dim_qk = 96;
+  c.plan.page_size = 400;
+  Random random(1);
+  const std::vector<int32_t> order = random.permutation(kCachePages * c.plan.page_size);
+  std::vector<double> slots(order.begin(), order.begin() + 4200);
+  slots[3] = slots[4100] = -1;
+  Write write(target, c, ATTN_DTYPE_BF16, slots);
+  write.add_rotary(ATTN_ROTARY_HALVES, 0, 32, ATTN_DTYPE_F32, angle);
+  write.add_norms(ATTN_NORM_WEIGHT, ATTN_NORM_WEIGHT, ATTN_NORM_NONE);
+  require(write.run());
+  write.expect_stored();
+  write.expect_queries();
+}
+
 // The mean square of (6, 2, 0, 0, 0, 0, 4, 0) is 7, and with eps 9 the root is 4.
 ATTN_TEST(each_form_of_norm) {
   using Row = std::array<double, 8>;
