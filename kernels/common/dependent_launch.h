@@ -8,7 +8,8 @@
 //
 // Prefill must run beside decode, and so cannot wait for it. Instead, where prefill has work, a
 // block of decode waits before it allows the next kernel. So when prefill starts, all that came
-// before the run is done, and it needs no wait until its end.
+// before the run is done, and it needs no wait until its end. Where prefill leads, it waits like
+// any other kernel.
 #pragma once
 
 #include "kernels/common/prefetch.h"

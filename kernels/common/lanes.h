@@ -30,4 +30,11 @@ ATTN_DEVICE T from_lane_xor(T value, int mask) {
 #endif
 }
 
+// Orders the lanes' accesses to memory. On AMD they run in step.
+ATTN_DEVICE void sync_lanes() {
+#ifdef __CUDA_ARCH__
+  __syncwarp();
+#endif
+}
+
 }  // namespace attn

@@ -46,6 +46,7 @@ struct RunParams {
 
   Output out;
   bool keep_padding = false;
+  bool prefill_leads = false;  // It is launched before decode, and only one of them has work.
   uint64_t* status = nullptr;
 
   Rows index_lens;  // Optional.

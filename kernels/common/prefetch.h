@@ -1,4 +1,4 @@
-// Brings a line of memory into a GPU's L2.
+// Brings a line of memory into a GPU's L2, or drops it from there.
 #pragma once
 
 #include "kernels/common/hd.h"
@@ -11,6 +11,13 @@ ATTN_HD void prefetch_line([[maybe_unused]] const void* address,
 #ifdef __CUDA_ARCH__
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
                "r"(wanted ? 1 : 0));
+#endif
+}
+
+// The 128 aligned bytes may then hold anything.
+ATTN_HD void discard_line([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
 #endif
 }
 

@@ -1,6 +1,7 @@
 // The finish kernel. It is bound by latency, so it finds its first task while the attention kernel
 // still runs, and it is small enough to wait beside a decode block on one SM.
 #include "kernels/common/dependent_launch.h"
+#include "kernels/common/lanes.h"
 #include "kernels/common/shared_memory.h"
 #include "kernels/schedule/finish.h"
 #include "kernels/schedule/padding.h"
@@ -14,6 +15,7 @@ constexpr int kBlocks = 128;  // Each further 128 would add 0.15 us to every run
 constexpr int kMaxThreads = 512;
 constexpr int kMinWays = 4;  // Where there are several.
 constexpr int kMaxWays = 32;
+constexpr int kLineTasks = kLineFloats / 4;
 constexpr int64_t kLargeMergeFloats = 1 << 20;
 constexpr int kThreadBytes = sizeof(Float4) + sizeof(float2);  // Of shared memory.
 
@@ -56,30 +58,54 @@ ATTN_DEVICE void blend_ways(Blend& blend, int tasks, int ways) {
   }
 }
 
+// The threads that share a row. Where there are more tasks than threads, each takes several of the
+// same row, which it then finds only once.
+ATTN_DEVICE int row_threads_for(const RunParams& p, int64_t rows, int ways) {
+  int row_threads = p.problem.dim_v / 4;
+  while (rows * row_threads * ways > gridDim.x * blockDim.x && row_threads % (2 * kLineTasks) == 0)
+    row_threads /= 2;
+  return row_threads;
+}
+
 template <bool kPrefixes>
 ATTN_DEVICE void merge_splits(const RunParams& p, const Header& header) {
-  const int row_tasks = p.problem.dim_v / 4;
-  const int64_t tasks = int64_t{header.merges} * header.merge_rows * row_tasks;
-  if (tasks == 0) return;
-  const int ways = ways_for(p, header, tasks);
+  const int64_t rows = int64_t{header.merges} * header.merge_rows;
+  if (rows == 0) return;
+  const int ways = ways_for(p, header, rows * (p.problem.dim_v / 4));
+  const int row_threads = row_threads_for(p, rows, ways);
+  const int64_t tasks = rows * row_threads;
   const int block_tasks = static_cast<int>(blockDim.x) / ways;
   const int way = static_cast<int>(threadIdx.x) / block_tasks;
+  // Neighbouring lanes must be the only readers of each line.
+  const bool discards =
+      (row_threads | block_tasks) % kLineTasks == 0 &&
+      reinterpret_cast<uintptr_t>(p.workspace.partial_out) % (4 * kLineFloats) == 0;
   for (int64_t first = int64_t{blockIdx.x} * block_tasks; first < tasks;
        first += int64_t{gridDim.x} * block_tasks) {
     const int64_t wanted = first + threadIdx.x % block_tasks;
     const int64_t task = lesser(wanted, tasks - 1);
-    const int64_t row_index = divided<int64_t>(task, row_tasks);
+    const int64_t row_index = divided<int64_t>(task, row_threads);
     const SplitRow row(p, header, static_cast<int32_t>(row_index));
-    int column = static_cast<int>(task - row_index * row_tasks) * 4;
-    int stores = way == 0 && wanted < tasks && row.exists() ? 1 : 0;
+    int column = static_cast<int>(task - row_index * row_threads) * 4;
+    int is_real = wanted < tasks && row.exists() ? 1 : 0;
     settle(column);
-    settle(stores);
+    settle(is_real);
     MergeTarget target(p, row);
-    Blend blend =
-        blend_splits<kPrefixes>(p, row, target, column, way, ways, [] { wait_for_prior_kernel(); });
-    if (ways > 1) blend_ways(blend, block_tasks, ways);
-    if (stores != 0) target.store(p, column, blend);
-    if (ways > 1) __syncthreads();  // Shared memory has been read.
+    const SplitReader own(row, row.merge.own, way, ways);
+    const SplitReader prefix(row, kPrefixes ? row.merge.prefix : Splits{}, way, ways);
+    wait_for_prior_kernel();
+    target.read_constants(p);
+    ATTN_ROLLED
+    for (; column < p.problem.dim_v; column += 4 * row_threads) {
+      Blend blend;
+      own.add_to(blend, p, column);
+      if (kPrefixes) prefix.add_to(blend, p, column);
+      sync_lanes();  // They have read their lines.
+      if (discards && is_real != 0) own.discard(p, column);
+      if (ways > 1) blend_ways(blend, block_tasks, ways);
+      if (is_real != 0 && way == 0) target.store(p, column, blend);
+      if (ways > 1) __syncthreads();  // Shared memory has been read.
+    }
   }
 }
 

@@ -5,8 +5,11 @@
 #include "kernels/common/blend.h"
 #include "kernels/common/fault.h"
 #include "kernels/common/params.h"
+#include "kernels/common/prefetch.h"
 
 namespace attn {
+
+constexpr int32_t kLineFloats = 32;
 
 // Row `row` of KV head head_begin + `head`, if the merge has one.
 struct SplitRow {
@@ -33,26 +36,24 @@ struct SplitRow {
   }
 };
 
-// Four columns of splits way, way + ways, ... of a row. Making one reads nothing.
+// Splits way, way + ways, ... of a row. Making one reads nothing.
 class SplitReader {
  public:
   static constexpr int kBatch = 5;  // Splits in flight at a time.
 
-  ATTN_HD SplitReader(const SplitRow& row, const Splits& splits, int32_t column, int32_t way,
-                      int32_t ways)
+  ATTN_HD SplitReader(const SplitRow& row, const Splits& splits, int32_t way, int32_t ways)
       : ways_(ways),
         left_(row.exists() ? splits.count - way : 0),
         first_(row.partial(splits, way)),
-        step_(ways * splits.split_stride),
-        column_(column) {
+        step_(ways * splits.split_stride) {
     settle(left_);
     settle(first_);
     settle(step_);
   }
 
-  // Adds them in order, with a batch of loads in flight at a time.
-  ATTN_HD void add_to(Blend& blend, const RunParams& p) const {
-    const float* const columns = p.workspace.partial_out + column_;
+  // Adds four of their columns in order, with a batch of loads in flight at a time.
+  ATTN_HD void add_to(Blend& blend, const RunParams& p, int32_t column) const {
+    const float* const columns = p.workspace.partial_out + column;
     const auto width = static_cast<uint32_t>(p.problem.dim_v);
     uint32_t partial = first_;
     ATTN_ROLLED
@@ -76,12 +77,19 @@ class SplitReader {
     }
   }
 
+  // Saves writing them back to memory. Each of the threads that have read the same lines calls it.
+  ATTN_HD void discard(const RunParams& p, int32_t column) const {
+    const float* const line = p.workspace.partial_out + column / kLineFloats * kLineFloats;
+    ATTN_ROLLED
+    for (int32_t i = column % kLineFloats / 4; i * ways_ < left_; i += kLineFloats / 4)
+      discard_line(line + uint64_t{first_ + i * step_} * static_cast<uint32_t>(p.problem.dim_v));
+  }
+
  private:
   int32_t ways_;
   int32_t left_;    // Splits from its first on, those of other ways included.
   uint32_t first_;  // Partial rows.
   uint32_t step_;
-  int32_t column_;
 };
 
 // Where a merged row goes. Making one reads nothing.
@@ -114,19 +122,6 @@ class MergeTarget {
   uint32_t sink_ = 0;
   float scale_ = 1;
 };
-
-// Blends one way's share of a row's splits. `wait` returns when they may be read.
-template <bool kPrefixes, class Wait>
-ATTN_HD Blend blend_splits(const RunParams& p, const SplitRow& row, MergeTarget& target,
-                           int32_t column, int32_t way, int32_t ways, Wait wait) {
-  const SplitReader own(row, row.merge.own, column, way, ways);
-  wait();
-  target.read_constants(p);
-  Blend blend;
-  own.add_to(blend, p);
-  if (kPrefixes) SplitReader(row, row.merge.prefix, column, way, ways).add_to(blend, p);
-  return blend;
-}
 
 ATTN_HD void report_unusable_schedule(const RunParams& p, const Header& header) {
   if (header.signature != p.workspace.signature) {

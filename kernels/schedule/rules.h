@@ -46,6 +46,16 @@ ATTN_HD int32_t decode_row_tiles(const Problem& problem, const Workspace& ws, in
                           : height.ceiling(q_len * problem.group.value);
 }
 
+// The most teams that have work in a batch of that many tokens. It is tight only for short lists.
+ATTN_HD int32_t most_decode_teams(const Problem& problem, const Workspace& ws, int32_t tokens) {
+  if (!problem.sparse()) return ws.teams;
+  const int64_t units = int64_t{tokens} * decode_row_tiles(problem, ws, 1) * ws.head_blocks.value;
+  const int64_t places = list_places(problem, problem.max_kv_len - 1).end;
+  const int64_t parts =
+      ceil_div<int64_t>(round_up<int64_t>(places, ws.decode.keys), kMinWorkerKeys);
+  return static_cast<int32_t>(lesser<int64_t>(units * greater<int64_t>(parts, 1), ws.teams));
+}
+
 // Partial rows that one team writes for one item, at most.
 ATTN_HD int32_t decode_slot_rows(const Problem& problem, const Workspace& ws) {
   const int32_t tokens = problem.sparse() ? 1 : decode_query_limit(problem, ws);

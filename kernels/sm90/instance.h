@@ -33,6 +33,12 @@ template <attn_dtype kQkType, attn_dtype kKvType, int kDim, Variant kVariant>
 Instance instance();
 }  // namespace prefill
 
+namespace drafts {
+using prefill::Variant;
+template <attn_dtype kType, int kDim, Variant kVariant>
+Instance instance();
+}  // namespace drafts
+
 namespace mla {
 enum class Variant;
 template <attn_dtype kKvType, int kDimQk, Variant kVariant>

@@ -1,6 +1,7 @@
 // What the Hopper kernels support, how they want their work cut, and which instance serves a plan.
 #include "kernels/sm90/kernels.h"
 
+#include "kernels/schedule/rules.h"
 #include "kernels/sm90/decode/shape.h"
 #include "kernels/sm90/instance.h"
 #include "kernels/sm90/mla/shape.h"
@@ -57,6 +58,23 @@ void supports_prefill(const Device& device, const Problem& problem, Reasons& rea
     reasons.emplace_back("top_k is set, and sparse plans have no prefill kernel");
 }
 
+void supports_drafts(const Device& device, const Problem& problem, Reasons& reasons) {
+  supports_prefill(device, problem, reasons);
+  const int32_t dim = sm90::decode::padded_dim(problem);
+  const int32_t few = sm90::decode::max_rows(dim);
+  const int64_t rows = int64_t{problem.max_query_len} * problem.group.value;
+  if (rows <= few || rows > 2 * sm90::prefill::kGroupRows) {
+    reasons.push_back(text("max_query_len times a KV head's query heads is ", rows, ", not ",
+                           few + 1, " to ", 2 * sm90::prefill::kGroupRows));
+  }
+  if (dim == 64 || dim == sm90::kTwinDim) reasons.emplace_back("the head size is not 72 to 256");
+  if (is_fp8(problem.kv_dtype)) reasons.emplace_back("kv_dtype is FP8");
+  if (problem.general_scores()) reasons.emplace_back("it has no soft cap, ALiBi, trees or spans");
+  if (sm90::has_small_pages(problem)) reasons.emplace_back("page_size is no multiple of 8");
+  if (problem.batch_invariant) reasons.emplace_back("batch_invariant is set");
+  if (problem.shared_prefixes) reasons.emplace_back("shared_prefixes is set");
+}
+
 void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
   supports_types(problem, reasons);
   if (problem.dim_v != sm90::mla::dim_v_for(problem.dim_qk)) {
@@ -81,12 +99,21 @@ Tiling decode_tiling(const Device& device, const Problem& problem) {
   const int32_t blocks = blocks_per_worker(dim);
   const int32_t key_bytes =
       (problem.dim_qk + problem.dim_v) * dtype_bytes(problem.kv_dtype) / blocks;
-  const int32_t rows = sm90::decode::max_row_tiles(dim) * sm90::decode::kTileRows;
+  const int32_t rows = sm90::decode::max_rows(dim);
   return {.rows = rows,
           .keys = 32,
           .workers = greater(device.multiprocessors / blocks, 1),
           .max_query_len = greater(rows / problem.group.value, 1),
           .key_nanoseconds = static_cast<float>(key_bytes) / kBytesPerNanosecond};
+}
+
+Tiling drafts_tiling(const Device& device, const Problem& problem) {
+  const auto [groups, keys] = sm90::prefill::tile_shape(
+      sm90::decode::padded_dim(problem), sm90::prefill::drafts_variant_for(problem), false, false);
+  return {.rows = groups * sm90::prefill::kGroupRows,
+          .keys = keys,
+          .workers = device.multiprocessors,
+          .max_query_len = problem.max_query_len};
 }
 
 Tiling prefill_tiling(const Device& device, const Problem& problem) {
@@ -112,6 +139,14 @@ Tiling mla_tiling(const Device& device, const Problem& problem) {
 
 #if ATTN_WITH_SM90
 
+// Serves a run with kFew's instance if kIsFew says so, and otherwise with kUsual's.
+template <Instance (*kUsual)(), Instance (*kFew)(), bool (*kIsFew)(const RunParams&)>
+Instance either() {
+  return {
+      [] { kUsual().load(), kFew().load(); },
+      [](const RunParams& p, void* stream) { (kIsFew(p) ? kFew : kUsual)().launch(p, stream); }};
+}
+
 template <attn_dtype kKvType>
 Instance decode_instance(const Problem& problem) {
   using sm90::decode::instance;
@@ -128,6 +163,34 @@ Instance choose_decode(const Problem& problem) {
   if (problem.kv_dtype == ATTN_DTYPE_BF16) return decode_instance<ATTN_DTYPE_BF16>(problem);
   if (problem.kv_dtype == ATTN_DTYPE_F16) return decode_instance<ATTN_DTYPE_F16>(problem);
   return decode_instance<ATTN_DTYPE_E4M3>(problem);
+}
+
+template <int kDim>
+bool fits_decode(const RunParams& p) {
+  return p.num_tokens <= sm90::decode::max_rows(kDim) / p.problem.group.value;
+}
+
+// For a call with few tokens, the decode kernel starts sooner.
+template <attn_dtype kType, int kDim>
+Instance drafts_of_size(const Problem& problem) {
+  using enum sm90::prefill::Variant;
+  constexpr auto kDecode = sm90::decode::instance<kType, kDim>;
+  return sm90::prefill::drafts_variant_for(problem) == kDrafts
+             ? either<sm90::drafts::instance<kType, kDim, kDrafts>, kDecode, fits_decode<kDim>>()
+             : either<sm90::drafts::instance<kType, kDim, kTallDrafts>, kDecode,
+                      fits_decode<kDim>>();
+}
+
+template <attn_dtype kType>
+Instance drafts_instance(const Problem& problem) {
+  const int32_t dim = sm90::decode::padded_dim(problem);
+  if (dim == 192) return drafts_of_size<kType, 192>(problem);
+  return dim == 128 ? drafts_of_size<kType, 128>(problem) : drafts_of_size<kType, 256>(problem);
+}
+
+Instance choose_drafts(const Problem& problem) {
+  return problem.kv_dtype == ATTN_DTYPE_BF16 ? drafts_instance<ATTN_DTYPE_BF16>(problem)
+                                             : drafts_instance<ATTN_DTYPE_F16>(problem);
 }
 
 // The instance for the plan's padded size, which must be one of kDims.
@@ -183,14 +246,19 @@ Instance mla_instance(const Problem& problem) {
                                         : instance<kType, 576, kPlain>();
 }
 
+// Whether there are SMs enough for four blocks in place of each.
+bool leaves_most_sms_idle(const RunParams& p) {
+  return 4 * most_decode_teams(p.problem, p.workspace, p.num_tokens) <= p.workspace.teams;
+}
+
 // The narrowest instance that holds all rows of any item. All give a row the same bits.
 template <int kDim, sm90::mla::Variant kVariant>
 Instance narrowest_mla_fp8(const Problem& problem) {
   using sm90::mla_fp8::instance;
-  const int64_t tokens = problem.sparse() ? 1 : problem.max_query_len;
-  const int64_t rows = problem.shared_prefixes ? INT32_MAX : tokens * problem.group.value;
+  const int rows = sm90::mla::most_rows(problem);
   if (rows <= 16) return instance<kDim, kVariant, 16>();
-  return rows <= 32 ? instance<kDim, kVariant, 32>() : instance<kDim, kVariant, 64>();
+  if (rows <= 32) return instance<kDim, kVariant, 32>();
+  return either<instance<kDim, kVariant, 64>, instance<kDim, kVariant, 16>, leaves_most_sms_idle>();
 }
 
 Instance mla_fp8_instance(const Problem& problem) {
@@ -223,6 +291,7 @@ const KernelCode* code_of(const Device& /*device*/) {
 }
 
 constexpr auto kDecodeCode = code_of<choose_decode>;
+constexpr auto kDraftsCode = code_of<choose_drafts>;
 constexpr auto kPrefillCode = code_of<choose_prefill>;
 constexpr auto kMlaCode = code_of<choose_mla>;
 
@@ -231,6 +300,7 @@ constexpr auto kMlaCode = code_of<choose_mla>;
 const KernelCode* no_code(const Device& /*device*/) { return nullptr; }
 
 constexpr auto kDecodeCode = no_code;
+constexpr auto kDraftsCode = no_code;
 constexpr auto kPrefillCode = no_code;
 constexpr auto kMlaCode = no_code;
 
@@ -252,6 +322,11 @@ const AttentionKernel kSm90Decode{
     supports_decode,
     decode_tiling,
     kDecodeCode};
+const AttentionKernel kSm90Drafts{
+    {"sm90_drafts", ATTN_PHASE_DECODE, ATTN_DEVICE_CUDA, kPriority + 1, supports_hopper},
+    supports_drafts,
+    drafts_tiling,
+    kDraftsCode};
 const AttentionKernel kSm90Prefill{
     {"sm90_prefill", ATTN_PHASE_PREFILL, ATTN_DEVICE_CUDA, kPriority, supports_hopper},
     supports_prefill,

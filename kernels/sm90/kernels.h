@@ -6,6 +6,7 @@
 namespace attn {
 
 extern const AttentionKernel kSm90Decode;
+extern const AttentionKernel kSm90Drafts;
 extern const AttentionKernel kSm90Prefill;
 extern const AttentionKernel kSm90MlaDecode;
 

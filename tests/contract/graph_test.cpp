@@ -204,6 +204,7 @@ ATTN_TEST(each_layer_waits_for_the_one_before) {
            {{1, 5}, {1, 60}, {1, 17}},
            {{1, 4000}, {1, 20}, {2, 900}},
            {{600, 600}, {130, 200}},
+           {{300, 400}},
            {{1, 3000}, {300, 300}, {1, 9}, {20, 2500}, {4, 700}}}) {
     variant(std::format("first request {}:{}", requests[0].q_len, requests[0].kv_len), [&] {
       Chain chain(target, {.requests = requests, .multiprocessors = 132});

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <string_view>
 
+#include "src/verify/kernels.h"
 #include "src/verify/supervise.h"
 
 #include "tests/contract/test.h"
@@ -185,6 +186,17 @@ void expect_right(Target& target, const Case& c, const std::function<void(Layer&
     expect_right(layer);
     if (more) more(layer);
   });
+  // A plan with room for longer queries would give these to the prefill kernel.
+  if (c.plan.decode_kernel != nullptr || !target.is_cuda()) return;
+  const attn_plan_desc desc = plan_desc_of(c);
+  const auto is_drafts = [](const attn_kernel_info& kernel) {
+    return kernel.verdict == ATTN_VERDICT_CHOSEN && std::string_view(kernel.name) == "sm90_drafts";
+  };
+  if (!std::ranges::any_of(explain_all(target.backend(), &desc), is_drafts)) return;
+  Case in_prefill = c;
+  in_prefill.name += ", in prefill";
+  in_prefill.plan.decode_kernel = "sm90_decode";
+  expect_right(target, in_prefill, more);
 }
 
 }  // namespace attn::test

@@ -82,6 +82,17 @@ ATTN_TEST(run_waits_in_mixed_sparse_and_shared_batches) {
   const Case mixed{.name = "mixed", .requests = {{1, 700}, {40, 90}, {3, 20}}};
   expect_waits_with_each_table(target, mixed);
 
+  Case roomy = mixed;
+  roomy.name = "with room for a prompt";
+  roomy.plan.max_query_len = roomy.plan.max_tokens = 200;
+  expect_waits_with_each_table(target, roomy);
+  for (const int32_t q_len : {1, 40}) {
+    roomy.name = std::format("a lone request of {}", q_len);
+    roomy.requests = {{q_len, 90}};
+    roomy.layout.rows_after = 40;
+    expect_waits_with_each_table(target, roomy);
+  }
+
   Case small_pages = mixed;
   small_pages.name = "pages of one key";
   small_pages.plan.page_size = 1;

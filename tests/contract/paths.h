@@ -20,6 +20,8 @@ inline std::vector<Case> every_path(int32_t keys) {
     }
   };
   add("size 128", 20, [](Case&) {});
+  add("size 128 with room for prompts", 20,
+      [](Case& c) { c.plan.max_query_len = c.plan.max_tokens = 200; });
   add("size 256", 20, [](Case& c) { c.plan.dim_qk = 256; });
   add("size 64 with sinks", 20, [](Case& c) {
     c.plan.dim_qk = 64;

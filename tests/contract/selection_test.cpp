@@ -56,6 +56,8 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
   const Variable no_prefill("ATTN_PREFILL_KERNEL", "");
   const Case decode = plan_for(1);
   const Case mixed = plan_for(2048);
+  const Case drafts = plan_for(12);
+  const Case invariant_drafts = plan_for(12, [](Case& c) { c.plan.batch_invariant = 1; });
   const Case f32 = plan_for(2048, [](Case& c) { c.plan.q_dtype = ATTN_DTYPE_F32; });
   const Case fp8 = plan_for(2048, [](Case& c) { c.plan.q_dtype = ATTN_DTYPE_E4M3; });
   const Case fnuz = plan_for(2048, [](Case& c) { c.plan.q_dtype = ATTN_DTYPE_E4M3FNUZ; });
@@ -83,6 +85,8 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
            {"sm_75", decode, ""},
            {"sm_90", decode, "sm90_decode"},
            {"sm_90", mixed, "sm90_decode sm90_prefill"},
+           {"sm_90", drafts, "sm90_drafts"},
+           {"sm_90", invariant_drafts, "sm90_decode sm90_prefill"},
            {"sm_90", f32, ""},
            {"sm_90", mla, "sm90_mla_decode"},
            {"sm_90", fp8_mla, "sm90_mla_decode"},

@@ -3,6 +3,8 @@
 #include <map>
 #include <vector>
 
+#include "kernels/schedule/rules.h"
+
 #include "tests/schedule/batches.h"
 
 #include <cmocka.h>
@@ -52,7 +54,8 @@ struct Outcome : Call {
 
   void read_items() {
     const Header& header = *ws.header;
-    assert_true(header.decode_teams <= ws.teams);
+    assert_true(header.decode_teams <=
+                most_decode_teams(batch.problem, ws, batch.q_offsets.back()));
     for (int t = 0; t < header.decode_teams; ++t) {
       team_keys.push_back(0);
       assert_true(ws.team_items[t].end <= layout.max_decode_items());

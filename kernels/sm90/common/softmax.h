@@ -33,6 +33,7 @@ class Softmax {
     }
     huge_ = false;
     positive_ = false;
+    settled_ = false;
   }
 
   // Turns scores into weights. Returns whether the warp must then multiply its output by `rescale`.
@@ -84,14 +85,34 @@ class Softmax {
       static_assert(kType == ATTN_DTYPE_F16 &&
                     kValues / 4 < 1 << static_cast<int>(16 - kLift - kHeadroom));
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        uint32_t sums = add_halves(w[0][h], w[0][h + 2]);
-#pragma unroll
-        for (int i = 1; i < kValues / 8; ++i)
-          sums = add_halves(sums, add_halves(w[i][h], w[i][h + 2]));
-        sum_[h] += sum_of_halves(sums);
-      }
+      for (int h = 0; h < 2; ++h) sum_[h] += rough_sum(w, h);
     }
+  }
+
+  // Looking for the largest score takes a seventh of the time, and once the peaks have settled it
+  // seldom raises them. So with rough sums a caller may guess the weights from the present peaks,
+  // and `weigh` the scores only if it cannot `accept` those.
+  ATTN_DEVICE bool has_settled() const { return settled_; }
+
+  template <int kBegin, int kEnd, int kValues>
+  ATTN_DEVICE void guess(uint32_t (&w)[kValues / 8][4], const float (&s)[kValues]) const {
+#pragma unroll
+    for (int i = 4 * kBegin; i < 4 * kEnd; ++i) {
+      const auto weight = [&](float x) {
+        return weight_of(fmaf(x, scale2_[i % 2], offset_[i % 2]));
+      };
+      w[i / 4][i % 4] = pack<ATTN_DTYPE_F16>(weight(s[2 * i]), weight(s[2 * i + 1]));
+    }
+  }
+
+  template <int kSteps>
+  ATTN_DEVICE bool accept(const uint32_t (&w)[kSteps][4]) {
+    constexpr float kSafeInFp16 = 1 << 15;
+    const float sums[] = {rough_sum(w, 0), rough_sum(w, 1)};
+    if (__any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > kSafeInFp16)) return false;
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
+    return true;
   }
 
   // Where two warps take turns on the same rows, each follows the peaks that the other has set.
@@ -135,6 +156,14 @@ class Softmax {
     return chains[0];
   }
 
+  template <int kSteps>
+  ATTN_DEVICE static float rough_sum(const uint32_t (&w)[kSteps][4], int h) {
+    uint32_t sums = add_halves(w[0][h], w[0][h + 2]);
+#pragma unroll
+    for (int i = 1; i < kSteps; ++i) sums = add_halves(sums, add_halves(w[i][h], w[i][h + 2]));
+    return sum_of_halves(sums);
+  }
+
   ATTN_DEVICE float peak_logit(int h) const {
     return peak_[h] == -INFINITY ? 0 : peak_[h] * scale2_[h];
   }
@@ -153,6 +182,8 @@ class Softmax {
       offset_[h] = is_huge(h) ? kLift : kLift - peak_logit(h);
     }
     huge_ = __any_sync(kAllLanes, is_huge(0) || is_huge(1));
+    const auto is_wild = [&](int h) { return fabsf(peak_[h] * scale2_[h]) > kHuge; };
+    settled_ = kRoughSums && !__any_sync(kAllLanes, is_wild(0) || is_wild(1));
     positive_ = __all_sync(kAllLanes, peak_[0] >= 0 && peak_[1] >= 0);
   }
 
@@ -171,6 +202,7 @@ class Softmax {
   float sum_[2];  // This thread's share.
   bool huge_;
   bool positive_;  // Whether all of the warp's peaks are.
+  bool settled_;   // None of them is -inf or huge.
 };
 
 template <int kValues>

@@ -170,6 +170,7 @@ class RowPair {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       auto* pairs = reinterpret_cast<float2*>(values_[h]) + lane_id() % 4;
+      __builtin_assume(__isGlobal(pairs));
 #pragma unroll
       for (int j = 0; j < kValues / 4; ++j) {
         const float* pair = o + 4 * j + 2 * h;

@@ -52,6 +52,7 @@ int box_keys(const RunParams& p, int tile_keys) {
       (kv.k_rope && !suits_tma(kv.k_rope))) {
     return 1;
   }
+  if (!p.problem.paged && kv.page_tokens >= tile_keys) return tile_keys;
   // A paged run of tiles starts on a whole box, so a window wants small ones.
   const int largest = p.problem.paged && p.problem.window > 0 ? 16 : 128;
   const auto tokens = static_cast<unsigned>(kv.page_tokens);

@@ -27,7 +27,7 @@ struct TensorMaps {
   CUtensorMap k_rope;
   CUtensorMap v;
   CUtensorMap q;
-  Divisor box;  // Keys in a box: a power of two from 8, or 1 where TMA cannot be used.
+  Divisor box;  // Keys in a box: a whole tile, a power of two from 8, or 1 without TMA.
   int32_t tile_boxes;
   int32_t query_box;  // Tokens in 64 packed rows, or 0 where TMA cannot load them.
   RowSteps k_rows;

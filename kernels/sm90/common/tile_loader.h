@@ -110,7 +110,6 @@ class TileLoader {
  private:
   // A tile has many pages of this size, so their loop is unrolled.
   static constexpr int kUsualPage = 16;
-  static constexpr bool kFitsOneBox = (TileType::kRows & (TileType::kRows - 1)) == 0;
 
   ATTN_DEVICE const Pages& source() const { return kIsV ? p_.kv.v : p_.kv.k; }
   ATTN_DEVICE int row_bytes() const {
@@ -162,7 +161,7 @@ class TileLoader {
       } else {
         for_boxes_of<kUsualPage, false>(first, use);
       }
-    } else if (kFitsOneBox && maps_.box.value == TileType::kRows && !has_rope()) {
+    } else if (maps_.box.value == TileType::kRows && !has_rope()) {
       for_boxes_of<TileType::kRows, false>(first, use);
     } else {
       if (elect_one()) first();

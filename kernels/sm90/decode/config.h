@@ -13,8 +13,8 @@
 namespace attn::sm90::decode {
 
 // The general variant serves every call. The others leave out score options, and Q or K in two
-// parts.
-enum class Variant { kDense, kSparse, kGeneral };
+// parts. The one for blocks is sparse too: see block_finder.h.
+enum class Variant { kDense, kSparse, kBlocks, kGeneral };
 
 // A place in a tile whose rows have kRowBytes. Chunks are swizzled, so that any 8 rows fall in
 // different banks. Padding the rows instead would cost cp.async a twentieth of its bandwidth.
@@ -45,7 +45,7 @@ struct Sizes {
   using Worker = sm90::Worker<kTwins>;
   static constexpr int kDimQk = lesser(kPaddedDim, kMaxDim);
   static constexpr int kDimV = kDimQk == 192 ? 128 : kDimQk;
-  static constexpr int kMostRows = max_row_tiles(kPaddedDim) * kTileRows;
+  static constexpr int kMostRows = max_rows(kPaddedDim);
   static constexpr bool kFp8 = is_fp8(kKvType);
   static constexpr attn_dtype kMathType = kFp8 ? ATTN_DTYPE_F16 : kKvType;
 
@@ -69,11 +69,12 @@ struct Config : Sizes<kKvType, kPaddedDim> {
   using OneTile = Config<kKvType, kPaddedDim, 1, kVariant>;
   static constexpr int kRowTiles = kTilesOfRows;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+  static constexpr bool kWholeTiles = kVariant == Variant::kBlocks;
   // Fewer leave room for a block of the finish kernel.
   static constexpr int kRegisters = kRowTiles == 1 && kPaddedDim < 256 && !kGeneral ? 192 : 255;
 
   ATTN_DEVICE static bool is_sparse(const Problem& problem) {
-    return kGeneral ? problem.sparse() : kVariant == Variant::kSparse;
+    return kGeneral ? problem.sparse() : kVariant != Variant::kDense;
   }
 };
 

@@ -8,23 +8,14 @@
 // and works on them with mma.sync.
 #pragma once
 
-#include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/schedule/rules.h"
+#include "kernels/sm90/common/prefill_prefetch.h"
 #include "kernels/sm90/decode/compute.h"
 #include "kernels/sm90/instance.h"
 #include "src/base/cuda/runtime.h"
 
 namespace attn::sm90::decode {
-
-// The prefill kernel starts over a microsecond after this one, which is time enough to fetch its
-// code and its first items.
-ATTN_DEVICE void prefetch_for_prefill(const Workspace& ws, const Header& header) {
-  const int thread = spread_thread();
-  prefetch_code(header.prefill_code);
-  prefetch_line(ws.prefill_items + thread,
-                thread < lesser(header.prefill_items, ws.prefill.workers));
-}
 
 // Whether any of the first `count` listed items has more than one tile of rows.
 template <class C>
@@ -55,10 +46,17 @@ __global__ void __maxnreg__(C::kRegisters) kernel(const __grid_constant__ RunPar
     __syncwarp();
     publish_barriers_to_cluster();
   }
+  // Behind a busy prefill kernel it has no work, and only one block need hold an SM until that
+  // ends.
+  if (p.prefill_leads && p.can_follow(header) && header.prefill_items > 0) {
+    allow_next_kernel();
+    if (blockIdx.x + blockIdx.y == 0) wait_for_prior_kernel();
+    return;
+  }
   wait_for_prior_kernel();
   allow_next_kernel();
   if (!p.can_follow(header)) return;
-  if (header.prefill_items > 0) prefetch_for_prefill(ws, header);
+  if (header.prefill_items > 0) prefetch_for_prefill(ws, header, header.prefill_code);
   if (team >= header.decode_teams) return;
   if (C::kGeneral && threadIdx.x == 0) shared.masks = header.masks;
 
@@ -91,6 +89,7 @@ struct Variants {
   using Dense = Config<kKvType, kDim, 1, Variant::kDense>;
   using Tall = Config<kKvType, kDim, kMostTiles, Variant::kDense>;
   using Sparse = Config<kKvType, kDim, 1, Variant::kSparse>;
+  using Blocks = Config<kKvType, kDim, 1, kDim == 128 ? Variant::kBlocks : Variant::kSparse>;
   using General = Config<kKvType, kDim, kMostTiles, Variant::kGeneral>;
 
   template <class C>
@@ -110,6 +109,7 @@ struct Variants {
     load_one<Dense>();
     load_one<Tall>();
     load_one<Sparse>();
+    load_one<Blocks>();
     load_one<General>();
   }
 
@@ -121,6 +121,8 @@ struct Variants {
     const bool tall = kMostTiles > 1 && tokens * problem.group.value > kTileRows;
     if (problem.general_scores() || p.q_rope || p.kv.k_rope || (problem.sparse() && tall)) {
       launch_one<General>(p, stream);
+    } else if (problem.sparse() && BlockFinder<Blocks>::suits(p)) {
+      launch_one<Blocks>(p, stream);
     } else if (problem.sparse()) {
       launch_one<Sparse>(p, stream);
     } else if (tall) {

@@ -17,5 +17,6 @@ constexpr int padded_dim(const Problem& problem) {
 
 // The most tiles of rows in an item: as many as a warp has registers for.
 constexpr int max_row_tiles(int dim) { return dim <= 128 ? 2 : 1; }
+constexpr int max_rows(int dim) { return max_row_tiles(dim) * kTileRows; }
 
 }  // namespace attn::sm90::decode

@@ -4,6 +4,7 @@
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/key_list.h"
 #include "kernels/common/warmer.h"
+#include "kernels/schedule/rules.h"
 #include "kernels/sm90/mla/shape.h"
 #include "kernels/sm90/ptx/sync.h"
 
@@ -12,15 +13,17 @@ namespace attn::sm90::mla {
 // A block's share of its worker's items. It lies in shared memory.
 class Assignment {
  public:
-  static dim3 grid(const RunParams& p) {
+  // A block takes `rows` of each item's.
+  static dim3 grid(const RunParams& p, int rows) {
     const Workspace& ws = p.workspace;
-    return dim3(ws.decode.rows / kBlockRows, ws.team_size, ws.teams);
+    return dim3(ceil_div(lesser(ws.decode.rows, most_rows(p.problem)), rows), ws.team_size,
+                most_decode_teams(p.problem, ws, p.num_tokens));
   }
 
   // All threads call it first. It runs `set_up` while the schedule is on its way from memory, waits
   // for the prior kernel, and returns whether the block has work.
   template <class SetUp>
-  ATTN_DEVICE bool start(const RunParams& p, const SetUp& set_up) {
+  ATTN_DEVICE bool start(const RunParams& p, int rows, const SetUp& set_up) {
     const Workspace& ws = p.workspace;
     const auto team = static_cast<int>(blockIdx.z);
     const Header header = *ws.header;
@@ -35,7 +38,7 @@ class Assignment {
     if (threadIdx.x == blockDim.x - 1) {
       items_ = items;
       head_in_team_ = static_cast<int>(blockIdx.y);
-      first_row_ = static_cast<int>(blockIdx.x) * kBlockRows;
+      first_row_ = static_cast<int>(blockIdx.x) * rows;
     }
     if (threadIdx.x < kLanes) unread_ = word;
     __syncthreads();  // Publishes those, and all that `set_up` has written.
@@ -72,6 +75,11 @@ class Assignment {
   volatile int32_t unread_;
   ParameterWarmer<kWarmingWarps> warmer_;
 };
+
+// Whether no other block reads a dense item's keys. A whole warp calls it.
+ATTN_DEVICE bool reads_alone(const RunParams& p, const Item& item) {
+  return uniform(item.q_len) * p.problem.group.value <= kBlockRows;
+}
 
 // An item's keys, or in a sparse plan the places of its list that may hold one.
 template <bool kSparse>

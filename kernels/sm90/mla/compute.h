@@ -80,7 +80,7 @@ class Computer {
       take_tile</*kBorrows=*/false>(o);
       --left;
     }
-    if (p_.workspace.decode.rows == kBlockRows && tiles > kShortRunTiles && !C::kSparse) {
+    if (!C::kSparse && reads_alone(p_, item) && tiles > kShortRunTiles) {
       // Memory sets the pace, so free the borrowed half before waiting for more.
       while (left > 0) {
         add_borrowed(o);

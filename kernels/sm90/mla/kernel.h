@@ -21,16 +21,18 @@
 namespace attn::sm90::mla {
 
 constexpr int kThreads = 3 * kWarpgroup;
+constexpr int kHeadStartNanoseconds = 800;
 
 template <class C>
 ATTN_DEVICE void load_part(const RunParams& p, const TensorMaps& maps, Shared<C>& shared, int stage,
                            int part) {
   const int blocks = p.workspace.decode.rows / kBlockRows;
-  const bool alone = blocks == 1;  // No other block reads these keys.
   uint32_t parity = 1;
+  bool starts = true;
   shared.mine.for_each(p, [&](const Item& item, int head) {
     const KeyRun run(p, maps, item, head, kKeys);
     const int tiles = uniform(run.tiles);
+    const bool alone = reads_alone(p, item);
     with_loader<typename C::LatentTile, 2, false, C::kAnyPages, C::kHalfPanels + C::kRopePanels>(
         p, maps, item, run, {stage, 2, 0, C::panels_of(stage, part)}, [&](auto loader) {
           int turn = shared.mine.first_row() / kBlockRows;  // The blocks take turns to prefetch.
@@ -38,12 +40,15 @@ ATTN_DEVICE void load_part(const RunParams& p, const TensorMaps& maps, Shared<C>
             loader.prepare();
             // With many rows, the time until a free part is needed is too short for a trip to
             // memory. With few, prefetching only costs bandwidth.
-            if (!alone && turn == 0 && tile > stage) loader.prefetch();
+            if (blocks > 1 && turn == 0 && tile > stage) loader.prefetch();
             turn = turn == 0 ? blocks - 1 : turn - 1;
             shared.empty[stage][part].wait(parity);
+            // All blocks start at once. If their first tiles come first, so do their third.
+            if (tile == 1 && starts) __nanosleep(kHeadStartNanoseconds);
             loader.load(shared.stages[stage], shared.full[stage][part], alone);
           }
         });
+    starts = false;
   });
 }
 
@@ -55,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (knows_code) prefetch_code(own_code(&p));
   const int warp = warp_id();
-  const bool has_work = shared.mine.start(p, [&] {
+  const bool has_work = shared.mine.start(p, kBlockRows, [&] {
     if (threadIdx.x == 0 && maps.box.value > 1) prefetch_map(maps.k);
     if (warp >= 4 || lane_id() != 0) return;
     shared.full[warp / 2][warp % 2].init(C::kSparse ? 4 : 1);
@@ -87,10 +92,13 @@ Instance instance() {
   static_assert(sizeof(Shared<C>) <= 227 * 1024);
   return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
-            cuda::launch_dependent(
-                kernel<C>, Assignment::grid(p), kThreads, sizeof(Shared<C>), stream, p,
-                C::kSparse ? TensorMaps{} : make_tensor_maps(p, kKeys, /*with_queries=*/false),
-                knows_code_address());
+            const dim3 grid = Assignment::grid(p, kBlockRows);
+            // Pairs keep pace where memory sets it.
+            const auto launch = grid.x == 1 ? cuda::launch_in_pairs<RunParams, TensorMaps, bool>
+                                            : cuda::launch_dependent<RunParams, TensorMaps, bool>;
+            launch(kernel<C>, grid, kThreads, sizeof(Shared<C>), stream, p,
+                   C::kSparse ? TensorMaps{} : make_tensor_maps(p, kKeys, /*with_queries=*/false),
+                   knows_code_address());
           }};
 }
 

@@ -17,6 +17,14 @@ enum class Variant { kPlain, kSmallPages, kSparse, kPacked656, kPacked584 };
 constexpr int kBlockRows = 64;
 constexpr int kKeys = 64;
 
+// In any item.
+constexpr int most_rows(const Problem& problem) {
+  constexpr int kMany = 1 << 16;
+  const int64_t tokens = problem.sparse() ? 1 : problem.max_query_len;
+  const int64_t rows = problem.shared_prefixes ? kMany : tokens * problem.group.value;
+  return static_cast<int>(lesser<int64_t>(rows, kMany));
+}
+
 // Blocks that share an item's rows. They read the same keys at the same time, so L2 serves all but
 // one. Queries of a few tokens are taken to be drafts, which every request has. Sparse
 // tokens share no keys.

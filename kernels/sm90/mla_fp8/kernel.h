@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (knows_code) prefetch_code(own_code(&p));
-  const bool has_work = shared.mine.start(p, [&] {
+  const bool has_work = shared.mine.start(p, C::kColumns, [&] {
     if (threadIdx.x == 0) shared.ring.init(4, kComputeWarps);
     if (threadIdx.x < C::kStages) shared.weighed[threadIdx.x].init(4);
   });
@@ -46,8 +46,8 @@ Instance instance() {
   static_assert(sizeof(Shared<C>) <= 227 * 1024);
   return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
           [](const RunParams& p, void* stream) {
-            cuda::launch_dependent(kernel<C>, Assignment::grid(p), kThreads, sizeof(Shared<C>),
-                                   stream, p, knows_code_address());
+            cuda::launch_in_pairs(kernel<C>, Assignment::grid(p, kColumns), kThreads,
+                                  sizeof(Shared<C>), stream, p, knows_code_address());
           }};
 }
 

@@ -16,7 +16,7 @@ template <class C>
 class Computer {
  public:
   ATTN_DEVICE Computer(const RunParams& p, Shared<C>& shared, int warp)
-      : p_(p), shared_(shared), group_(warp / 4), first_row_(warp * 16) {}
+      : p_(p), shared_(shared), group_(C::kGroups > 1 ? warp / 4 : 0), first_row_(warp * 16) {}
 
   ATTN_DEVICE void run() {
     Queries q;
@@ -29,7 +29,8 @@ class Computer {
     start_rows();
     issue_scores(s, q);
     pass_turn();
-    weigh_scores</*kPending=*/0>(s);
+    await_scores</*kPending=*/0>(s);
+    weigh_scores(s);
     softmax_.template pack_weights<C::kPvType>(w, s);
     for (;;) {
       const bool between_works = tiles_left_ == 0;
@@ -47,9 +48,8 @@ class Computer {
         pin(o);
         rows.store(o, transposer());
       }
-      const bool raised = weigh_scores<1>(s);
-      await_values(o, w);
-      softmax_.template pack_weights<C::kPvType>(w, s);
+      await_scores<1>(s);
+      const bool raised = replace_weights(s, w, o);
       has_output_ = !between_works;
       // One branch for both rare cases.
       if (has_output_ && (raised || long_sum.is_due(tiles_left_))) {
@@ -162,9 +162,11 @@ class Computer {
   }
 
   // The warpgroups take the tensor cores in turn, through named barriers from 1 on.
-  ATTN_DEVICE void pass_turn() { arrive_named(1 + (group_ + 1) % C::kGroups, 2 * kWarpgroup); }
+  ATTN_DEVICE void pass_turn() {
+    if (C::kGroups > 1) arrive_named(1 + (group_ + 1) % C::kGroups, 2 * kWarpgroup);
+  }
 
-  ATTN_DEVICE void await_turn() { sync_named(1 + group_, 2 * kWarpgroup); }
+  ATTN_DEVICE void await_turn() { sync_named(1 + group_, lesser(C::kGroups, 2) * kWarpgroup); }
 
   ATTN_DEVICE void issue_scores(Scores& s, const Queries& q) {
     const Operand q_tile(shared_.q[group_][q_place_.stage]);
@@ -205,9 +207,8 @@ class Computer {
     wgmma_commit();
   }
 
-  // Waits for the scores, and turns them into weights. Returns whether the output needs rescale_.
   template <int kPending>
-  ATTN_DEVICE bool weigh_scores(Scores& s) {
+  ATTN_DEVICE void await_scores(Scores& s) {
     wgmma_wait<kPending>();
     pin(s);
     --tiles_left_;
@@ -216,6 +217,32 @@ class Computer {
       shared_.k_ring.release(k_place_);
       mailbox().complete(s, units_);
     }
+  }
+
+  // Turns scores into weights. Returns whether the output needs rescale_.
+  ATTN_DEVICE bool weigh_scores(Scores& s) {
+    const int seen = C::kSkipsColumns ? uniform(work().item.keys.end) - key_ : C::kKeys;
+    const bool raised = seen <= C::kKeys / 2       ? weigh_first<C::kKeys / 2>(s)
+                        : seen <= C::kKeys / 4 * 3 ? weigh_first<C::kKeys / 4 * 3>(s)
+                                                   : weigh_first<C::kKeys>(s);
+    if constexpr (!C::kTwins) shared_.k_ring.release(k_place_);
+    pin(s);
+    return raised;
+  }
+
+  // The later columns get no weight.
+  template <int kColumns>
+  ATTN_DEVICE bool weigh_first(Scores& s) {
+    constexpr int kValues = (C::kSkipsColumns ? kColumns : C::kKeys) / 2;
+    auto& first = reinterpret_cast<float (&)[kValues]>(s);
+    mask(first);
+#pragma unroll
+    for (int i = kValues; i < C::kKeys / 2; ++i) s[i] = 0;
+    return softmax_.weigh(first, rescale_);
+  }
+
+  template <int kValues>
+  ATTN_DEVICE void mask(float (&s)[kValues]) {
     if constexpr (C::kGeneral) {
       const ScoreOptions options{p_, shared_.masks, work().item, work().run.head, first_row_};
       options.apply_to_run(s, score_scale_, visible_, key_);
@@ -224,17 +251,51 @@ class Computer {
       visible_.mask_run(s, key_);
     }
     key_ += C::kKeys;
-    const bool raised = softmax_.weigh(s, rescale_);
-    if constexpr (!C::kTwins) shared_.k_ring.release(k_place_);
-    pin(s);
+  }
+
+  // Once the values have used the last weights. Returns whether the output needs rescale_.
+  ATTN_DEVICE bool replace_weights(Scores& s, Weights& w, Outputs& o) {
+    bool raised = false;
+    if constexpr (C::kGuesses) {
+      mask(s);
+      shared_.k_ring.release(k_place_);
+      const bool guesses = softmax_.has_settled();
+      if (guesses && guess_weights(s, w, o)) return false;
+      raised = softmax_.weigh(s, rescale_);
+      pin(s);
+      await_values(o, w);
+      if (!guesses) shared_.v_ring.release(v_place_);
+    } else {
+      raised = weigh_scores(s);
+      await_values(o, w);
+      shared_.v_ring.release(v_place_);
+    }
+    softmax_.template pack_weights<C::kPvType>(w, s);
     return raised;
+  }
+
+  // Returns whether the guess was good. It leaves the scores as they are.
+  ATTN_DEVICE bool guess_weights(const Scores& s, Weights& w, Outputs& o) {
+    Weights guess;
+    softmax_.template guess<0, C::kEarlySteps>(guess, s);
+    if constexpr (C::kEarlySteps > 0) {
+      pin(reinterpret_cast<uint32_t (&)[C::kEarlySteps][4]>(guess));
+      shared_.work_ring.wait_full(work_place_);  // A no-op, above which ptxas hoists no wait.
+    }
+    await_values(o, w);
+    shared_.v_ring.release(v_place_);
+    softmax_.template guess<C::kEarlySteps, C::kKeys / 16>(guess, s);
+    // A 0 that the compiler cannot see keeps the early steps out of the registers that wgmma reads.
+#pragma unroll
+    for (int i = 0; i < C::kKeys / 4; ++i)
+      w[i / 4][i % 4] = guess[i / 4][i % 4] ^ (i / 4 < C::kEarlySteps ? tiles_left_ >> 31 : 0);
+    return softmax_.accept(guess);
   }
 
   ATTN_DEVICE void await_values(Outputs& o, Weights& w) {
     wgmma_wait<0>();
     pin(o);
     pin(w);
-    shared_.v_ring.release(v_place_);
   }
 
   const RunParams& p_;

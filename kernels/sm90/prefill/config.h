@@ -26,6 +26,7 @@ struct Config {
   static constexpr bool kFp8Scores = is_fp8(kQk);
   static constexpr bool kWidensK = kWidensV && !kFp8Scores;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+  static constexpr bool kDrafts = kVariant >= Variant::kDrafts;
   static constexpr bool kCapped = kVariant == Variant::kCapped;
   static constexpr bool kAnyPages = kGeneral || kVariant == Variant::kSmallPages;
   // A warp cannot issue cp.async fast enough at size 128, so a warpgroup of copiers loads K and V.
@@ -41,7 +42,8 @@ struct Config {
       !kFp8Scores && kQkBytes <= (kGeneral || kHasCopiers || kDim == 80 ? 128 : 256);
   static constexpr int kQueryStages = kQkBytes <= 128 ? 2 : 1;
   static constexpr int kStages =
-      kGroups == 3 ? (kDim == 64 ? 6 : 4)
+      kGroups == 1   ? (kDim == 256 ? 3 : 4)
+      : kGroups == 3 ? (kDim == 64 ? 6 : 4)
       : kDim == 64 || (kDim <= 128 && !kWidensV) || kVariant == Variant::kShort ? 3
                                                                                 : 2;
   static constexpr int kStoredStages = kDim == 256 && kWidensK ? 1 : kGroups == 3 ? 3 : 2;
@@ -63,6 +65,12 @@ struct Config {
   // stored, and in a register for its sink.
   static constexpr bool kHasStoreScratch = kDim == 64;
   static constexpr bool kReadsSinkEarly = kDim == 64 && !kGeneral;
+
+  // See Softmax::guess. The registers have room to start on some steps while the values run.
+  static constexpr bool kGuesses = kFp8Scores && kDim <= 128;
+  static constexpr int kEarlySteps = kDim == 128 ? 3 : 0;
+  // Short requests often end well before their only tile does.
+  static constexpr bool kSkipsColumns = kVariant == Variant::kShort && kDim == 64;
 
   using QueryTile = Tile<kGroupRows, kQkBytes>;
   using KTile = Tile<kKeys, kQkBytes>;

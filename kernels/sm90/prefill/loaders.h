@@ -66,7 +66,7 @@ ATTN_DEVICE void load_keys(const RunParams& p, const TensorMaps& maps, Shared<C>
             if (tile % kWarps == warp) loader.prepare();
             ring.wait_empty(at);
             if (tile % kWarps == warp) {
-              loader.load(tiles[at.stage], ring.full[at.stage]);
+              loader.load(tiles[at.stage], ring.full[at.stage], /*read_once=*/C::kDrafts);
             } else {
               ring.full[at.stage].arrive_as_warp();
             }

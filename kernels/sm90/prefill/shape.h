@@ -9,7 +9,8 @@ constexpr int kGroupRows = 64;  // Of a computing warpgroup.
 
 // The general variant serves every plan. Each of the others serves the plain ones and one option.
 // The short one has other tiles, for plans whose works the plain one's would leave half empty.
-enum class Variant { kPlain, kShort, kCapped, kSmallPages, kGeneral };
+// The last two are for drafts/kernel.h.
+enum class Variant { kPlain, kShort, kCapped, kSmallPages, kGeneral, kDrafts, kTallDrafts };
 
 // Tiles decide a result's bits, so with batch invariance they must not follow the capacities.
 constexpr bool has_short_works(const Problem& problem) {
@@ -36,6 +37,11 @@ constexpr Variant variant_for(const Problem& problem) {
   return dim > 64 ? Variant::kCapped : Variant::kGeneral;
 }
 
+constexpr Variant drafts_variant_for(const Problem& problem) {
+  const bool fits = problem.max_query_len * problem.group.value <= kGroupRows;
+  return fits ? Variant::kDrafts : Variant::kTallDrafts;
+}
+
 // Whether Q K^T is computed in FP8.
 constexpr bool has_fp8_scores(const Problem& problem) {
   return is_fp8(problem.q_dtype) && variant_for(problem) == Variant::kPlain;
@@ -60,6 +66,7 @@ struct TileShape {
 
 // `widens_k`: an FP8 cache without FP8 scores.
 constexpr TileShape tile_shape(int dim, Variant variant, bool widens_k, bool fp8_scores) {
+  if (variant == Variant::kDrafts) return {1, dim == 256 ? 48 : 64};
   if (variant == Variant::kShort) return {2, dim == 64 ? 128 : 80};
   // At small sizes the softmax takes longer than the products, and a third warpgroup hides that.
   if (dim <= 80 && !widens_k) return {3, 80};

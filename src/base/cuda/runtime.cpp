@@ -18,6 +18,14 @@ bool has_dependency_wait(int device) {
   return answer;
 }
 
+dim3 cluster_for(detail::Start start, dim3 grid) {
+  if (start == detail::Start::kDependentInColumns) return {1, grid.y};
+  if (start != detail::Start::kDependentInPairs) return {};
+  if (grid.x % 2 == 0) return {2};
+  if (grid.y % 2 == 0) return {1, 2};
+  return {1, 1, grid.z % 2 == 0 ? 2U : 1U};
+}
+
 }  // namespace
 
 void check(cudaError_t result, const char* what) {
@@ -70,10 +78,9 @@ void detail::launch(const void* kernel, dim3 grid, dim3 block, size_t smem_bytes
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (start == Start::kDependentInPairs || start == Start::kDependentInColumns) {
+  if (const dim3 cluster = cluster_for(start, grid); cluster.x * cluster.y * cluster.z > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    const bool pairs = start == Start::kDependentInPairs;
-    attributes[count++].val.clusterDim = {pairs ? 2U : 1U, pairs ? 1U : grid.y, 1};
+    attributes[count++].val.clusterDim = {cluster.x, cluster.y, cluster.z};
   }
   const cudaLaunchConfig_t config{.gridDim = grid,
                                   .blockDim = block,

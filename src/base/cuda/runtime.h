@@ -61,15 +61,14 @@ void launch_dependent(void (*kernel)(Params...), dim3 grid, dim3 block, size_t s
                  detail::Start::kDependent, pointers.data());
 }
 
-// launch_dependent for sm_90 code. Where the grid's width is even, neighbouring blocks form
-// clusters.
+// launch_dependent for sm_90 code. Neighbours along the grid's first even dimension, if it has one,
+// form clusters.
 template <class... Params>
 void launch_in_pairs(void (*kernel)(Params...), dim3 grid, dim3 block, size_t smem_bytes,
                      void* stream, const typename detail::Exactly<Params>::Type&... args) {
   std::array<void*, sizeof...(Params)> pointers{detail::address(args)...};
   detail::launch(reinterpret_cast<const void*>(kernel), grid, block, smem_bytes, stream,
-                 grid.x % 2 == 0 ? detail::Start::kDependentInPairs : detail::Start::kDependent,
-                 pointers.data());
+                 detail::Start::kDependentInPairs, pointers.data());
 }
 
 // Whether the device runs code built for sm_90 or later.

@@ -42,6 +42,7 @@ constexpr auto kFeatures = std::to_array<Feature>({
     {"Chunked mask", "--chunk-size 8192"},
     {"Soft cap", "--softcap 50"},
     {"ALiBi", "--alibi"},
+    {"Drafts", "--max-query-len 16"},
     {"Draft trees", "--max-query-len 16 --max-tree-len 16"},
     {"Spans", "--spans"},
     {"MLA prefill", "--kv-heads 32 --dim-qk 192 --dim-v 128 --page-size 0"},

@@ -34,6 +34,14 @@ bool may_prefill(const RunParams& params) {
   return params.num_tokens > (params.problem.shared_prefixes ? 0 : decode_tokens);
 }
 
+// An idle decode kernel costs less behind prefill than before it. But in a mix decode must be
+// first, so that prefill can take over the SMs that it leaves.
+bool prefill_should_lead(const RunParams& params) {
+  const Workspace& ws = params.workspace;
+  const bool side_by_side = ws.decode.key_nanoseconds > 0 && ws.prefill.key_nanoseconds > 0;
+  return side_by_side && params.problem.max_requests == 1 && !params.problem.shared_prefixes;
+}
+
 }  // namespace
 
 std::unique_ptr<const Plan> AttentionPlan::create(std::shared_ptr<const Backend> backend,
@@ -80,10 +88,13 @@ void AttentionPlan::run(const Caches& caches, const attn_run_args& args, void* s
   // With no rows, all that is left to do is to report a schedule that has some.
   const bool decodes = params.num_tokens > 0;
   const bool prefills = kernels_.contains(ATTN_PHASE_PREFILL) && may_prefill(params);
+  params.prefill_leads = prefills && prefill_should_lead(params);
   const Device& device = backend().device();
   const auto launches = [&](void* queue) {
-    if (decodes) kernels_.at(ATTN_PHASE_DECODE)->launch(device, params, queue);
-    if (prefills) kernels_.at(ATTN_PHASE_PREFILL)->launch(device, params, queue);
+    const auto launch = [&](attn_phase role) { kernels_.at(role)->launch(device, params, queue); };
+    if (params.prefill_leads) launch(ATTN_PHASE_PREFILL);
+    if (decodes) launch(ATTN_PHASE_DECODE);
+    if (prefills && !params.prefill_leads) launch(ATTN_PHASE_PREFILL);
     kFinish.launch(device, params, queue);
   };
   backend().executor().launch(std::cref(launches), params.status, stream);

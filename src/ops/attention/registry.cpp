@@ -10,8 +10,8 @@ namespace attn {
 
 std::span<const AttentionKernel* const> attention_kernels() {
   static constexpr std::array kKernels = {
-      &kSm90Decode, &kSm90Prefill, &kSm90MlaDecode, &kPortableDecode, &kPortablePrefill,
-      &kMfmaDecode, &kMfmaPrefill, &kCpuDecode,     &kCpuPrefill,
+      &kSm90Decode,      &kSm90Prefill, &kSm90MlaDecode, &kSm90Drafts, &kPortableDecode,
+      &kPortablePrefill, &kMfmaDecode,  &kMfmaPrefill,   &kCpuDecode,  &kCpuPrefill,
   };
   return kKernels;
 }
