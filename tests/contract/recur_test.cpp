@@ -97,6 +97,9 @@ ATTN_TEST(serves_many_requests) {
   c.plan.max_requests = 400;
   for (int32_t r = 0; r < 300; ++r) c.requests.push_back({r % 3, r % 5 == 0, r % 7 == 0});
   expect_right(target, c);
+  if (target.emulated()) return;
+  c.plan.dim_k = c.plan.dim_v = 128;  // Hopper has a kernel of its own for these.
+  expect_right(target, c);
 }
 
 ATTN_TEST(continues_every_request_without_kv_lens) {
