@@ -82,8 +82,8 @@ class Explain(CommandTest):
         for name in "sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 gfx90a gfx942 cpu".split():
             for path in (ROOT / "bench").glob("*.json"):
                 output = self.attn("explain", "--architecture", name, "--workloads", path)
-                kernel = f"_{path.stem}" if path.stem in ("select", "recur") else "_(decode|drafts) "
-                served = [line for line in output.splitlines() if re.search(kernel, line)]
+                kind = path.stem if path.stem in ("select", "recur") else "(decode|drafts) "
+                served = [line for line in output.splitlines() if re.search(f"_{kind}", line)]
                 self.assertEqual(len(served), path.read_text().count('"name"'), output)
 
     def test_plain_models(self):
