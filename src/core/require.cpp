@@ -37,6 +37,18 @@ void require_absent(const char* name, const void* pointer, const char* why) {
   require(pointer == nullptr, name, " is given, but ", why);
 }
 
+void require_plain_batch(const attn_batch& batch) {
+  constexpr const char* kWhy =
+      "the plans of attn_select and attn_recur take only q_offsets and kv_lens";
+  require_absent("kv_offsets", batch.kv_offsets, kWhy);
+  require_absent("tree_mask", batch.tree_mask, kWhy);
+  require_absent("tree_lens", batch.tree_lens, kWhy);
+  require_absent("tree_positions", batch.tree_positions, kWhy);
+  require_absent("span_offsets", batch.span_offsets, kWhy);
+  require_absent("spans", batch.spans, kWhy);
+  require(batch.num_prefixes == 0, "num_prefixes is ", batch.num_prefixes, ", but ", kWhy);
+}
+
 void require_reserved(int32_t reserved) {
   require(reserved == 0, "reserved is ", reserved, ", but must be 0");
 }

@@ -32,6 +32,9 @@ void require_factor(const char* name, float value);
 // For a pointer that this call would ignore. `why` completes "x is given, but ...".
 void require_absent(const char* name, const void* pointer, const char* why);
 
+// For an operation that takes only a batch's q_offsets, kv_lens and status.
+void require_plain_batch(const attn_batch& batch);
+
 void require_reserved(int32_t reserved);
 
 using Dtypes = std::initializer_list<attn_dtype>;

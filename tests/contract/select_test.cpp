@@ -197,6 +197,22 @@ ATTN_TEST(a_schedule_must_fit_the_call) {
   expect_fault(target, indexer.select(target.stream()), indexer.status, ATTN_FAULT_OFFSETS, 1);
 }
 
+ATTN_TEST(a_batch_has_only_offsets_and_lengths) {
+  Indexer indexer(target, {.requests = {{1, 100}}});
+  const attn_batch given = indexer.batch;
+  const auto* words = static_cast<const int32_t*>(given.q_offsets);
+  const auto expect_refused = [&](auto attn_batch::* field, auto value, const char* name) {
+    indexer.batch = given;
+    indexer.batch.*field = value;
+    expect_error(indexer.schedule(target.stream()), ATTN_ERROR_INVALID, {name, "only q_offsets"});
+  };
+  expect_refused(&attn_batch::kv_offsets, words, "kv_offsets");
+  expect_refused(&attn_batch::tree_lens, words, "tree_lens");
+  expect_refused(&attn_batch::tree_positions, words, "tree_positions");
+  expect_refused(&attn_batch::span_offsets, words, "span_offsets");
+  expect_refused(&attn_batch::num_prefixes, 1, "num_prefixes");
+}
+
 ATTN_TEST(bad_descriptors_and_arguments) {
   const Indexer indexer(target, {.requests = {{1, 100}}});
   const auto expect_refused = [&](int32_t attn_select_desc::* field, int32_t value,

@@ -106,15 +106,7 @@ void read_slots(Buffers& buffers, const State& state, const attn_recur_args& arg
 
 ScheduleParams schedule_params(Buffers& buffers, const Problem& problem, const Workspace& workspace,
                                const attn_batch& batch) {
-  constexpr const char* kWhy = "a plan of attn_recur takes only q_offsets and kv_lens";
-  require_absent("kv_offsets", batch.kv_offsets, kWhy);
-  require_absent("tree_mask", batch.tree_mask, kWhy);
-  require_absent("tree_lens", batch.tree_lens, kWhy);
-  require_absent("tree_positions", batch.tree_positions, kWhy);
-  require_absent("span_offsets", batch.span_offsets, kWhy);
-  require_absent("spans", batch.spans, kWhy);
-  require(batch.num_prefixes == 0, "num_prefixes is ", batch.num_prefixes, ", but ", kWhy);
-
+  require_plain_batch(batch);
   ScheduleParams p{.problem = problem, .workspace = workspace};
   p.num_requests = num_requests_field(batch.num_requests, problem);
   p.q_offsets = buffers.index_array(ATTN_INDICES(batch, q_offsets), p.num_requests + 1);

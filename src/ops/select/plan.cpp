@@ -53,10 +53,7 @@ ScheduleParams SelectPlan::checked(const attn_batch& batch, void* workspace, uin
   p.num_requests = size_field("num_requests", batch.num_requests, 0);
   require(p.num_requests <= problem_.max_requests, "num_requests is ", p.num_requests,
           ", but the plan's max_requests is ", problem_.max_requests);
-  const char* why = "an indexer's batch has only q_offsets and kv_lens";
-  require_absent("kv_offsets", batch.kv_offsets, why);
-  require_absent("tree_mask", batch.tree_mask, why);
-  require_absent("spans", batch.spans, why);
+  require_plain_batch(batch);
   p.q_offsets = buffers.index_array(ATTN_INDICES(batch, q_offsets), p.num_requests + 1);
   p.kv_lens = buffers.index_array(ATTN_INDICES(batch, kv_lens), p.num_requests);
   p.status = buffers.status_record(batch.status);
