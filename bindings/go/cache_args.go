@@ -95,7 +95,7 @@ func (a *WriteArgs) lowerNorms(c *call, s sys.Attn_write_args) {
 	s.SetK_norm(c.int32("k_norm", int(a.KNorm)))
 	s.SetV_norm(c.int32("v_norm", int(a.VNorm)))
 	dtype := cmp.Or(a.QNormWeight.dtype, a.KNormWeight.dtype, a.VNormWeight.dtype)
-	s.SetNorm_dtype(int(dtype))
+	s.SetNorm_weight_dtype(int(dtype))
 	c.array("q_norm_weight", a.QNormWeight, dtype, s.SetQ_norm_weight, s.SetQ_norm_weight_bytes)
 	c.array("k_norm_weight", a.KNormWeight, dtype, s.SetK_norm_weight, s.SetK_norm_weight_bytes)
 	c.array("v_norm_weight", a.VNormWeight, dtype, s.SetV_norm_weight, s.SetV_norm_weight_bytes)

@@ -91,7 +91,7 @@ func (p *RecurPlan) RunAndCapture(state *State, batch Batch, args RecurArgs, des
 	return p.run(state, args, func(c *call, plan, slots uintptr, lowered sys.Attn_recur_args) error {
 		requests, file := batch.lower(c), desc.lower(c)
 		return c.invoke(func() int {
-			return sys.Attn_recur_capture(plan, slots, requests, lowered, file, uintptr(stream))
+			return sys.Attn_recur_and_capture(plan, slots, requests, lowered, file, uintptr(stream))
 		})
 	})
 }

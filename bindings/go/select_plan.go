@@ -32,7 +32,7 @@ type SelectDesc struct {
 	Ratio int
 	// ScoreReluSum only: a list names all positions of its entries, and then those up to p that have
 	// no entry yet. It has (TopK + 1) * Ratio - 1 places, and not TopK.
-	ExpandGroups bool
+	ExpandEntries bool
 	// ScoreBlockMax only: keys in a block. 0: PageSize.
 	BlockSize int
 	// ScoreBlockMax only: these are always kept, and count among TopK.
@@ -60,7 +60,7 @@ func (d *SelectDesc) lower(c *call) sys.Attn_select_desc {
 	s.SetMax_kv_len(c.int32("max_kv_len", d.MaxKVLen))
 	s.SetTop_k(c.int32("top_k", d.TopK))
 	s.SetRatio(c.int32("ratio", d.Ratio))
-	s.SetExpand_groups(flag(d.ExpandGroups))
+	s.SetExpand_entries(flag(d.ExpandEntries))
 	s.SetBlock_size(c.int32("block_size", d.BlockSize))
 	s.SetFirst_blocks(c.int32("first_blocks", d.FirstBlocks))
 	s.SetLast_blocks(c.int32("last_blocks", d.LastBlocks))
@@ -84,7 +84,7 @@ func readSelectDesc(s sys.Attn_select_desc) SelectDesc {
 		MaxKVLen:        s.GetMax_kv_len(),
 		TopK:            s.GetTop_k(),
 		Ratio:           s.GetRatio(),
-		ExpandGroups:    s.GetExpand_groups() != 0,
+		ExpandEntries:   s.GetExpand_entries() != 0,
 		BlockSize:       s.GetBlock_size(),
 		FirstBlocks:     s.GetFirst_blocks(),
 		LastBlocks:      s.GetLast_blocks(),

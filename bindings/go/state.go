@@ -37,7 +37,7 @@ func (d *StateDesc) lower(c *call) sys.Attn_state_desc {
 	s.SetDim_k(c.int32("dim_k", d.DimK))
 	s.SetDim_v(c.int32("dim_v", d.DimV))
 	c.array("recurrent", d.Recurrent, anyType, s.SetRecurrent, s.SetRecurrent_bytes)
-	s.SetDtype(int(d.Recurrent.dtype))
+	s.SetRecurrent_dtype(int(d.Recurrent.dtype))
 	s.SetRecurrent_slot_stride(d.RecurrentSlotStride)
 	s.SetRecurrent_head_stride(d.RecurrentHeadStride)
 	c.array("conv", d.Conv, anyType, s.SetConv, s.SetConv_bytes)

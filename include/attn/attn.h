@@ -3,9 +3,10 @@
  * Rules that hold everywhere:
  *  - Zero a struct, set `struct_size` to its sizeof, then set the fields you need. Zero is always
  *    the default. A shorter struct from an older header works, and so does a longer one whose
- *    unknown tail is zero.
+ *    unknown tail is zero. A switch is 0 or 1, and a `reserved` field stays 0.
  *  - Every buffer `x` lives on the backend's device, belongs to the caller, and comes with
- *    `x_bytes`, the bytes that may be touched from `x` on.
+ *    `x_bytes`, the bytes that may be touched from `x` on. What a call writes must not overlap its
+ *    other buffers.
  *  - Strides count elements, and the last dimension is contiguous. A tensor whose strides are all 0
  *    is packed; otherwise a stride of 0 broadcasts. On a GPU the bases and strides of Q, K, V and
  *    the output must be multiples of 16 bytes.
@@ -15,7 +16,8 @@
  *  - A call that takes a `stream` (cudaStream_t or hipStream_t; ignored on the CPU) only enqueues
  *    kernels, and may be captured in a graph; the _capture calls are the exception. No call keeps
  *    the structs or the strings it is given.
- *  - Handles do not change after creation, and threads may share them.
+ *  - Handles do not change after creation, and threads may share them. A cache or a state is a
+ *    view: its buffers must outlive the work that uses it, and its destruction frees none.
  */
 #ifndef ATTN_ATTN_H
 #define ATTN_ATTN_H
@@ -199,8 +201,8 @@ typedef struct attn_cache_desc {
   const float* v_scale; /* Where V is part of K, NULL means k_scale. */
   uint64_t v_scale_bytes;
 
-  /* With packed rows, k is pages of page_size * row_format bytes, dtype is e4m3 and kv_heads is 1.
-   * There is no v, and there are no scales. MLA's dim_v is 512. */
+  /* With packed rows, k is pages of page_size * row_format bytes, k_page_stride bytes apart. dtype
+   * is e4m3, kv_heads is 1, and there is no v and no scale. MLA's dim_v is 512. */
   attn_row_format row_format;
   int32_t reserved_2;
 } attn_cache_desc;
@@ -249,7 +251,9 @@ enum {
 
 typedef struct attn_write_args {
   uint32_t struct_size;
-  attn_dtype dtype; /* Of k, k_rope, v and q. Default: the cache's. FP8 input is copied as it is. */
+  /* Of k, k_rope, v and q. Default: the cache's, or bf16 for packed rows, which take no FP8. Other
+   * caches copy FP8 input as it is. */
+  attn_dtype dtype;
   int32_t num_tokens;
   attn_dtype slots_dtype;
 
@@ -295,12 +299,13 @@ typedef struct attn_write_args {
 
   uint64_t* status; /* Optional status record. */
 
-  /* Optional norms, before RoPE. Q is normed in place. All heads share a weight. */
+  /* Optional norms, before RoPE. Q is normed in place. Give a weight only to a norm that has one.
+   * All heads share it. */
   attn_norm q_norm;
   attn_norm k_norm;
   attn_norm v_norm;
-  attn_dtype norm_dtype;     /* Of the weights. Default: dtype. */
-  const void* q_norm_weight; /* [dim_qk] */
+  attn_dtype norm_weight_dtype; /* Of all three. Default: dtype. */
+  const void* q_norm_weight;    /* [dim_qk] */
   uint64_t q_norm_weight_bytes;
   const void* k_norm_weight; /* [k_norm_dim] */
   uint64_t k_norm_weight_bytes;
@@ -309,20 +314,21 @@ typedef struct attn_write_args {
   float norm_eps;     /* 0: 1e-6. */
   int32_t k_norm_dim; /* Only so many first values of K are normed: MLA's latent. 0: dim_qk. */
 
-  /* M-RoPE: how many pairs turn by a token's time, height and width. All 0: plain RoPE. */
+  /* M-RoPE: how many pairs turn by a token's time, height and width, rotary_dim / 2 in all. All 0:
+   * plain RoPE. */
   int32_t mrope_sections[3];
   int32_t mrope_interleaved;     /* Switch: the axes take turns, as in Qwen3-VL. */
-  int64_t positions_axis_stride; /* 0: num_tokens. */
+  int64_t positions_axis_stride; /* Between the three rows of positions. 0: num_tokens. */
 } attn_write_args;
 
-/* Norms and rotates new Q, K and V, and stores K and V in their slots, divided by the cache's
- * scales. FP8 stores saturate. */
+/* Stores new K and V in their slots, divided by the cache's scales, after any norms and RoPE. FP8
+ * stores saturate. */
 ATTN_API attn_status attn_cache_write(const attn_cache* cache, const attn_write_args* args,
                                       void* stream);
 
 typedef struct attn_gather_args {
   uint32_t struct_size;
-  attn_dtype dtype; /* Of k and v. Default: the cache's. FP8 output is copied as it is. */
+  attn_dtype dtype; /* Of k and v, with the default and the rules of attn_write_args. */
   int32_t num_requests;
   int32_t num_tokens; /* Rows of k and v. */
   const attn_page_table* page_table;
@@ -375,7 +381,7 @@ ATTN_API attn_status attn_cache_copy(const attn_cache* cache, const attn_copy_ar
 typedef struct attn_plan attn_plan;
 
 /* Query i of a request with Q queries is at position p = kv_len - Q + i, and sees key j when every
- * mask that is set allows it. Switches are 0 or 1. */
+ * mask that is set allows it. */
 typedef struct attn_plan_desc {
   uint32_t struct_size;
   int32_t q_heads;
@@ -403,8 +409,10 @@ typedef struct attn_plan_desc {
   int32_t max_tree_len; /* Above 0, batches may carry a tree mask over this many keys. */
   int32_t spans;        /* Switch: batches may carry spans. */
 
-  int32_t top_k;      /* Above 0, each query sees only the blocks in its block_indices. */
-  int32_t block_size; /* Keys in a block: 1 for a list of positions. 0: page_size, but see below. */
+  int32_t top_k; /* Above 0, each query sees only the blocks in its list: its block_indices. */
+  /* Keys in a block: 1 for a list of positions. 0: page_size, or 1 with indices_are_slots or
+   * extra_ratio, which take no other. */
+  int32_t block_size;
 
   int32_t shared_prefixes; /* Switch: batches may carry prefix groups. */
   int32_t batch_invariant; /* Switch: a request's bits do not depend on its batch. */
@@ -430,14 +438,16 @@ typedef struct attn_plan_desc {
   int32_t v_in_k;
   attn_row_format row_format; /* The cache's. Packed rows imply v_in_k and a kv_dtype of e4m3. */
 
-  /* With top_k. Slots and an extra cache both need a block_size of 1, which is then the default. */
-  int32_t index_lens;        /* Switch: runs may carry the length of each list. */
-  int32_t indices_are_slots; /* Switch: lists name slots. No mask and no page table applies. */
+  int32_t index_lens; /* Switch, with top_k: runs may carry the length of each list. */
+  /* Switch, with top_k: lists name slots of the cache, or of the extra cache if there is one. No
+   * mask and no page table applies to those keys. */
+  int32_t indices_are_slots;
 
   /* DeepSeek V4. Above 0, a query sees its causal window of the cache, and in the same softmax the
-   * entries e < floor((p + 1) / extra_ratio) of an extra cache: with top_k, those in its list. */
-  int32_t extra_ratio;
-  int32_t extra_page_size; /* 0: page_size. */
+   * entries e < floor((p + 1) / extra_ratio) of an extra cache: with top_k, those in its list. It
+   * needs causal, a window and v_in_k. */
+  int32_t extra_ratio;     /* The positions that an entry stands for. */
+  int32_t extra_page_size; /* Entries in a page. 0: page_size. */
 } attn_plan_desc;
 
 /* Chooses and loads kernels. Call it outside graph capture. */
@@ -474,7 +484,7 @@ typedef struct attn_kernel_info {
   char reasons[1024]; /* Every reason for the verdict, separated by "; ". */
 } attn_kernel_info;
 
-/* Counts the kernels that libattn knows, for all devices. */
+/* Counts the kernels of attn_run that libattn knows, for all devices. */
 ATTN_API attn_status attn_kernel_count(int32_t* count);
 
 /* Says what attn_plan_create would make of kernel `index`, even for a plan that none can serve.
@@ -484,9 +494,9 @@ ATTN_API attn_status attn_kernel_explain(const attn_backend* backend, const attn
 
 /* ---- A step: schedule once, then run each layer ---------------------------------------------- */
 
-/* Runs read these arrays too: they and the page tables must stay allocated and unchanged from a
- * schedule until its last run has finished. A captured graph fixes num_requests: pad a smaller
- * batch with requests that have no queries. */
+/* Runs read these arrays too, so they must stay allocated and unchanged from a schedule until its
+ * last run has finished. A captured graph fixes num_requests: pad a smaller batch with requests
+ * that have no queries. */
 typedef struct attn_batch {
   uint32_t struct_size;
   int32_t num_requests;
@@ -522,8 +532,7 @@ typedef struct attn_batch {
   const int32_t* tree_positions;
   uint64_t tree_positions_bytes;
 
-  /* Spans, such as images: a query inside one also sees all of it that is not left of its window.
-   */
+  /* Spans, such as images: a query inside one also sees all of it that `window` allows. */
   const int32_t* span_offsets; /* [num_requests + 1], counting spans. */
   uint64_t span_offsets_bytes;
   const int32_t* spans; /* Packed [spans, 2]: the first position, and one past the last. */
@@ -642,41 +651,41 @@ enum {
 typedef struct attn_select_desc {
   uint32_t struct_size;
   attn_score_kind score_kind;
-  int32_t q_heads; /* They share one head of keys. */
-  int32_t dim;
+  int32_t q_heads;            /* They share one head of keys. */
+  int32_t dim;                /* Of a head: the cache's dim_qk. */
   attn_dtype q_dtype;         /* Default: bf16, or e4m3 over packed rows. */
   attn_dtype kv_dtype;        /* Default: q_dtype, or e4m3 for packed rows. */
   attn_row_format row_format; /* The cache's: plain, or 132. */
-  int32_t page_size;
+  int32_t page_size;          /* The cache's. It counts entries, where ratio is above 1. */
 
   int32_t max_requests;
   int32_t max_tokens;
   int32_t max_query_len; /* 0: max_tokens. */
   int32_t max_kv_len;    /* In positions, as are a batch's kv_lens. */
 
-  int32_t top_k;
+  int32_t top_k; /* The entries or blocks to keep. */
 
   /* ATTN_SCORE_RELU_SUM only. */
   int32_t ratio; /* The positions that an entry stands for. 0: 1. */
   /* Switch: a list names all positions of its entries, and then those up to p that have no entry
    * yet. It has (top_k + 1) * ratio - 1 places, and not top_k. */
-  int32_t expand_groups;
+  int32_t expand_entries;
 
   /* ATTN_SCORE_BLOCK_MAX only. */
-  int32_t block_size;   /* 0: page_size. */
-  int32_t first_blocks; /* These are always kept, and count among top_k. */
-  int32_t last_blocks;  /* So are these, of which the query's own is the last. */
+  int32_t block_size;   /* Keys in a block. 0: page_size. */
+  int32_t first_blocks; /* So many of a request's first blocks are always kept, among top_k. */
+  int32_t last_blocks;  /* Likewise so many that end with the query's own. */
 
   const char* kernel; /* NULL: $ATTN_SELECT_KERNEL, or else the best that fits. */
 
   /* Switch: lists name the slots of their entries, for an attention cache that has the same pages.
-   * ATTN_SCORE_RELU_SUM only, and not with expand_groups. */
+   * ATTN_SCORE_RELU_SUM only, and not with expand_entries. */
   int32_t indices_are_slots;
   int32_t reserved;
 } attn_select_desc;
 
-/* As attn_plan_create. The plan serves attn_plan_workspace_size, attn_schedule and attn_select. Of
- * a batch it takes q_offsets and kv_lens. */
+/* As attn_plan_create. The plan serves attn_plan_workspace_size, attn_schedule, attn_select and
+ * attn_plan_destroy. Of a batch it takes q_offsets, kv_lens and status. */
 ATTN_API attn_status attn_select_plan_create(const attn_backend* backend,
                                              const attn_select_desc* desc, attn_plan** plan);
 
@@ -704,8 +713,10 @@ typedef struct attn_select_args {
   int64_t weights_token_stride;
   int64_t weights_head_stride;
 
-  /* [num_tokens, lists, places], as attn_run takes its block_indices: the best candidates in rising
-   * order, and then -1. Ties go to the lower index, and NaN beats every number. */
+  /* The result, as attn_run takes its block_indices: [num_tokens, lists, places], where score_kind
+   * gives the lists, and places is top_k unless entries are expanded. A list has the best
+   * candidates by rising index, and then -1. Ties go to the lower index, and NaN beats every
+   * number. */
   int32_t* indices;
   uint64_t indices_bytes;
   int64_t indices_token_stride;
@@ -713,7 +724,7 @@ typedef struct attn_select_args {
 
   uint64_t* status; /* Optional status record. */
 
-  int32_t* index_lens; /* Optional [num_tokens, lists]: the places of a list before its padding. */
+  int32_t* index_lens; /* Optional result, [num_tokens, lists]: a list's places before its -1s. */
   uint64_t index_lens_bytes;
   int64_t index_lens_token_stride;
   int64_t index_lens_head_stride;
@@ -802,24 +813,24 @@ typedef struct attn_state attn_state;
 /* A slot is all that a layer remembers of one request. Its two parts may interleave in memory. */
 typedef struct attn_state_desc {
   uint32_t struct_size;
-  attn_dtype dtype; /* Of recurrent: fp32, the default, bf16 or fp16. */
+  attn_dtype recurrent_dtype; /* The plan's state_dtype: fp32, the default, bf16 or fp16. */
   int32_t num_slots;
-  int32_t first_slot; /* Slots below it are skipped: 1 in vLLM. Negative ones always are. */
+  int32_t first_slot; /* A request with a lower slot, or a negative one, is skipped. 1 in vLLM. */
   int32_t v_heads;
   int32_t dim_k;
   int32_t dim_v; /* 0: dim_k. */
 
-  attn_dtype conv_dtype; /* Default: bf16. */
+  attn_dtype conv_dtype; /* The plan's dtype. Default: bf16. */
   int32_t conv_rows;     /* 0: 3. Drafts in columns need 2 + max_draft_len. */
-  int32_t conv_channels;
+  int32_t conv_channels; /* 2 * k_heads * dim_k + v_heads * dim_v, or 0 without conv. */
 
   void* recurrent; /* [num_slots, v_heads, dim_v, dim_k]. A head is packed. */
   uint64_t recurrent_bytes;
   int64_t recurrent_slot_stride;
   int64_t recurrent_head_stride;
 
-  /* Optional [num_slots, conv_rows, conv_channels]: the last inputs, oldest first. It needs only
-   * the alignment of an element, and no dimension need be contiguous. */
+  /* [num_slots, conv_rows, conv_channels], for plans with conv_width: the last inputs, oldest
+   * first. It needs only the alignment of an element, and no dimension need be contiguous. */
   void* conv;
   uint64_t conv_bytes;
   int64_t conv_slot_stride;
@@ -841,11 +852,11 @@ ATTN_API attn_status attn_state_destroy(attn_state* state);
 typedef struct attn_recur_desc {
   uint32_t struct_size;
   int32_t v_heads;
-  int32_t k_heads; /* Of q and k. Divides v_heads. 0: v_heads. */
-  int32_t dim_k;
+  int32_t k_heads;        /* Of q and k. Divides v_heads. 0: v_heads. */
+  int32_t dim_k;          /* Of q and k. */
   int32_t dim_v;          /* 0: dim_k. */
   attn_dtype dtype;       /* Of q, k, v, a, b, out and a state's conv. Default: bf16. */
-  attn_dtype state_dtype; /* Default: fp32. */
+  attn_dtype state_dtype; /* Of a state's recurrent. Default: fp32. */
 
   int32_t max_requests;
   int32_t max_tokens;
@@ -869,9 +880,9 @@ typedef struct attn_recur_desc {
   const char* prefill_kernel;
 } attn_recur_desc;
 
-/* As attn_plan_create. The plan serves attn_plan_workspace_size, attn_schedule and attn_recur. Of a
- * batch it takes q_offsets and the optional kv_lens: a request with no more keys than queries is
- * new, and starts from zeros whatever its slot holds. */
+/* As attn_plan_create. The plan serves attn_plan_workspace_size, attn_schedule, attn_recur and
+ * attn_plan_destroy. Of a batch it takes q_offsets, status and the optional kv_lens: a request with
+ * no more keys than queries is new, and starts from zeros whatever its slot holds. */
 ATTN_API attn_status attn_recur_plan_create(const attn_backend* backend,
                                             const attn_recur_desc* desc, attn_plan** plan);
 
@@ -884,11 +895,11 @@ ATTN_API attn_status attn_recur_kernel_explain(const attn_backend* backend,
 
 typedef struct attn_recur_args {
   uint32_t struct_size;
-  int32_t num_requests; /* Rows of slots and of the drafts' arrays. */
+  int32_t num_requests; /* The batch's: rows of slots and of the drafts' arrays. */
   /* Rows of q, k, v, a, b and out. Those before the first query offset are untouched. Those from
    * the last offset on get output 0, unless keep_padding is set. */
   int32_t num_tokens;
-  int32_t keep_padding;
+  int32_t keep_padding; /* Switch. */
   void* workspace;
   uint64_t workspace_bytes;
 
@@ -905,6 +916,7 @@ typedef struct attn_recur_args {
   int64_t v_token_stride;
   int64_t v_head_stride;
 
+  /* The gates, before their activations: a for the decay, and b for the update. */
   const void* a; /* [num_tokens, v_heads], or with channel_gates [num_tokens, v_heads, dim_k]. */
   uint64_t a_bytes;
   int64_t a_token_stride;
@@ -923,7 +935,7 @@ typedef struct attn_recur_args {
   uint64_t a_log_bytes;
   const void* dt_bias; /* [v_heads], or with channel_gates packed [v_heads, dim_k]. */
   uint64_t dt_bias_bytes;
-  const void* conv_weight; /* Packed [channels, conv_width], for plans with conv_width. */
+  const void* conv_weight; /* Packed [conv_channels, conv_width], for plans with conv_width. */
   uint64_t conv_weight_bytes;
   attn_dtype a_log_dtype;       /* Default: fp32. */
   attn_dtype dt_bias_dtype;     /* Default: fp32. */
@@ -934,13 +946,13 @@ typedef struct attn_recur_args {
   attn_dtype slots_dtype;
   const void* slots; /* [num_requests], or with accepted [num_requests, max_draft_len]. */
   uint64_t slots_bytes;
-  int64_t slots_stride; /* 0: packed. */
+  int64_t slots_stride; /* From one request's row to the next. 0: packed. */
 
   /* A draft stores the state after each of its tokens, in one of two ways.
    *
    * In columns, as in vLLM: it starts from the slot in column accepted[r] - 1, and stores token t's
    * state in that of column t. Column 0 holds its conv rows. */
-  const int32_t* accepted; /* [num_requests]: 1 to max_draft_len tokens of the previous step. */
+  const int32_t* accepted; /* [num_requests]: the previous step's count, 1 to max_draft_len. */
   uint64_t accepted_bytes;
 
   /* Apart, as in SGLang: its own slot stays as it is, and token t's state and conv rows go to slot
@@ -950,22 +962,24 @@ typedef struct attn_recur_args {
   const int32_t* parents; /* Optional, packed [num_requests, max_draft_len]. */
   uint64_t parents_bytes;
 
-  /* Optional [num_requests], beside accepted or draft_state: 0 for a request that is no draft. */
+  /* Optional [num_requests], beside accepted or draft_state: 0 for a request that is no draft.
+   * Default: all are drafts. */
   const uint8_t* is_draft;
   uint64_t is_draft_bytes;
 
   uint64_t* status; /* Optional status record. */
 } attn_recur_args;
 
-/* Computes one layer's convolution, gates, norms and recurrence for the scheduled batch. */
+/* Computes one layer's convolution, gates, norms and recurrence for the scheduled batch. It writes
+ * the state, so calls that share a slot must be ordered, as on one stream. */
 ATTN_API attn_status attn_recur(const attn_plan* plan, const attn_state* state,
                                 const attn_recur_args* args, void* stream);
 
-/* As attn_capture, but call it IN PLACE OF attn_recur: it runs the layer itself, to record the
- * state before and after. A call that meets bad metadata is recorded too. */
-ATTN_API attn_status attn_recur_capture(const attn_plan* plan, const attn_state* state,
-                                        const attn_batch* batch, const attn_recur_args* args,
-                                        const attn_capture_desc* desc, void* stream);
+/* Runs the layer as attn_recur does, and records it as attn_capture does, with the state before and
+ * after. A call that meets bad metadata is recorded too. If the file fails, the layer has run. */
+ATTN_API attn_status attn_recur_and_capture(const attn_plan* plan, const attn_state* state,
+                                            const attn_batch* batch, const attn_recur_args* args,
+                                            const attn_capture_desc* desc, void* stream);
 
 #ifdef __cplusplus
 }

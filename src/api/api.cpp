@@ -317,9 +317,9 @@ attn_status attn_recur(const attn_plan* plan, const attn_state* state, const att
   });
 }
 
-attn_status attn_recur_capture(const attn_plan* plan, const attn_state* state,
-                               const attn_batch* batch, const attn_recur_args* args,
-                               const attn_capture_desc* desc, void* stream) {
+attn_status attn_recur_and_capture(const attn_plan* plan, const attn_state* state,
+                                   const attn_batch* batch, const attn_recur_args* args,
+                                   const attn_capture_desc* desc, void* stream) {
   return guarded(__func__, [&] {
     const attn_recur_args ours = read("args", args);
     const attn_state* drafts = ours.draft_state;

@@ -1,4 +1,4 @@
-// attn_recur_capture.
+// attn_recur_and_capture.
 #include <exception>
 
 #include "kernels/common/convert.h"

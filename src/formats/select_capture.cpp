@@ -24,7 +24,7 @@ void copy_plan(const From& from, To& to) {
   copy_field(from.max_kv_len, to.max_kv_len);
   copy_field(from.top_k, to.top_k);
   copy_field(from.ratio, to.ratio);
-  copy_field(from.expand_groups, to.expand_groups);
+  copy_field(from.expand_entries, to.expand_entries);
   copy_field(from.block_size, to.block_size);
   copy_field(from.first_blocks, to.first_blocks);
   copy_field(from.last_blocks, to.last_blocks);
@@ -36,7 +36,7 @@ void check_contents(const CallChecker& checker, const SelectCaptureT& c) {
   for (const int32_t size : {plan.q_heads, plan.dim}) {
     checker.require(size > 0 && size <= kMaxHeadSize, "a head count or size is ", size);
   }
-  for (const int32_t size : {plan.page_size, plan.top_k, plan.expand_groups ? plan.ratio : 1}) {
+  for (const int32_t size : {plan.page_size, plan.top_k, plan.expand_entries ? plan.ratio : 1}) {
     checker.require(size > 0 && size <= kMaxKvLen, "page_size, top_k or ratio is ", size);
   }
   for (const Dtype dtype : {plan.q_dtype, plan.kv_dtype}) {
@@ -47,7 +47,7 @@ void check_contents(const CallChecker& checker, const SelectCaptureT& c) {
   checker.check_batch(*c.batch);
   checker.check_pages(*c.batch, c.pages.get(), plan.page_size);
   const int64_t places =
-      plan.expand_groups ? (plan.top_k + int64_t{1}) * plan.ratio - 1 : plan.top_k;
+      plan.expand_entries ? (plan.top_k + int64_t{1}) * plan.ratio - 1 : plan.top_k;
   checker.require(
       c.q->width == plan.dim &&
           c.k->width == (plan.row_format == ATTN_ROW_PLAIN ? plan.dim : plan.row_format) &&

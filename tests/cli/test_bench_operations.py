@@ -18,7 +18,7 @@ class Operations(test_bench.BenchTest):
             test_bench.ROW,
             SELECT,
             {**SELECT, "row_format": 132, "indices_are_slots": True, "index_lens": True},
-            {**SELECT, "ratio": 4, "expand_groups": True, "q_dtype": "f16", "kv_dtype": "e4m3"},
+            {**SELECT, "ratio": 4, "expand_entries": True, "q_dtype": "f16", "kv_dtype": "e4m3"},
             {**SELECT, **BLOCKS},
             RECUR,
             {**RECUR, "conv_width": 4, "drafts": True, "dim_v": 24, "batch_invariant": True},

@@ -1,4 +1,4 @@
-// attn_recur_capture: it makes the call once, and its file holds all that the call depends on.
+// attn_recur_and_capture: it makes the call once, and its file holds all that the call depends on.
 #include "src/verify/recur/replay.h"
 
 #include "tests/contract/replay_fixture.h"
@@ -12,8 +12,8 @@ attn_status capture(RecurLayer& layer, const std::string& path, int32_t tensors 
   const attn_capture_desc desc{sizeof desc, tensors, path.c_str()};
   require(layer.schedule(layer.target.stream()));
   const attn_status status =
-      attn_recur_capture(layer.plan.get(), layer.state.handle(), &layer.batch, &layer.args, &desc,
-                         layer.target.stream());
+      attn_recur_and_capture(layer.plan.get(), layer.state.handle(), &layer.batch, &layer.args,
+                             &desc, layer.target.stream());
   layer.download();
   return status;
 }

@@ -76,7 +76,7 @@ ATTN_TEST(refuses_a_state_that_does_not_fit_the_plan) {
     return status;
   };
   EXPECT_INVALID(x.v_heads = 2, "fp32 [2, 40, 16]", "fp32 [4, 40, 16]");
-  EXPECT_INVALID(x.dtype = ATTN_DTYPE_F16, "fp16 [4, 40, 16]");
+  EXPECT_INVALID(x.recurrent_dtype = ATTN_DTYPE_F16, "fp16 [4, 40, 16]");
   EXPECT_INVALID(x.conv_rows = 3, "conv_rows is 3", "needs 4");
   EXPECT_INVALID(x.conv_channels = 8, "conv_channels is 8");
   EXPECT_INVALID(x.conv_dtype = ATTN_DTYPE_F16, "conv_dtype is fp16");

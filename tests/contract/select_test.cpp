@@ -38,7 +38,7 @@ void for_each_model(const Target& target, const std::function<void(SelectCase)>&
   c = base;
   c.name = "expanded groups";
   c.plan.ratio = 4;
-  c.plan.expand_groups = 1;
+  c.plan.expand_entries = 1;
   c.plan.page_size = 32;
   test(c);
   c = base;
@@ -75,7 +75,7 @@ ATTN_TEST(slots_and_lengths) {
     c.index_lens = true;
     c.layout.rows_before = c.layout.rows_after = 1;
     expect_right(target, c);
-    if (c.plan.score_kind == ATTN_SCORE_BLOCK_MAX || c.plan.expand_groups != 0) return;
+    if (c.plan.score_kind == ATTN_SCORE_BLOCK_MAX || c.plan.expand_entries != 0) return;
     c.plan.indices_are_slots = 1;
     for (const int32_t ratio : {1, 4}) {
       c.plan.ratio = ratio;

@@ -105,12 +105,12 @@ struct Write {
     positions->bind(args.positions, args.positions_bytes);
   }
 
-  // Of Q, K and V. Set k_norm_dim and norm_dtype first.
+  // Of Q, K and V. Set k_norm_dim and norm_weight_dtype first.
   void add_norms(attn_norm of_q, attn_norm of_k, attn_norm of_v) {
     Random random(11);
     const auto weight = [&](attn_norm norm, int32_t dim, const void*& data, uint64_t& bytes) {
       if (norm < ATTN_NORM_WEIGHT) return ArrayPtr();
-      const attn_dtype dtype = args.norm_dtype != 0 ? args.norm_dtype : args.dtype;
+      const attn_dtype dtype = args.norm_weight_dtype != 0 ? args.norm_weight_dtype : args.dtype;
       ArrayPtr array = make_array(target, "weight", dtype, dim);
       for (int32_t d = 0; d < dim; ++d) array->set(d, random.between(-100, 100) / 80.0);
       array->upload();

@@ -34,7 +34,8 @@ ATTN_TEST(random_norms_and_axes) {
       Write write(target, c, dtype, slots);
       if (random.chance(0.8)) add_random_rotary(write, c.plan.dim_qk, random);
       write.args.norm_eps = random.pick({0.0F, 0.5F});
-      write.args.norm_dtype = random.pick({ATTN_DTYPE_DEFAULT, ATTN_DTYPE_F32, ATTN_DTYPE_BF16});
+      write.args.norm_weight_dtype =
+          random.pick({ATTN_DTYPE_DEFAULT, ATTN_DTYPE_F32, ATTN_DTYPE_BF16});
       write.args.k_norm_dim = random.pick({0, 0, c.plan.dim_qk - c.layout.rope_dim, 11});
       const std::array norms{random.between(0, 3), random.between(0, 3), random.between(0, 3)};
       write.add_norms(norms[0], norms[1], write.kv.v_in_k ? ATTN_NORM_NONE : norms[2]);

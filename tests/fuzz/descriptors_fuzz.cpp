@@ -118,8 +118,9 @@ class Calls {
     edits_.apply(w.dtype, w.num_tokens, w.slots_dtype, ATTN_STRIDES(w, k), ATTN_STRIDES(w, v),
                  ATTN_STRIDES(w, q), w.rope_dim, w.rotary, w.rotary_dim, w.rotary_offset,
                  w.cos_sin_dtype, w.positions_dtype, w.q_heads, w.q_norm, w.k_norm, w.v_norm,
-                 w.norm_dtype, w.norm_eps, w.k_norm_dim, w.mrope_sections[0], w.mrope_sections[1],
-                 w.mrope_sections[2], w.mrope_interleaved, w.positions_axis_stride);
+                 w.norm_weight_dtype, w.norm_eps, w.k_norm_dim, w.mrope_sections[0],
+                 w.mrope_sections[1], w.mrope_sections[2], w.mrope_interleaved,
+                 w.positions_axis_stride);
     succeeded(attn_cache_write(cache, &w, nullptr));
 
     attn_gather_args g{

@@ -48,8 +48,8 @@ void write_recur_seed(Target& target, int seed, const attn_capture_desc& desc) {
   c.plan.dim_k = c.plan.dim_v = 4;
   const RecurLayer layer(target, c);
   require(layer.schedule(nullptr));
-  require(attn_recur_capture(layer.plan.get(), layer.state.handle(), &layer.batch, &layer.args,
-                             &desc, nullptr));
+  require(attn_recur_and_capture(layer.plan.get(), layer.state.handle(), &layer.batch, &layer.args,
+                                 &desc, nullptr));
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ class SelectPlan:
         resolved = self._native.select_desc()
         lists = resolved.q_heads if resolved.score_kind == _capi.ATTN_SCORE_BLOCK_MAX else 1
         expanded = (resolved.top_k + 1) * resolved.ratio - 1
-        self._lists = (lists, expanded if resolved.expand_groups else resolved.top_k)
+        self._lists = (lists, expanded if resolved.expand_entries else resolved.top_k)
         self.workspace_size: int = self._native.workspace_size()
 
     def describe(self) -> SelectDesc:

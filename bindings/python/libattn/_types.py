@@ -111,7 +111,7 @@ class SelectDesc(TypedDict, total=False):
     max_kv_len: int
     top_k: int
     ratio: int
-    expand_groups: bool
+    expand_entries: bool
     block_size: int
     first_blocks: int
     last_blocks: int

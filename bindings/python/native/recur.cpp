@@ -97,7 +97,7 @@ std::shared_ptr<const State::View> State::read_view() const {
   matrices.shaped({kAny, kAny, kAny, kAny})
       .store(desc.recurrent, desc.recurrent_bytes, desc.recurrent_slot_stride,
              desc.recurrent_head_stride);
-  desc.dtype = matrices.dtype();
+  desc.recurrent_dtype = matrices.dtype();
   desc.num_slots = matrices.size(0);
   desc.v_heads = matrices.size(1);
   desc.dim_v = matrices.size(2);

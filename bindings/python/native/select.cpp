@@ -21,7 +21,7 @@ attn_select_args read_select(Arguments& in, const attn_select_desc& plan, int32_
       .shaped({tokens, plan.q_heads})
       .store(args.weights, args.weights_bytes, args.weights_token_stride, args.weights_head_stride);
   const int32_t lists = plan.score_kind == ATTN_SCORE_BLOCK_MAX ? plan.q_heads : 1;
-  const int32_t places = plan.expand_groups != 0 ? (plan.top_k + 1) * plan.ratio - 1 : plan.top_k;
+  const int32_t places = plan.expand_entries != 0 ? (plan.top_k + 1) * plan.ratio - 1 : plan.top_k;
   in.result("indices")
       .typed({ATTN_DTYPE_I32})
       .shaped({tokens, lists, places})

@@ -138,7 +138,7 @@ attn_status recur_or_capture(const attn_plan* plan, const attn_state* state,
                              const attn_batch* batch, const attn_recur_args* args,
                              const attn_capture_desc* file, void* stream) {
   if (file->path == nullptr) return attn_recur(plan, state, args, stream);
-  return attn_recur_capture(plan, state, batch, args, file, stream);
+  return attn_recur_and_capture(plan, state, batch, args, file, stream);
 }
 
 }  // namespace

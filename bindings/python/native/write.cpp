@@ -61,8 +61,9 @@ void read_norms(Arguments& in, const attn_cache_desc& cache, attn_write_args& ar
 
   // The first weight sets the type of all.
   const auto store = [&](Tensor weight, int32_t dim, const void*& data, uint64_t& bytes) {
-    if (args.norm_dtype == ATTN_DTYPE_DEFAULT) args.norm_dtype = weight.floats().dtype();
-    weight.typed({args.norm_dtype}).shaped({dim}).store(data, bytes);
+    if (args.norm_weight_dtype == ATTN_DTYPE_DEFAULT)
+      args.norm_weight_dtype = weight.floats().dtype();
+    weight.typed({args.norm_weight_dtype}).shaped({dim}).store(data, bytes);
   };
   const int32_t k_dim = args.k_norm_dim != 0 ? args.k_norm_dim : cache.dim_qk;
   store(in.read("q_norm_weight"), cache.dim_qk, args.q_norm_weight, args.q_norm_weight_bytes);

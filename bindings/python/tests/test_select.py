@@ -48,16 +48,16 @@ def padded(indices, places=TOP_K):
     return indices + [-1] * (places - len(indices))
 
 
-@pytest.mark.parametrize(("ratio", "expand_groups"), [(1, False), (4, False), (4, True)])
-def test_the_lightning_indexer(cpu, ratio, expand_groups):
-    indexer, expected = Indexer(cpu, ratio=ratio, expand_groups=expand_groups), []
+@pytest.mark.parametrize(("ratio", "expand_entries"), [(1, False), (4, False), (4, True)])
+def test_the_lightning_indexer(cpu, ratio, expand_entries):
+    indexer, expected = Indexer(cpu, ratio=ratio, expand_entries=expand_entries), []
     for (p, products), weights in zip(indexer.products(), indexer.weights, strict=True):
         entries = (p + 1) // ratio
         kept = best(weights @ products[:, :entries].clip(0))
-        if expand_groups:
+        if expand_entries:
             groups = [ratio * entry + i for entry in kept for i in range(ratio)]
             kept = [*groups, *range(ratio * entries, p + 1)]
-        expected.append([padded(kept, (TOP_K + 1) * ratio - 1 if expand_groups else TOP_K)])
+        expected.append([padded(kept, (TOP_K + 1) * ratio - 1 if expand_entries else TOP_K)])
     indices = indexer.run(weights=indexer.weights)
     assert (type(indices), indices.dtype) == (np.ndarray, np.int32)
     assert indices.tolist() == expected
@@ -93,8 +93,8 @@ def test_a_slot_on_a_bad_page_is_reported(cpu):
     with pytest.raises(libattn.MetadataError, match="page"):
         indexer.run(weights=indexer.weights, page_table=table, indices=indices)
     assert indices[1].tolist() == [[-1] * TOP_K]
-    with pytest.raises(libattn.InvalidArgumentError, match="expand_groups"):
-        Indexer(cpu, indices_are_slots=True, ratio=4, expand_groups=True)
+    with pytest.raises(libattn.InvalidArgumentError, match="expand_entries"):
+        Indexer(cpu, indices_are_slots=True, ratio=4, expand_entries=True)
 
 
 def test_blocks_go_into_a_slice_of_the_callers_buffer(cpu):

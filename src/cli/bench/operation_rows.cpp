@@ -34,7 +34,7 @@ test::SelectCase read_select(RowReader& row) {
   plan.q_dtype = row.dtype("q_dtype", packed ? ATTN_DTYPE_E4M3 : ATTN_DTYPE_BF16);
   plan.kv_dtype = row.dtype("kv_dtype", packed ? ATTN_DTYPE_E4M3 : plan.q_dtype);
   plan.ratio = row.count("ratio");
-  plan.expand_groups = row.flag("expand_groups");
+  plan.expand_entries = row.flag("expand_entries");
   plan.indices_are_slots = row.flag("indices_are_slots");
   plan.block_size = row.count("block_size");
   plan.first_blocks = row.count("first_blocks");

@@ -80,9 +80,9 @@ class RecurModel final : public Model {
     attn_state_desc desc = last_.state.desc();
     const int64_t recurrent = desc.num_slots * desc.recurrent_slot_stride;
     const int64_t conv = desc.num_slots * desc.conv_slot_stride;
-    twins_.redirect(desc.recurrent, "state", desc.dtype, recurrent, layer);
+    twins_.redirect(desc.recurrent, "state", desc.recurrent_dtype, recurrent, layer);
     twins_.redirect(desc.conv, "conv state", desc.conv_dtype, conv, layer);
-    desc.recurrent_bytes = recurrent * ref_dtype_bytes(desc.dtype);
+    desc.recurrent_bytes = recurrent * ref_dtype_bytes(desc.recurrent_dtype);
     desc.conv_bytes = conv * ref_dtype_bytes(desc.conv_dtype);
     attn_state* state = nullptr;
     require_ok(attn_state_create(last_.target.backend(), &desc, &state));

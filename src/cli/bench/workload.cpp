@@ -97,7 +97,7 @@ Cost cost_of(const test::Case& c) {
 
 double list_places(const attn_select_desc& plan) {
   if (plan.score_kind == ATTN_SCORE_BLOCK_MAX) return 1.0 * plan.q_heads * plan.top_k;
-  return plan.expand_groups != 0 ? (plan.top_k + 1.0) * std::max(plan.ratio, 1) - 1 : plan.top_k;
+  return plan.expand_entries != 0 ? (plan.top_k + 1.0) * std::max(plan.ratio, 1) - 1 : plan.top_k;
 }
 
 Cost cost_of(const test::SelectCase& c) {

@@ -41,7 +41,7 @@ std::optional<attn_select_desc> read_indexer(const ModelKeys& keys, const attn_p
   }
   plan.ratio = std::max(keys.count({"index_kpool"}), 1);
   plan.top_k = keys.count({"index_topk"}) / plan.ratio;
-  plan.expand_groups = plan.ratio > 1;
+  plan.expand_entries = plan.ratio > 1;
   // An expanded list always ends with the open group.
   if (plan.ratio > 1 && !keys.flag("index_kpool_always_select_tail")) return std::nullopt;
   return plan;

@@ -96,7 +96,7 @@ void read_norms(Buffers& buffers, const attn_write_args& args, WriteParams& writ
   const CacheView& cache = write.cache;
   require_factor("norm_eps", args.norm_eps);
   write.norm_eps = args.norm_eps != 0 ? args.norm_eps : kDefaultEps;
-  write.norm_dtype = dtype_field("norm_dtype", args.norm_dtype,
+  write.norm_dtype = dtype_field("norm_weight_dtype", args.norm_weight_dtype,
                                  is_fp8(write.dtype) ? ATTN_DTYPE_F32 : write.dtype, kFloatTypes);
   const int32_t k_dim = size_or("k_norm_dim", args.k_norm_dim, cache.dim_qk);
   require(k_dim <= cache.dim_qk, "k_norm_dim is ", k_dim, ", but dim_qk is only ", cache.dim_qk);

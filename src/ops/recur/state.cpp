@@ -58,17 +58,19 @@ State::State(std::shared_ptr<const Backend> backend, const attn_state_desc& give
 
 void State::read_recurrent() {
   attn_state_desc& d = desc_;
-  d.dtype = dtype_field("dtype", d.dtype, ATTN_DTYPE_F32, kFloatTypes);
+  d.recurrent_dtype =
+      dtype_field("recurrent_dtype", d.recurrent_dtype, ATTN_DTYPE_F32, kFloatTypes);
   size_field("v_heads", d.v_heads, 1, kMaxRecurHeads);
   size_field("dim_k", d.dim_k, 1, kMaxRecurHeadSize);
   d.dim_v = size_or("dim_v", d.dim_v, d.dim_k, kMaxRecurHeadSize);
   require(d.recurrent != nullptr, "recurrent is NULL, but a state needs it");
   const bool is_cpu = backend_->device().type == ATTN_DEVICE_CPU;
-  const Region& part = parts_[0] = checked_part(
-      ATTN_BUFFER(d, recurrent), d.dtype, is_cpu ? dtype_bytes(d.dtype) : kGpuAlignment,
-      {{{"recurrent_slot_stride", d.recurrent_slot_stride, d.num_slots},
-        {"recurrent_head_stride", d.recurrent_head_stride, d.v_heads}}},
-      d.dim_v * d.dim_k);
+  const Region& part = parts_[0] =
+      checked_part(ATTN_BUFFER(d, recurrent), d.recurrent_dtype,
+                   is_cpu ? dtype_bytes(d.recurrent_dtype) : kGpuAlignment,
+                   {{{"recurrent_slot_stride", d.recurrent_slot_stride, d.num_slots},
+                     {"recurrent_head_stride", d.recurrent_head_stride, d.v_heads}}},
+                   d.dim_v * d.dim_k);
   view_.recurrent = {static_cast<char*>(d.recurrent), part.axes[0].stride, part.axes[1].stride};
 }
 
@@ -108,9 +110,9 @@ StateView State::checked(const char* name, Buffers& buffers, const Problem& prob
           " was made for another device than the plan");
   const attn_state_desc& d = desc_;
   require(d.v_heads == problem.v_heads && d.dim_v == problem.dim_v && d.dim_k == problem.dim_k &&
-              d.dtype == problem.state_dtype,
-          "a slot of ", name, " is ", dtype_name(d.dtype), " [", d.v_heads, ", ", d.dim_v, ", ",
-          d.dim_k, "], but the plan's state_dtype, v_heads, dim_v and dim_k give ",
+              d.recurrent_dtype == problem.state_dtype,
+          "a slot of ", name, " is ", dtype_name(d.recurrent_dtype), " [", d.v_heads, ", ", d.dim_v,
+          ", ", d.dim_k, "], but the plan's state_dtype, v_heads, dim_v and dim_k give ",
           dtype_name(problem.state_dtype), " [", problem.v_heads, ", ", problem.dim_v, ", ",
           problem.dim_k, "]");
   if (problem.convolves) {

@@ -38,9 +38,9 @@ void resolve_candidates(attn_select_desc& d) {
   };
   if (d.score_kind == ATTN_SCORE_RELU_SUM) {
     d.ratio = size_or("ratio", d.ratio, 1, kMaxSpan);
-    switch_field("expand_groups", d.expand_groups);
-    require(!switch_field("indices_are_slots", d.indices_are_slots) || d.expand_groups == 0,
-            "indices_are_slots is set, but with expand_groups a list names positions, which have "
+    switch_field("expand_entries", d.expand_entries);
+    require(!switch_field("indices_are_slots", d.indices_are_slots) || d.expand_entries == 0,
+            "indices_are_slots is set, but with expand_entries a list names positions, which have "
             "no slots in the indexer's cache");
     require_zero("block_size", d.block_size, "ATTN_SCORE_BLOCK_MAX");
     require_zero("first_blocks", d.first_blocks, "ATTN_SCORE_BLOCK_MAX");
@@ -50,7 +50,7 @@ void resolve_candidates(attn_select_desc& d) {
   require(d.score_kind == ATTN_SCORE_BLOCK_MAX, "score_kind is ", d.score_kind,
           ", but must be ATTN_SCORE_RELU_SUM or _BLOCK_MAX");
   require_zero("ratio", d.ratio, "ATTN_SCORE_RELU_SUM");
-  require_zero("expand_groups", d.expand_groups, "ATTN_SCORE_RELU_SUM");
+  require_zero("expand_entries", d.expand_entries, "ATTN_SCORE_RELU_SUM");
   require_zero("indices_are_slots", d.indices_are_slots, "ATTN_SCORE_RELU_SUM");
   d.block_size =
       size_field("block_size", d.block_size != 0 ? d.block_size : d.page_size, 1, kMaxSpan);
@@ -87,7 +87,7 @@ Problem make_problem(const attn_select_desc& d) {
           .max_kv_len = d.max_kv_len,
           .top_k = d.top_k,
           .span = Divisor(by_blocks ? d.block_size : d.ratio),
-          .expands = d.expand_groups == 1,
+          .expands = d.expand_entries == 1,
           .first_blocks = d.first_blocks,
           .last_blocks = d.last_blocks,
           .indices_are_slots = d.indices_are_slots == 1};

@@ -64,7 +64,7 @@ RecurReplay::Store RecurReplay::make_store(int32_t slots, int32_t columns, bool 
   const attn_recur_desc plan = formats::desc_of(*capture_.plan);
   Store store;
   attn_state_desc& d = store.desc;
-  d.dtype = plan.state_dtype;
+  d.recurrent_dtype = plan.state_dtype;
   d.num_slots = std::max(slots, 1);
   d.v_heads = plan.v_heads;
   d.dim_k = plan.dim_k;
@@ -75,7 +75,7 @@ RecurReplay::Store RecurReplay::make_store(int32_t slots, int32_t columns, bool 
         .bytes(field, bytes, has_values ? part.tensor->data.data() : nullptr, part.bytes());
   };
   bind(ATTN_FIELD(d, recurrent),
-       {"", capture_.recurrent_before.get(), true, d.dtype, d.num_slots, d.v_heads});
+       {"", capture_.recurrent_before.get(), true, d.recurrent_dtype, d.num_slots, d.v_heads});
   if (capture_.conv_before) {
     d.conv_dtype = plan.dtype;
     d.conv_rows = kHistoryRows - 1 + columns;

@@ -7,7 +7,7 @@ namespace attn::test {
 Slots::Slots(Target& target, const attn_recur_desc& plan, SlotLayout layout, int32_t slots,
              int32_t conv_rows)
     : desc_{.struct_size = sizeof desc_,
-            .dtype = plan.state_dtype,
+            .recurrent_dtype = plan.state_dtype,
             .num_slots = slots,
             .first_slot = layout.first_slot,
             .v_heads = plan.v_heads,
@@ -18,7 +18,7 @@ Slots::Slots(Target& target, const attn_recur_desc& plan, SlotLayout layout, int
             .conv_channels = plan.conv_width > 0 ? conv_channels(plan) : 0} {
   constexpr int64_t kPagePadding = 48;
   attn_state_desc& d = desc_;
-  const int64_t width = ref_dtype_bytes(d.dtype);
+  const int64_t width = ref_dtype_bytes(d.recurrent_dtype);
   const int64_t conv_width = ref_dtype_bytes(d.conv_dtype);
   const auto aligned = [](int64_t bytes) { return (bytes + 15) / 16 * 16; };
   const int64_t conv_bytes = conv_width * d.conv_rows * d.conv_channels;
@@ -49,7 +49,8 @@ Slots::Slots(Target& target, const attn_recur_desc& plan, SlotLayout layout, int
 
 std::vector<double> Slots::recurrent(const Bytes& bytes, int32_t slot) const {
   std::vector<double> values(recurrent_size());
-  ref_load_row(&bytes[recurrent_offset(slot)], desc_.dtype, 0, recurrent_size(), 1, values.data());
+  ref_load_row(&bytes[recurrent_offset(slot)], desc_.recurrent_dtype, 0, recurrent_size(), 1,
+               values.data());
   return values;
 }
 
@@ -63,7 +64,8 @@ std::vector<double> Slots::history(const Bytes& bytes, int32_t slot, int32_t row
 
 void Slots::set_recurrent(int32_t slot, const std::function<double()>& value) {
   uint8_t* first = array_->host() + recurrent_offset(slot);
-  for (int32_t i = 0; i < recurrent_size(); ++i) ref_store(first, desc_.dtype, i, value());
+  for (int32_t i = 0; i < recurrent_size(); ++i)
+    ref_store(first, desc_.recurrent_dtype, i, value());
 }
 
 void Slots::set_history(int32_t slot, int32_t row, const std::function<double()>& value) {
@@ -74,7 +76,7 @@ void Slots::set_history(int32_t slot, int32_t row, const std::function<double()>
 
 void Slots::copy_recurrent(Bytes& bytes, int32_t slot) const {
   const int64_t offset = recurrent_offset(slot);
-  std::copy_n(&array_->bytes()[offset], recurrent_size() * ref_dtype_bytes(desc_.dtype),
+  std::copy_n(&array_->bytes()[offset], recurrent_size() * ref_dtype_bytes(desc_.recurrent_dtype),
               &bytes[offset]);
 }
 
@@ -85,7 +87,8 @@ void Slots::copy_history(Bytes& bytes, int32_t slot, int32_t row) const {
 }
 
 int64_t Slots::recurrent_offset(int32_t slot) const {
-  return recurrent_start_ + slot * desc_.recurrent_slot_stride * ref_dtype_bytes(desc_.dtype);
+  return recurrent_start_ +
+         slot * desc_.recurrent_slot_stride * ref_dtype_bytes(desc_.recurrent_dtype);
 }
 
 std::vector<int64_t> Slots::history_offsets(int32_t slot, int32_t row) const {

@@ -51,7 +51,7 @@ KvStore create_store(Target& target, const SelectCase& c, const attn_select_desc
 
 Shape lists_shape(const attn_select_desc& desc, int32_t tokens) {
   return {tokens, desc.score_kind == ATTN_SCORE_BLOCK_MAX ? desc.q_heads : 1,
-          desc.expand_groups != 0 ? (desc.top_k + 1) * desc.ratio - 1 : desc.top_k};
+          desc.expand_entries != 0 ? (desc.top_k + 1) * desc.ratio - 1 : desc.top_k};
 }
 
 int64_t workspace_words(const attn_plan* plan) {
@@ -87,7 +87,7 @@ SelectCase random_select_case(const Target& target, uint64_t seed) {
     plan.q_heads = random.pick({32, 32, 64, 64, 5});
     plan.top_k = random.length(300);
     plan.ratio = random.pick({0, 1, 4, 3});
-    plan.expand_groups = random.chance(0.3) ? 1 : 0;
+    plan.expand_entries = random.chance(0.3) ? 1 : 0;
   }
   plan.page_size = random.pick({64, 64, 32, 16, 128, 5});
   if (by_blocks || random.chance(0.2)) {
@@ -111,7 +111,7 @@ SelectCase random_select_case(const Target& target, uint64_t seed) {
     c.requests.push_back({q_len, random.between(0, q_len < 5 ? longest_context : 2000)});
   }
   c.index_lens = random.chance(0.3);
-  plan.indices_are_slots = !by_blocks && plan.expand_groups == 0 && random.chance(0.3) ? 1 : 0;
+  plan.indices_are_slots = !by_blocks && plan.expand_entries == 0 && random.chance(0.3) ? 1 : 0;
   return c;
 }
 

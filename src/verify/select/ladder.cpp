@@ -47,7 +47,7 @@ std::vector<SelectCase> select_ladder() {
   add("64-heads");
   c.plan.ratio = 4;
   add("ratio");
-  c.plan.expand_groups = 1;
+  c.plan.expand_entries = 1;
   add("expanded-groups");
 
   const std::vector<Request> mixed = c.requests;
@@ -83,7 +83,7 @@ std::string describe(const SelectCase& c) {
   line += plan.score_kind == ATTN_SCORE_BLOCK_MAX
               ? std::format(" block_size {}, first_blocks {}, last_blocks {},", plan.block_size,
                             plan.first_blocks, plan.last_blocks)
-              : std::format(" ratio {}, expand_groups {},", plan.ratio, plan.expand_groups);
+              : std::format(" ratio {}, expand_entries {},", plan.ratio, plan.expand_entries);
   if (plan.indices_are_slots != 0) line += " indices_are_slots,";
   if (c.index_lens) line += " index_lens,";
   line += " queries/positions:";

@@ -30,7 +30,7 @@ class ListJudge {
 
   // Empty if the list is right.
   std::string fault(int32_t list) const {
-    const int32_t span = desc_.expand_groups != 0 ? desc_.ratio : 1;
+    const int32_t span = desc_.expand_entries != 0 ? desc_.ratio : 1;
     const int32_t count =
         by_blocks() ? divide_up(position_ + 1, desc_.block_size) : (position_ + 1) / desc_.ratio;
     const auto listed = [&](int32_t place) {

@@ -597,8 +597,8 @@ extern void _wrap_attn_write_args_k_norm_set_sys_50f64ebb30cd8506(uintptr_t arg1
 extern swig_intgo _wrap_attn_write_args_k_norm_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_write_args_v_norm_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
 extern swig_intgo _wrap_attn_write_args_v_norm_get_sys_50f64ebb30cd8506(uintptr_t arg1);
-extern void _wrap_attn_write_args_norm_dtype_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
-extern swig_intgo _wrap_attn_write_args_norm_dtype_get_sys_50f64ebb30cd8506(uintptr_t arg1);
+extern void _wrap_attn_write_args_norm_weight_dtype_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
+extern swig_intgo _wrap_attn_write_args_norm_weight_dtype_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_write_args_q_norm_weight_set_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2);
 extern uintptr_t _wrap_attn_write_args_q_norm_weight_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_write_args_q_norm_weight_bytes_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_type_69 arg2);
@@ -1007,8 +1007,8 @@ extern void _wrap_attn_select_desc_top_k_set_sys_50f64ebb30cd8506(uintptr_t arg1
 extern swig_intgo _wrap_attn_select_desc_top_k_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_select_desc_ratio_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
 extern swig_intgo _wrap_attn_select_desc_ratio_get_sys_50f64ebb30cd8506(uintptr_t arg1);
-extern void _wrap_attn_select_desc_expand_groups_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
-extern swig_intgo _wrap_attn_select_desc_expand_groups_get_sys_50f64ebb30cd8506(uintptr_t arg1);
+extern void _wrap_attn_select_desc_expand_entries_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
+extern swig_intgo _wrap_attn_select_desc_expand_entries_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_select_desc_block_size_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
 extern swig_intgo _wrap_attn_select_desc_block_size_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_select_desc_first_blocks_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
@@ -1153,8 +1153,8 @@ extern void _wrap_delete_attn_merge_args_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern swig_intgo _wrap_attn_merge_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3);
 extern void _wrap_attn_state_desc_struct_size_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
 extern swig_intgo _wrap_attn_state_desc_struct_size_get_sys_50f64ebb30cd8506(uintptr_t arg1);
-extern void _wrap_attn_state_desc_dtype_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
-extern swig_intgo _wrap_attn_state_desc_dtype_get_sys_50f64ebb30cd8506(uintptr_t arg1);
+extern void _wrap_attn_state_desc_recurrent_dtype_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
+extern swig_intgo _wrap_attn_state_desc_recurrent_dtype_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_state_desc_num_slots_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
 extern swig_intgo _wrap_attn_state_desc_num_slots_get_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern void _wrap_attn_state_desc_first_slot_set_sys_50f64ebb30cd8506(uintptr_t arg1, swig_intgo arg2);
@@ -1344,7 +1344,7 @@ extern uintptr_t _wrap_attn_recur_args_status_get_sys_50f64ebb30cd8506(uintptr_t
 extern uintptr_t _wrap_new_attn_recur_args_sys_50f64ebb30cd8506(void);
 extern void _wrap_delete_attn_recur_args_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern swig_intgo _wrap_attn_recur_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, uintptr_t arg4);
-extern swig_intgo _wrap_attn_recur_capture_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, uintptr_t arg4, uintptr_t arg5, uintptr_t arg6);
+extern swig_intgo _wrap_attn_recur_and_capture_sys_50f64ebb30cd8506(uintptr_t arg1, uintptr_t arg2, uintptr_t arg3, uintptr_t arg4, uintptr_t arg5, uintptr_t arg6);
 extern swig_type_310 _wrap_string_at_sys_50f64ebb30cd8506(uintptr_t arg1);
 extern uintptr_t _wrap_new_partials_sys_50f64ebb30cd8506(swig_type_311 arg1);
 extern void _wrap_delete_partials_sys_50f64ebb30cd8506(uintptr_t arg1);
@@ -3306,16 +3306,16 @@ func (arg1 SwigcptrAttn_write_args) GetV_norm() (_swig_ret int) {
 	return swig_r
 }
 
-func (arg1 SwigcptrAttn_write_args) SetNorm_dtype(arg2 int) {
+func (arg1 SwigcptrAttn_write_args) SetNorm_weight_dtype(arg2 int) {
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
-	C._wrap_attn_write_args_norm_dtype_set_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
+	C._wrap_attn_write_args_norm_weight_dtype_set_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
 }
 
-func (arg1 SwigcptrAttn_write_args) GetNorm_dtype() (_swig_ret int) {
+func (arg1 SwigcptrAttn_write_args) GetNorm_weight_dtype() (_swig_ret int) {
 	var swig_r int
 	_swig_i_0 := arg1
-	swig_r = (int)(C._wrap_attn_write_args_norm_dtype_get_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0)))
+	swig_r = (int)(C._wrap_attn_write_args_norm_weight_dtype_get_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0)))
 	return swig_r
 }
 
@@ -3552,8 +3552,8 @@ type Attn_write_args interface {
 	GetK_norm() (_swig_ret int)
 	SetV_norm(arg2 int)
 	GetV_norm() (_swig_ret int)
-	SetNorm_dtype(arg2 int)
-	GetNorm_dtype() (_swig_ret int)
+	SetNorm_weight_dtype(arg2 int)
+	GetNorm_weight_dtype() (_swig_ret int)
 	SetQ_norm_weight(arg2 uintptr)
 	GetQ_norm_weight() (_swig_ret uintptr)
 	SetQ_norm_weight_bytes(arg2 uint64)
@@ -6524,16 +6524,16 @@ func (arg1 SwigcptrAttn_select_desc) GetRatio() (_swig_ret int) {
 	return swig_r
 }
 
-func (arg1 SwigcptrAttn_select_desc) SetExpand_groups(arg2 int) {
+func (arg1 SwigcptrAttn_select_desc) SetExpand_entries(arg2 int) {
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
-	C._wrap_attn_select_desc_expand_groups_set_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
+	C._wrap_attn_select_desc_expand_entries_set_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
 }
 
-func (arg1 SwigcptrAttn_select_desc) GetExpand_groups() (_swig_ret int) {
+func (arg1 SwigcptrAttn_select_desc) GetExpand_entries() (_swig_ret int) {
 	var swig_r int
 	_swig_i_0 := arg1
-	swig_r = (int)(C._wrap_attn_select_desc_expand_groups_get_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0)))
+	swig_r = (int)(C._wrap_attn_select_desc_expand_entries_get_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0)))
 	return swig_r
 }
 
@@ -6657,8 +6657,8 @@ type Attn_select_desc interface {
 	GetTop_k() (_swig_ret int)
 	SetRatio(arg2 int)
 	GetRatio() (_swig_ret int)
-	SetExpand_groups(arg2 int)
-	GetExpand_groups() (_swig_ret int)
+	SetExpand_entries(arg2 int)
+	GetExpand_entries() (_swig_ret int)
 	SetBlock_size(arg2 int)
 	GetBlock_size() (_swig_ret int)
 	SetFirst_blocks(arg2 int)
@@ -7714,16 +7714,16 @@ func (arg1 SwigcptrAttn_state_desc) GetStruct_size() (_swig_ret uint) {
 	return swig_r
 }
 
-func (arg1 SwigcptrAttn_state_desc) SetDtype(arg2 int) {
+func (arg1 SwigcptrAttn_state_desc) SetRecurrent_dtype(arg2 int) {
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
-	C._wrap_attn_state_desc_dtype_set_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
+	C._wrap_attn_state_desc_recurrent_dtype_set_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.swig_intgo(_swig_i_1))
 }
 
-func (arg1 SwigcptrAttn_state_desc) GetDtype() (_swig_ret int) {
+func (arg1 SwigcptrAttn_state_desc) GetRecurrent_dtype() (_swig_ret int) {
 	var swig_r int
 	_swig_i_0 := arg1
-	swig_r = (int)(C._wrap_attn_state_desc_dtype_get_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0)))
+	swig_r = (int)(C._wrap_attn_state_desc_recurrent_dtype_get_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0)))
 	return swig_r
 }
 
@@ -7964,8 +7964,8 @@ type Attn_state_desc interface {
 	SwigIsAttn_state_desc()
 	SetStruct_size(arg2 uint)
 	GetStruct_size() (_swig_ret uint)
-	SetDtype(arg2 int)
-	GetDtype() (_swig_ret int)
+	SetRecurrent_dtype(arg2 int)
+	GetRecurrent_dtype() (_swig_ret int)
 	SetNum_slots(arg2 int)
 	GetNum_slots() (_swig_ret int)
 	SetFirst_slot(arg2 int)
@@ -9177,7 +9177,7 @@ func Attn_recur(arg1 uintptr, arg2 uintptr, arg3 Attn_recur_args, arg4 uintptr) 
 	return swig_r
 }
 
-func Attn_recur_capture(arg1 uintptr, arg2 uintptr, arg3 Attn_batch, arg4 Attn_recur_args, arg5 Attn_capture_desc, arg6 uintptr) (_swig_ret int) {
+func Attn_recur_and_capture(arg1 uintptr, arg2 uintptr, arg3 Attn_batch, arg4 Attn_recur_args, arg5 Attn_capture_desc, arg6 uintptr) (_swig_ret int) {
 	var swig_r int
 	_swig_i_0 := arg1
 	_swig_i_1 := arg2
@@ -9185,7 +9185,7 @@ func Attn_recur_capture(arg1 uintptr, arg2 uintptr, arg3 Attn_batch, arg4 Attn_r
 	_swig_i_3 := getSwigcptr(arg4)
 	_swig_i_4 := getSwigcptr(arg5)
 	_swig_i_5 := arg6
-	swig_r = (int)(C._wrap_attn_recur_capture_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.uintptr_t(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
+	swig_r = (int)(C._wrap_attn_recur_and_capture_sys_50f64ebb30cd8506(C.uintptr_t(_swig_i_0), C.uintptr_t(_swig_i_1), C.uintptr_t(_swig_i_2), C.uintptr_t(_swig_i_3), C.uintptr_t(_swig_i_4), C.uintptr_t(_swig_i_5)))
 	return swig_r
 }
 

@@ -3509,26 +3509,26 @@ intgo _wrap_attn_write_args_v_norm_get_sys_50f64ebb30cd8506(struct attn_write_ar
 }
 
 
-void _wrap_attn_write_args_norm_dtype_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_write_args_norm_weight_dtype_set_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0, intgo _swig_go_1) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype arg2 ;
   
   arg1 = *(struct attn_write_args **)&_swig_go_0; 
   arg2 = (attn_dtype)_swig_go_1; 
   
-  if (arg1) (arg1)->norm_dtype = arg2;
+  if (arg1) (arg1)->norm_weight_dtype = arg2;
   
 }
 
 
-intgo _wrap_attn_write_args_norm_dtype_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
+intgo _wrap_attn_write_args_norm_weight_dtype_get_sys_50f64ebb30cd8506(struct attn_write_args *_swig_go_0) {
   struct attn_write_args *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
   
   arg1 = *(struct attn_write_args **)&_swig_go_0; 
   
-  result = (attn_dtype) ((arg1)->norm_dtype);
+  result = (attn_dtype) ((arg1)->norm_weight_dtype);
   _swig_go_result = result; 
   return _swig_go_result;
 }
@@ -8655,26 +8655,26 @@ intgo _wrap_attn_select_desc_ratio_get_sys_50f64ebb30cd8506(struct attn_select_d
 }
 
 
-void _wrap_attn_select_desc_expand_groups_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_select_desc_expand_entries_set_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t arg2 ;
   
   arg1 = *(struct attn_select_desc **)&_swig_go_0; 
   arg2 = (int32_t)_swig_go_1; 
   
-  if (arg1) (arg1)->expand_groups = arg2;
+  if (arg1) (arg1)->expand_entries = arg2;
   
 }
 
 
-intgo _wrap_attn_select_desc_expand_groups_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
+intgo _wrap_attn_select_desc_expand_entries_get_sys_50f64ebb30cd8506(struct attn_select_desc *_swig_go_0) {
   struct attn_select_desc *arg1 = 0 ;
   int32_t result;
   intgo _swig_go_result;
   
   arg1 = *(struct attn_select_desc **)&_swig_go_0; 
   
-  result = (int32_t) ((arg1)->expand_groups);
+  result = (int32_t) ((arg1)->expand_entries);
   _swig_go_result = result; 
   return _swig_go_result;
 }
@@ -10508,26 +10508,26 @@ intgo _wrap_attn_state_desc_struct_size_get_sys_50f64ebb30cd8506(struct attn_sta
 }
 
 
-void _wrap_attn_state_desc_dtype_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
+void _wrap_attn_state_desc_recurrent_dtype_set_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0, intgo _swig_go_1) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype arg2 ;
   
   arg1 = *(struct attn_state_desc **)&_swig_go_0; 
   arg2 = (attn_dtype)_swig_go_1; 
   
-  if (arg1) (arg1)->dtype = arg2;
+  if (arg1) (arg1)->recurrent_dtype = arg2;
   
 }
 
 
-intgo _wrap_attn_state_desc_dtype_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
+intgo _wrap_attn_state_desc_recurrent_dtype_get_sys_50f64ebb30cd8506(struct attn_state_desc *_swig_go_0) {
   struct attn_state_desc *arg1 = 0 ;
   attn_dtype result;
   intgo _swig_go_result;
   
   arg1 = *(struct attn_state_desc **)&_swig_go_0; 
   
-  result = (attn_dtype) ((arg1)->dtype);
+  result = (attn_dtype) ((arg1)->recurrent_dtype);
   _swig_go_result = result; 
   return _swig_go_result;
 }
@@ -12911,7 +12911,7 @@ intgo _wrap_attn_recur_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_state *_
 }
 
 
-intgo _wrap_attn_recur_capture_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_state *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_recur_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
+intgo _wrap_attn_recur_and_capture_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_state *_swig_go_1, struct attn_batch *_swig_go_2, struct attn_recur_args *_swig_go_3, struct attn_capture_desc *_swig_go_4, void *_swig_go_5) {
   attn_plan *arg1 = 0 ;
   attn_state *arg2 = 0 ;
   attn_batch *arg3 = 0 ;
@@ -12928,7 +12928,7 @@ intgo _wrap_attn_recur_capture_sys_50f64ebb30cd8506(attn_plan *_swig_go_0, attn_
   arg5 = *(attn_capture_desc **)&_swig_go_4; 
   arg6 = *(void **)&_swig_go_5; 
   
-  result = (attn_status)attn_recur_capture((struct attn_plan const *)arg1,(struct attn_state const *)arg2,(struct attn_batch const *)arg3,(struct attn_recur_args const *)arg4,(struct attn_capture_desc const *)arg5,arg6);
+  result = (attn_status)attn_recur_and_capture((struct attn_plan const *)arg1,(struct attn_state const *)arg2,(struct attn_batch const *)arg3,(struct attn_recur_args const *)arg4,(struct attn_capture_desc const *)arg5,arg6);
   _swig_go_result = result; 
   return _swig_go_result;
 }

@@ -147,5 +147,5 @@ def adopt(layers: list[Any], config: VllmConfig) -> None:
                 q_heads=max(layer.n_head, _LEAST_HEADS),
                 top_k=layer.topk_tokens // layer.index_kpool,
                 ratio=layer.index_kpool,
-                expand_groups=True,
+                expand_entries=True,
             )

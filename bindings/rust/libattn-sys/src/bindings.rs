@@ -394,7 +394,7 @@ pub struct attn_write_args {
     pub q_norm: attn_norm,
     pub k_norm: attn_norm,
     pub v_norm: attn_norm,
-    pub norm_dtype: attn_dtype,
+    pub norm_weight_dtype: attn_dtype,
     pub q_norm_weight: *const ::core::ffi::c_void,
     pub q_norm_weight_bytes: u64,
     pub k_norm_weight: *const ::core::ffi::c_void,
@@ -484,8 +484,8 @@ const _: () = {
         [::core::mem::offset_of!(attn_write_args, k_norm) - 236usize];
     ["Offset of field: attn_write_args::v_norm"]
         [::core::mem::offset_of!(attn_write_args, v_norm) - 240usize];
-    ["Offset of field: attn_write_args::norm_dtype"]
-        [::core::mem::offset_of!(attn_write_args, norm_dtype) - 244usize];
+    ["Offset of field: attn_write_args::norm_weight_dtype"]
+        [::core::mem::offset_of!(attn_write_args, norm_weight_dtype) - 244usize];
     ["Offset of field: attn_write_args::q_norm_weight"]
         [::core::mem::offset_of!(attn_write_args, q_norm_weight) - 248usize];
     ["Offset of field: attn_write_args::q_norm_weight_bytes"]
@@ -1208,7 +1208,7 @@ pub struct attn_select_desc {
     pub max_kv_len: i32,
     pub top_k: i32,
     pub ratio: i32,
-    pub expand_groups: i32,
+    pub expand_entries: i32,
     pub block_size: i32,
     pub first_blocks: i32,
     pub last_blocks: i32,
@@ -1248,8 +1248,8 @@ const _: () = {
         [::core::mem::offset_of!(attn_select_desc, top_k) - 48usize];
     ["Offset of field: attn_select_desc::ratio"]
         [::core::mem::offset_of!(attn_select_desc, ratio) - 52usize];
-    ["Offset of field: attn_select_desc::expand_groups"]
-        [::core::mem::offset_of!(attn_select_desc, expand_groups) - 56usize];
+    ["Offset of field: attn_select_desc::expand_entries"]
+        [::core::mem::offset_of!(attn_select_desc, expand_entries) - 56usize];
     ["Offset of field: attn_select_desc::block_size"]
         [::core::mem::offset_of!(attn_select_desc, block_size) - 60usize];
     ["Offset of field: attn_select_desc::first_blocks"]
@@ -1577,7 +1577,7 @@ pub struct attn_state {
 #[derive(Debug, Copy, Clone)]
 pub struct attn_state_desc {
     pub struct_size: u32,
-    pub dtype: attn_dtype,
+    pub recurrent_dtype: attn_dtype,
     pub num_slots: i32,
     pub first_slot: i32,
     pub v_heads: i32,
@@ -1602,8 +1602,8 @@ const _: () = {
     ["Alignment of attn_state_desc"][::core::mem::align_of::<attn_state_desc>() - 8usize];
     ["Offset of field: attn_state_desc::struct_size"]
         [::core::mem::offset_of!(attn_state_desc, struct_size) - 0usize];
-    ["Offset of field: attn_state_desc::dtype"]
-        [::core::mem::offset_of!(attn_state_desc, dtype) - 4usize];
+    ["Offset of field: attn_state_desc::recurrent_dtype"]
+        [::core::mem::offset_of!(attn_state_desc, recurrent_dtype) - 4usize];
     ["Offset of field: attn_state_desc::num_slots"]
         [::core::mem::offset_of!(attn_state_desc, num_slots) - 8usize];
     ["Offset of field: attn_state_desc::first_slot"]
@@ -1935,7 +1935,7 @@ unsafe extern "C" {
     ) -> attn_status;
 }
 unsafe extern "C" {
-    pub fn attn_recur_capture(
+    pub fn attn_recur_and_capture(
         plan: *const attn_plan,
         state: *const attn_state,
         batch: *const attn_batch,

@@ -56,7 +56,7 @@ pub struct WriteArgs<'a> {
     /// The axes take turns, as in Qwen3-VL.
     pub mrope_interleaved: bool,
     /// From one axis of `positions` to the next. 0: `num_tokens`.
-    pub positions_axis_stride: usize,
+    pub positions_axis_stride: i64,
     /// Optional `[num_tokens, q_heads, dim_qk]`, to norm and rotate. A layer that stores nothing
     /// gives it without `slots`, `k` and `v`.
     pub q: BufferMut<'a>,
@@ -93,8 +93,8 @@ impl WriteArgs<'_> {
         let q = backend.tensor("q", self.q.0, k.dtype)?;
         let q_weight = backend.array("q_norm_weight", self.q_norm_weight.0, None)?;
         let k_weight = backend.array("k_norm_weight", self.k_norm_weight.0, q_weight.dtype)?;
-        let norm_dtype = q_weight.dtype.or(k_weight.dtype);
-        let v_weight = backend.array("v_norm_weight", self.v_norm_weight.0, norm_dtype)?;
+        let norm_weight_dtype = q_weight.dtype.or(k_weight.dtype);
+        let v_weight = backend.array("v_norm_weight", self.v_norm_weight.0, norm_weight_dtype)?;
         let norm = |norm: Option<Norm>| norm.map_or(sys::ATTN_NORM_NONE, |norm| norm as i32);
         let [time, height, width] = self.mrope_sections.map(|pairs| int("mrope_sections", pairs));
         Ok(sys::attn_write_args {
@@ -134,7 +134,7 @@ impl WriteArgs<'_> {
             q_norm: norm(self.q_norm),
             k_norm: norm(self.k_norm),
             v_norm: norm(self.v_norm),
-            norm_dtype: or_default(norm_dtype.or(v_weight.dtype)),
+            norm_weight_dtype: or_default(norm_weight_dtype.or(v_weight.dtype)),
             q_norm_weight: q_weight.ptr,
             q_norm_weight_bytes: q_weight.bytes,
             k_norm_weight: k_weight.ptr,
@@ -145,7 +145,7 @@ impl WriteArgs<'_> {
             k_norm_dim: int("k_norm_dim", self.k_norm_dim)?,
             mrope_sections: [time?, height?, width?],
             mrope_interleaved: self.mrope_interleaved.into(),
-            positions_axis_stride: int("positions_axis_stride", self.positions_axis_stride)?,
+            positions_axis_stride: self.positions_axis_stride,
             status: backend.status(self.status)?,
             reserved: 0,
         })

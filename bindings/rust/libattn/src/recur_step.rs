@@ -208,7 +208,7 @@ impl RecurStep<'_> {
         let args = args.lower(plan, self.workspace.region, draft_state)?;
         // SAFETY: the buffers are checked and borrowed, and the workspace holds this step.
         desc.with(|file| unsafe {
-            sys::attn_recur_capture(plan.raw, state.raw, &batch, &args, file, stream.0)
+            sys::attn_recur_and_capture(plan.raw, state.raw, &batch, &args, file, stream.0)
         })
     }
 }

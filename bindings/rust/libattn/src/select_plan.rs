@@ -52,7 +52,7 @@ pub struct SelectDesc<'a> {
     pub ratio: usize,
     /// `ReluSum` only: a list names all positions of its entries, and then those up to p that have
     /// no entry yet. It has (`top_k` + 1) * `ratio` - 1 places, and not `top_k`.
-    pub expand_groups: bool,
+    pub expand_entries: bool,
     /// `BlockMax` only: keys in a block. 0: `page_size`.
     pub block_size: usize,
     /// `BlockMax` only: these are always kept, and count among `top_k`.
@@ -84,7 +84,7 @@ impl SelectDesc<'_> {
             max_kv_len: int("max_kv_len", self.max_kv_len)?,
             top_k: int("top_k", self.top_k)?,
             ratio: int("ratio", self.ratio)?,
-            expand_groups: self.expand_groups.into(),
+            expand_entries: self.expand_entries.into(),
             block_size: int("block_size", self.block_size)?,
             first_blocks: int("first_blocks", self.first_blocks)?,
             last_blocks: int("last_blocks", self.last_blocks)?,
@@ -164,7 +164,7 @@ impl SelectPlan {
             max_kv_len: raw.max_kv_len as usize,
             top_k: raw.top_k as usize,
             ratio: raw.ratio as usize,
-            expand_groups: raw.expand_groups != 0,
+            expand_entries: raw.expand_entries != 0,
             block_size: raw.block_size as usize,
             first_blocks: raw.first_blocks as usize,
             last_blocks: raw.last_blocks as usize,

@@ -61,7 +61,7 @@ impl StateDesc<'_> {
             dim_v: int("dim_v", self.dim_v)?,
             recurrent: recurrent.ptr,
             recurrent_bytes: recurrent.bytes,
-            dtype: recurrent.raw_dtype(),
+            recurrent_dtype: recurrent.raw_dtype(),
             recurrent_slot_stride: self.recurrent_slot_stride,
             recurrent_head_stride: self.recurrent_head_stride,
             conv: conv.ptr,
