@@ -300,10 +300,13 @@ def print_times(name, engines):
     for title, (method, *args) in TIMINGS.items():
         for backend, engine in engines.items():
             _, *speeds = (engine.call(method, seed, *args) for seed in range(4))
+            print(f"{name}: {title}: {backend} {statistics.median(speeds):.0f} tokens/s")
+    # Last, since launches stay slower once the profiler has run.
+    for title, (method, *args) in TIMINGS.items():
+        for backend, engine in engines.items():
             kernels = engine.call("profile", method, 4, *args)
             busy = sum(kernel["added"] for kernel in kernels.values()) / 1e3
-            speed = statistics.median(speeds)
-            print(f"{name}: {title}: {backend} {speed:.0f} tokens/s, kernels {busy:.2f} ms")
+            print(f"{name}: {title}: {backend} kernels {busy:.2f} ms")
             for label, kernel in sorted(kernels.items(), key=lambda item: -item[1]["added"])[:12]:
                 mean = kernel["added"] / kernel["calls"]
                 print(f"{kernel['calls']:9.0f} x {mean:8.2f} us  {label[:90]}")
@@ -350,7 +353,12 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
         print(f"{name}: {case.stock} from itself {noise:.5f}", end=", ")
         print(f"libattn from itself {distance(our_batch, our_singles):.5f}", end=", ")
         print("libattn from it {:.5f} batched and {:.5f} alone".format(*distances))
-        truth = precise and precise.receive()
+        if truth := precise and precise.receive():
+            our_error, their_error = (
+                np.mean([distance(run, truth) for run in runs])
+                for runs in ((our_batch, our_singles), (batch, singles))
+            )
+            print(f"{name}: from finer, {case.stock} {their_error:.5f} and libattn {our_error:.5f}")
         if drafted:
             print(f"{name}: libattn accepted {accepted} of {drafted} drafts")
         elif case.takes_over:
@@ -370,11 +378,6 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
 
     ratio = np.mean(distances) / noise
     if truth:
-        our_error, their_error = (
-            np.mean([distance(run, truth) for run in runs])
-            for runs in ((our_batch, our_singles), (batch, singles))
-        )
-        print(f"{name}: from finer, {case.stock} {their_error:.5f} and libattn {our_error:.5f}")
         assert our_error <= 1.25 * their_error
         if ratio > 1.25:
             pytest.xfail(f"as near the truth, but {ratio:.2f} times as far from the stock backend")
