@@ -66,10 +66,14 @@ class List {
   int32_t position_;
 };
 
+ATTN_HD bool schedule_fits(const RunParams& p) {
+  return p.is_scheduled() && p.workspace.header->token_end <= p.num_tokens;
+}
+
 // Reports a schedule that does not fit the call.
 ATTN_HD void check_schedule(const RunParams& p) {
   if (!p.is_scheduled()) return report_fault(p.status, ATTN_FAULT_WORKSPACE, 0);
-  if (p.workspace.header->token_end <= p.num_tokens) return;
+  if (schedule_fits(p)) return;
   const bool known = p.num_tokens < p.problem.max_tokens;
   if (known) report_fault(p.status, ATTN_FAULT_OFFSETS, p.workspace.tokens[p.num_tokens].request);
 }

@@ -98,13 +98,39 @@ ATTN_TEST_THAT_RUNS(kUnsanitized, long_context_and_long_lists) {
   }
 }
 
-// A sample of these says little about where the best end.
 ATTN_TEST(long_lists_of_tied_or_ordered_scores) {
   SelectCase c{.requests = {{2, 7001}}};
   for (const int32_t top_k : {1, 700, 6000}) {
     c.plan.top_k = top_k;
     for (const int32_t run : {1, 2500, 7001}) {
       c.k = [run](Element e) { return e.d < 13 ? e.token / run >> e.d & 1 : 1; };
+      expect_right(target, c);
+    }
+  }
+}
+
+// A block that cannot hold its part of a list samples it, four neighbours at a time.
+ATTN_TEST_THAT_RUNS(kUnsanitized, samples_that_mislead) {
+  const std::pair<const char*, std::function<int32_t(int32_t)>> kSizes[] = {
+      {"in no order", [](int32_t key) { return key * 7919 % 251; }},
+      {"rising", [](int32_t key) { return key / 128; }},
+      {"largest where sampled", [](int32_t key) { return key % 16 < 4 ? 5 + key % 251 : key % 5; }},
+      {"least where sampled", [](int32_t key) { return key % 16 < 4 ? key % 5 : 5 + key % 251; }}};
+  // Each count of lists gets other blocks, and clusters of them.
+  std::vector<Request> requests{{2, 32768}};
+  if (target.is_cuda())
+    requests = {{4, 262144}, {16, 131072}, {20, 131072}, {40, 65536}, {70, 32768}, {140, 32768}};
+  for (const auto& [name, size_of] : kSizes) {
+    for (const Request& request : requests) {
+      SelectCase c{.name = std::format("{}, {} tokens", name, request.q_len),
+                   .requests = {request}};
+      c.plan.q_heads = 3;
+      c.plan.dim = 16;
+      c.plan.row_format = ATTN_ROW_PLAIN;
+      c.plan.top_k = 2048;
+      c.k = [&](Element e) {
+        return e.d == 0 ? size_of(e.token) : e.d == 1 ? -size_of(e.token) : 0;
+      };
       expect_right(target, c);
     }
   }

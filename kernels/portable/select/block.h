@@ -6,7 +6,7 @@
 namespace attn::select {
 
 ATTN_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
-ATTN_DEVICE int threads() { return static_cast<int>(blockDim.x); }
+ATTN_DEVICE int warp() { return static_cast<int>(threadIdx.x / kLanes); }
 ATTN_DEVICE int lane() { return thread() & (kLanes - 1); }
 
 ATTN_DEVICE int count_bits(uint32_t bits) {
@@ -14,6 +14,24 @@ ATTN_DEVICE int count_bits(uint32_t bits) {
   return __popc(bits);
 #else
   return __builtin_popcount(bits);
+#endif
+}
+
+// The lowest `count` of those that are set.
+ATTN_DEVICE uint32_t first_bits(uint32_t bits, int32_t count) {
+  if (count >= count_bits(bits)) return bits;
+  uint32_t rest = bits;
+  ATTN_ROLLED
+  for (; count > 0; --count) rest &= rest - 1;
+  return bits & ~rest;
+}
+
+ATTN_DEVICE uint32_t largest_over_lanes(uint32_t x) {
+#ifdef __CUDA_ARCH__
+  return __reduce_max_sync(~0U, x);
+#else
+  for (int other = 1; other < kLanes; other *= 2) x = greater(x, from_lane_xor(x, other));
+  return x;
 #endif
 }
 
@@ -30,8 +48,15 @@ ATTN_DEVICE int32_t sum_over_lanes(int32_t x) {
 ATTN_DEVICE int32_t sum_through_lane(int32_t x) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) {
+#ifdef __CUDA_ARCH__
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.s32 %0, %0, y; }"
+        : "+r"(x)
+        : "r"(step));
+#else
     const int32_t lower = from_lane(x, (lane() - step) & (kLanes - 1));
     x += lane() >= step ? lower : 0;
+#endif
   }
   return x;
 }
@@ -41,41 +66,58 @@ struct RunningSum {
   int32_t total;
 };
 
-ATTN_DEVICE RunningSum running_sum(int32_t x, int32_t (&warp_sums)[kLanes]) {
-  const int warp = thread() / kLanes;
-  const int32_t in_warp = sum_through_lane(x);
-  __syncthreads();  // The last sums have been read.
-  if (lane() == kLanes - 1) warp_sums[warp] = in_warp;
-  __syncthreads();
-  const int32_t own = lane() * kLanes < threads() ? warp_sums[lane()] : 0;
-  return {sum_over_lanes(lane() < warp ? own : 0) + in_warp - x, sum_over_lanes(own)};
-}
-
-// The blocks along a grid's y. Only sm_90 and later have more than one.
+// The blocks along a grid's y. Only sm_90 and later have more than one. Each thread can hold kRuns
+// runs of ranks.
+template <int kBlockCount, int kThreadCount, int kRunCount>
 struct Cluster {
-  static constexpr int kMostBlocks = 8;
+  static constexpr int kBlocks = kBlockCount;
+  static constexpr int kThreads = kThreadCount;
+  static constexpr int kWarps = kThreads / kLanes;
+  static constexpr int kRuns = kRunCount;
 
-  ATTN_DEVICE static int size() { return static_cast<int>(gridDim.y); }
-  ATTN_DEVICE static int rank() { return static_cast<int>(blockIdx.y); }
+  ATTN_DEVICE static int rank() { return kBlocks > 1 ? static_cast<int>(blockIdx.y) : 0; }
 
-  // Orders what its blocks have done to shared memory before what they do next.
-  ATTN_DEVICE static void sync() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-    if (size() > 1) {
-      asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-      return;
-    }
-#endif
+  // Within a block.
+  ATTN_DEVICE static RunningSum running_sum(int32_t x, int32_t (&warp_sums)[kLanes]) {
+    const int32_t in_warp = sum_through_lane(x);
+    __syncthreads();  // The last sums have been read.
+    if (lane() == kLanes - 1) warp_sums[warp()] = in_warp;
     __syncthreads();
+    const int32_t own = lane() < kWarps ? warp_sums[lane()] : 0;
+    return {sum_over_lanes(lane() < warp() ? own : 0) + in_warp - x, sum_over_lanes(own)};
   }
 
-  // That block's copy of an object in shared memory.
-  template <class T>
-  ATTN_DEVICE static const T* in_block(const T* own, [[maybe_unused]] int rank) {
+  // Orders what its blocks have done to their shared memory before what they do next.
+  ATTN_DEVICE static void sync() {
+    if constexpr (kBlocks == 1) return __syncthreads();
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+    // The barrier's own fence would wait for global memory too.
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 #endif
-    return own;
+    arrive();
+    wait();
+  }
+
+  // A barrier in two halves, which orders nothing.
+  ATTN_DEVICE static void arrive() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    if (kBlocks > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+#endif
+  }
+
+  ATTN_DEVICE static void wait() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    if (kBlocks > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+  }
+
+  // What block `rank` has in its shared memory, where this one has `own`.
+  ATTN_DEVICE static int32_t read(const int32_t& own, [[maybe_unused]] int rank) {
+    const int32_t* theirs = &own;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    if (kBlocks > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(theirs) : "r"(rank));
+#endif
+    return *theirs;
   }
 };
 

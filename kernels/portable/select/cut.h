@@ -2,8 +2,7 @@
 // range.
 #pragma once
 
-#include "kernels/portable/select/block.h"
-#include "kernels/select/params.h"
+#include "kernels/portable/select/ranks.h"
 
 namespace attn::select {
 
@@ -11,6 +10,10 @@ namespace attn::select {
 struct alignas(8) Count {
   int32_t all;
   int32_t before;
+
+  ATTN_DEVICE Count operator+(Count other) const {
+    return {all + other.all, before + other.before};
+  }
 };
 
 // The best k are the ranks above `high`, and the first of those from low() to `high`.
@@ -22,121 +25,131 @@ struct Cut {
 
   ATTN_DEVICE Rank span() const { return bits == 0 ? 0 : kForced >> (32 - bits); }
   ATTN_DEVICE Rank low() const { return high - span(); }
-  ATTN_DEVICE bool is_final(int32_t k) const { return bits == 0 || above.all + tied.all == k; }
+  // There were fewer than k. Even the least score has a rank above the last bin.
+  ATTN_DEVICE bool lacks_ranks() const { return low() == 0; }
 };
 
-// It lies in shared memory, and all threads of the cluster call its functions.
+// All threads of the cluster call its functions.
+template <class C>
 class CutFinder {
- public:
-  ATTN_DEVICE void start() {
-    clear(0);
-    __syncthreads();
-  }
-
-  // Narrows `cut`, in rounds 0, 1 and 2. `for_each_rank(visit)` gives at least the block's tied
-  // ranks.
-  template <class ForEachRank>
-  ATTN_DEVICE Cut narrow(int round, const Cut& cut, int32_t k, const ForEachRank& for_each_rank) {
-    // Other blocks may still read the histogram of the round before.
-    Histogram& histogram = histograms_[round % 2];
-    const int shift = greater(cut.bits - kBinBits, 0);
-    const auto count = [&](Rank rank) {
-      atomicAdd(&histogram.bins[(cut.high - rank) >> shift], 1);
-    };
-    if (round == 0) {
-      for_each_rank(count);
-    } else {
-      for_each_rank([&](Rank rank) {
-        if (cut.high - rank <= cut.span()) count(rank);
-      });
-    }
-    __syncthreads();
-    for (int part = thread() / kLanes; part < kLanes; part += threads() / kLanes) {
-      const auto [own] = load_as<Bins<kRun>>(histogram.bins + (part * kLanes + lane()) * kRun);
-      const int32_t sum = sum_over_lanes(own[0] + own[1] + own[2] + own[3]);
-      if (lane() == 0) histogram.parts[part] = sum;
-    }
-    Cluster::sync();
-    Cut next = cut;
-    int first = 0;
-    if (thread() < kPartBins) {
-      first = descend({over_cluster(histogram.parts[lane()])}, k, next) * kPartBins;
-      counts_[thread()] = over_cluster(histogram.bins[first + thread()]);
-    }
-    clear(1 - round % 2);
-    __syncthreads();
-    if (thread() < kLanes) {
-      const Count* const own = counts_ + kRun * lane();
-      next.high -= static_cast<Rank>(first + descend({own[0], own[1], own[2], own[3]}, k, next))
-                   << shift;
-      next.bits = shift;
-      if (lane() == 0) cut_ = next;
-    }
-    __syncthreads();
-    return cut_;
-  }
-
- private:
   static constexpr int kBinBits = 12;
-  static constexpr int kPartBins = (1 << kBinBits) / kLanes;
-  static constexpr int kRun = kPartBins / kLanes;
-
-  template <int kCount>
-  using Bins = Packed<int32_t, kCount>;
+  static constexpr int kBins = 1 << kBinBits;
+  static constexpr int kPartBins = kBins / kLanes;
+  static constexpr int kRows = kPartBins / kLanes;
 
   // From the highest ranks on.
   struct alignas(16) Histogram {
-    int32_t bins[1 << kBinBits];
-    int32_t parts[kLanes];  // Sums of them.
+    int32_t bins[kBins + 1];  // The last takes the ranks that are not tied, which saves a branch.
+    int32_t parts[kLanes];    // Sums of them.
   };
 
-  ATTN_DEVICE void clear(int n) {
-#pragma unroll 4
-    for (int bin = thread() * kRun; bin < 1 << kBinBits; bin += threads() * kRun)
-      store_as(histograms_[n].bins + bin, Bins<kRun>{});
+ public:
+  // In shared memory.
+  struct Memory {
+    Histogram histograms[2];
+    Count rows[kRows];  // Of each 32 bins in the part that holds the kth rank.
+    Cut cut;
+  };
+
+  ATTN_DEVICE explicit CutFinder(Memory& memory) : memory_(memory) {
+    if (thread() >= kPartBins) clear();
+    __syncthreads();
+  }
+
+  ATTN_DEVICE Cut find(Ranks<C>& ranks, int32_t k) {
+    Cut cut{kForced, 32, {}, {}};
+    // These stand in for any ranks that are lacking.
+    if (thread() == 0 && C::rank() == C::kBlocks - 1)
+      atomicAdd(&memory_.histograms[turn_].bins[kBins - 1], k);
+    ATTN_ROLLED
+    do {
+      cut = narrow(cut, ranks, k);
+    } while (cut.bits > 0 && cut.above.all + cut.tied.all > k && !cut.lacks_ranks());
+    return cut;
+  }
+
+ private:
+  template <int kCount>
+  using Bins = Packed<int32_t, kCount>;
+
+  ATTN_DEVICE Cut narrow(const Cut& cut, Ranks<C>& ranks, int32_t k) {
+    // Other blocks may still read the histogram of the turn before.
+    Histogram& histogram = memory_.histograms[turn_];
+    const int shift = greater(cut.bits - kBinBits, 0);
+    ranks.for_each_segment([&] {
+      ranks.for_each([&](Rank rank) {
+        atomicAdd(&histogram.bins[lesser<Rank>((cut.high - rank) >> shift, kBins)], 1);
+      });
+    });
+    __syncthreads();
+    add_up_parts(histogram);
+    C::sync();
+    turn_ ^= 1;
+    Count above = cut.above;
+    Count own{};
+    int bin = thread();
+    if (thread() < kPartBins) {
+      const Count part = over_cluster(histogram.parts[lane()]);
+      const bool is_above = above.all + sum_through_lane(part.all) < k;
+      bin += sum_over_lanes(is_above ? kPartBins : 0);
+      own = over_cluster(histogram.bins[bin]);
+      above = above + Count{sum_over_lanes(is_above ? part.all : 0),
+                            sum_over_lanes(is_above ? part.before : 0)};
+      const Count through{sum_through_lane(own.all), sum_through_lane(own.before)};
+      if (lane() == kLanes - 1) memory_.rows[warp()] = through;
+      above = above + Count{through.all - own.all, through.before - own.before};
+    } else {
+      clear();
+    }
+    __syncthreads();
+    if (thread() < kPartBins) {
+      const Count earlier = lane() < warp() ? memory_.rows[lane()] : Count{};
+      above = above + Count{sum_over_lanes(earlier.all), sum_over_lanes(earlier.before)};
+      if (above.all < k && above.all + own.all >= k)
+        memory_.cut = {cut.high - (static_cast<Rank>(bin) << shift), shift, above, own};
+    }
+    __syncthreads();
+    return memory_.cut;
+  }
+
+  ATTN_DEVICE static void add_up_parts(Histogram& histogram) {
+    int32_t sums[kLanes / C::kWarps];
+#pragma unroll
+    for (int i = 0; i < kLanes / C::kWarps; ++i) {
+      const auto [own] =
+          load_as<Bins<kRows>>(histogram.bins + (i * C::kThreads + thread()) * kRows);
+      sums[i] = own[0] + own[1] + own[2] + own[3];
+    }
+#pragma unroll
+    for (int i = 0; i < kLanes / C::kWarps; ++i)
+      histogram.parts[i * C::kWarps + warp()] = sum_over_lanes(sums[i]);
+  }
+
+  // By the threads that do not search the bins.
+  ATTN_DEVICE void clear() {
+    const int step = (C::kThreads - kPartBins) * kRows;
+#pragma unroll
+    for (int first = 0; first < kBins; first += step) {
+      const int bin = first + (thread() - kPartBins) * kRows;
+      if (bin < kBins) store_as(memory_.histograms[turn_].bins + bin, Bins<kRows>{});
+    }
   }
 
   // `own` is this block's count, and the others have theirs in the same place.
   ATTN_DEVICE static Count over_cluster(const int32_t& own) {
-    if (Cluster::size() == 1) return {own, 0};
+    int32_t counts[C::kBlocks];
+#pragma unroll
+    for (int b = 0; b < C::kBlocks; ++b) counts[b] = C::read(own, b);
+    sync_lanes();  // Or ptxas would wait for each read before it starts the next.
     Count count{};
 #pragma unroll
-    for (int b = 0; b < Cluster::kMostBlocks; ++b) {
-      const int32_t theirs = *Cluster::in_block(&own, lesser(b, Cluster::size() - 1));
-      count.all += b < Cluster::size() ? theirs : 0;
-      count.before += b < Cluster::rank() ? theirs : 0;
-    }
+    for (int b = 0; b < C::kBlocks; ++b)
+      count = count + Count{counts[b], b < C::rank() ? counts[b] : 0};
     return count;
   }
 
-  // A warp finds which of its lanes' bins holds the kth rank, and counts those before it.
-  template <int kCount>
-  ATTN_DEVICE static int descend(const Count (&counts)[kCount], int32_t k, Cut& cut) {
-    int32_t own = 0;
-    for (const Count& count : counts) own += count.all;
-    int32_t left = k - cut.above.all - (sum_through_lane(own) - own);
-    int passed = 0;
-    Count above{};
-    Count tied{};
-#pragma unroll
-    for (const Count& count : counts) {
-      if (left > count.all) {
-        ++passed;
-        above = {above.all + count.all, above.before + count.before};
-      } else if (left > 0) {
-        tied = count;
-      }
-      left -= count.all;
-    }
-    cut.above.all += sum_over_lanes(above.all);
-    cut.above.before += sum_over_lanes(above.before);
-    cut.tied = {sum_over_lanes(tied.all), sum_over_lanes(tied.before)};
-    return sum_over_lanes(passed);
-  }
-
-  Histogram histograms_[2];
-  Count counts_[kPartBins];  // Of the part that holds the kth rank.
-  Cut cut_;
+  Memory& memory_;
+  int turn_ = 0;
 };
 
 }  // namespace attn::select

@@ -1,185 +1,143 @@
 // Keeps the top k of each list. Where there are few lists, a cluster of blocks shares each.
 //
-// A block reads its slice of the ranks twice: for a histogram that bounds the best, and to
-// shortlist those that reach the bound. All else works on the shortlist, in shared memory. While
-// that would overflow, as with crowded scores or many ties, the whole slice stands in for it.
+// A block reads its slice of the ranks once. Where its registers cannot hold them all, a sample
+// gives a bound that the best are likely to reach, and it works on a shortlist of those that do. If
+// that turns out too short or too long, as with many ties, it reads the slice for each pass.
 #include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/shared_memory.h"
 #include "kernels/common/warmer.h"
 #include "kernels/portable/select/cut.h"
 #include "kernels/portable/select/launch.h"
+#include "kernels/portable/select/ranks.h"
 #include "kernels/portable/select/short_list.h"
 #include "src/base/gpu.h"
 
 namespace attn::select {
 namespace {
 
-constexpr int kMaxThreads = 512;
 constexpr int kShortThreads = 128;
 constexpr int kCodeBytes = 64 << 10;
+constexpr int kWarmingWarps = 8;
 constexpr int kShortlist = 3840;
-constexpr int kRun = 4;  // Ranks in one load.
-using Run = Packed<Rank, kRun>;
+constexpr int kSampledRuns = 1024;  // In a block.
 
+template <class C>
 struct Shared {
-  CutFinder finder;
-  ParameterWarmer<kMaxThreads / kLanes> warmer;
+  typename CutFinder<C>::Memory finder;
+  ParameterWarmer<kWarmingWarps> warmer;
   int32_t warp_sums[kLanes];
-  Rank ranks[kShortlist];
+  alignas(16) Rank ranks[kShortlist];
   int32_t candidates[kShortlist];
 };
 
-// At most a line for each thread.
-ATTN_DEVICE void prefetch(const List& list, Range ranks) {
-  const int32_t own = ranks.begin + thread() * kLanes;
-  if (own < ranks.end) prefetch_line(list.ranks() + own);
+// A bound that `top_k` or a few more of the cluster's ranks are likely to reach. No slice is longer
+// than `length`.
+template <class C>
+ATTN_DEVICE Rank likely_bound(const Rank* slice, int32_t count, int32_t length, int32_t top_k,
+                              CutFinder<C>& finder) {
+  constexpr float kDeviations = 3.5F;
+  const int32_t step = greater(length / kSampledRuns & -kRun, kRun);
+  const float mean = rough_ratio(static_cast<float>(top_k * kRun), static_cast<float>(step));
+  Ranks<C> sample(slice, divided(count, step) * kRun, step);
+  return finder.find(sample, static_cast<int32_t>(mean + kDeviations * sqrtf(mean)) + 2).low();
 }
 
-template <class Visitor>
-ATTN_DEVICE void for_each_rank(const List& list, Range slice, const Visitor& visit) {
-  constexpr int kLoads = 4;
-  const int32_t whole = slice.end / kRun * kRun;
-  if (whole + thread() < slice.end && !slice.empty()) visit(list.ranks()[whole + thread()]);
-  // From the end, so that L2 still holds the start for the next pass.
-  const int32_t step = threads() * kLoads * kRun;
-  ATTN_ROLLED
-  for (int32_t chunk = slice.begin + round_up(greater(slice.size(), 0), step) - step;
-       chunk >= slice.begin; chunk -= step) {
-    prefetch(list, intersection(slice, {chunk - step, chunk}));
-    const int32_t first = chunk + thread() * kRun;
-    Run runs[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int32_t at = first + i * threads() * kRun;
-      if (at < whole) runs[i] = load_as<Run>(list.ranks() + at);
-    }
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (first + i * threads() * kRun >= whole) break;
-      for (const Rank rank : runs[i].part) visit(rank);
-    }
-  }
-}
-
-// Which of the warp's 1,024 ranks from `first` on reach the bound. Lane l gets the lth 32 bits.
-ATTN_DEVICE uint32_t reaching(const List& list, int32_t first, int32_t end, Rank bound) {
-  constexpr int kLoads = kLanes / kRun;
-  if (first >= end) return 0;
-  Run runs[kLoads] = {};
-#pragma unroll
-  for (int i = 0; i < kLoads; ++i) {
-    const int32_t at = first + (i * kLanes + lane()) * kRun;
-    if (at < end) runs[i] = load_as<Run>(list.ranks() + at);
-  }
-  uint32_t bits = 0;
-#pragma unroll
-  for (int i = 0; i < kLanes; ++i) {
-    if (runs[i / kRun].part[i % kRun] >= bound) bits |= 1U << i;
-  }
-  // Each eight lanes transpose their runs' bits, which leaves each with neighbouring ones.
-  constexpr uint32_t kLower[] = {0x0F0F0F0F, 0x00FF00FF, 0x0000FFFF};
-#pragma unroll
-  for (int step = 0; step < 3; ++step) {
-    const uint32_t other = from_lane_xor(bits, 1 << step);
-    const uint32_t lower = kLower[step];
-    bits = (lane() >> step & 1) == 0 ? (bits & lower) | (other & lower) << (kRun << step)
-                                     : (bits & ~lower) | (other & ~lower) >> (kRun << step);
-  }
-  bits = from_lane(bits, lane() % kRun * kLoads + lane() / kRun);
-  const int32_t real = end - first - lane() * kLanes;
-  return real >= kLanes ? bits : bits & ((1U << greater(real, 0)) - 1);
-}
-
-// Returns how many candidates reach the bound. If they fit, they are the shortlist, in order.
-ATTN_DEVICE int32_t shortlist(const List& list, Range slice, Rank bound, Shared& shared) {
+// Returns how many of the ranks reach the bound. If they fit, they are the shortlist, in order.
+template <class C>
+ATTN_DEVICE int32_t shortlist(const Rank* slice, int32_t count, Rank bound, Shared<C>& shared) {
+  Ranks<C> ranks(slice, count, kRun);
   int32_t size = 0;
-  ATTN_ROLLED
-  for (int32_t chunk = slice.begin; chunk < slice.end; chunk += threads() * kLanes) {
-    prefetch(list, {chunk + threads() * kLanes, slice.end});
-    uint32_t bits = reaching(list, chunk + (thread() - lane()) * kLanes, slice.end, bound);
-    const RunningSum sum = running_sum(count_bits(bits), shared.warp_sums);
-    int32_t place = size + sum.before;
-    size += sum.total;
-    if (size > kShortlist) return size;
-    ATTN_ROLLED
-    for (; bits != 0; bits &= bits - 1)
-      shared.candidates[place++] = chunk + thread() * kLanes + count_bits(~bits & (bits - 1));
-  }
-  __syncthreads();
-#pragma unroll 4
-  for (int i = thread(); i < size; i += threads())
-    shared.ranks[i] = list.ranks()[shared.candidates[i]];
+  ranks.for_each_segment([&] {
+    const Subset reaching = ranks.reaching(bound);
+    const RunningSum sum = C::running_sum(count_bits(reaching.ordered), shared.warp_sums);
+    const Range added{size, size + sum.total};
+    size = added.end;
+    if (size > kShortlist) return;
+    ranks.number(reaching, added.begin + sum.before,
+                 [&](int32_t place, int32_t index) { shared.candidates[place] = index; });
+    __syncthreads();  // Publishes them. L2 still has their ranks.
+#pragma unroll 2
+    for (int32_t i = added.begin + thread(); i < size; i += C::kThreads)
+      shared.ranks[i] = slice[shared.candidates[i]];
+  });
   __syncthreads();
   return size;
 }
 
 // `name(i)` is the candidate that has rank i.
-template <class Name>
-ATTN_DEVICE void keep(const List& list, int32_t top_k, const Cut& cut, const Rank* ranks,
-                      int32_t count, Shared& shared, const Name& name) {
-  const int32_t length = ceil_div(count, threads()) | 1;  // Odd, against bank conflicts.
-  const Range own{thread() * length, lesser((thread() + 1) * length, count)};
-  int32_t above = 0;
-  int32_t tied = 0;
-  ATTN_ROLLED
-  for (int32_t i = own.begin; i < own.end; ++i) {
-    above += ranks[i] > cut.high ? 1 : 0;
-    tied += cut.high - ranks[i] <= cut.span() ? 1 : 0;
-  }
-  // Where all the tied are kept, they need no sum of their own.
+template <class C, class Name>
+ATTN_DEVICE void keep(const List& list, int32_t top_k, const Cut& cut, Ranks<C>& ranks,
+                      Shared<C>& shared, const Name& name) {
   const int32_t ties = top_k - cut.above.all;
-  const bool keeps_all_tied = ties == cut.tied.all;
-  int32_t place = running_sum(above + (keeps_all_tied ? tied : 0), shared.warp_sums).before;
-  tied = cut.tied.before + (keeps_all_tied ? 0 : running_sum(tied, shared.warp_sums).before);
-  place += cut.above.before + lesser(tied, ties);
+  int32_t ties_left = ties - cut.tied.before;
+  int32_t place = cut.above.before + lesser(cut.tied.before, ties);
+  ranks.for_each_segment([&] {
+    Subset kept = ranks.reaching(cut.low());
+    if (ties < cut.tied.all) {
+      const uint32_t above = cut.high < kForced ? ranks.reaching(cut.high + 1).ordered : 0;
+      const uint32_t tied = kept.ordered & ~above;
+      const RunningSum sum = C::running_sum(count_bits(tied), shared.warp_sums);
+      kept.ordered = above | first_bits(tied, ties_left - sum.before);
+      ties_left -= sum.total;
+    }
+    const RunningSum sum = C::running_sum(count_bits(kept.ordered), shared.warp_sums);
+    ranks.number(kept, place + sum.before, [&](int32_t at, int32_t i) { list.keep(at, name(i)); });
+    place += sum.total;
+  });
+}
+
+// The block takes `count` ranks from `first` on. No block has more than `length`.
+template <class C>
+ATTN_DEVICE void keep_best(const List& list, int32_t top_k, int32_t first, int32_t count,
+                           int32_t length, CutFinder<C>& finder, Shared<C>& shared) {
+  const Rank* const slice = list.ranks() + first;
+  int32_t shortlisted = INT32_MAX;
+  if (length > Ranks<C>::kMostHeld && 3 * top_k <= 2 * kShortlist) [[unlikely]] {
+    Ranks<C>::prefetch(slice, {0, count});
+    shortlisted =
+        shortlist(slice, count, likely_bound(slice, count, length, top_k, finder), shared);
+  }
   ATTN_ROLLED
-  for (int32_t i = own.begin; i < own.end; ++i) {
-    if (ranks[i] > cut.high || (ranks[i] >= cut.low() && tied++ < ties))
-      list.keep(place++, name(i));
+  for (bool is_first_try = true;; is_first_try = false) {
+    const bool is_short = is_first_try && shortlisted <= kShortlist;
+    Ranks<C> ranks(is_short ? shared.ranks : slice, is_short ? shortlisted : count, kRun);
+    const Cut cut = finder.find(ranks, top_k);
+    if (is_first_try && cut.lacks_ranks()) continue;
+    C::arrive();
+    keep(list, top_k, cut, ranks, shared,
+         [&](int32_t i) { return first + (is_short ? shared.candidates[i] : i); });
+    C::wait();  // No block leaves while another may read its histogram.
+    return;
   }
 }
 
-__global__ void __launch_bounds__(kMaxThreads, 2)
+// Blocks on an SM, where a thread has 16 registers for each run that it holds.
+template <class C>
+constexpr int kResident = 4096 / C::kRuns / C::kThreads;
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, kResident<C>)
     keep_best_kernel(const ATTN_GRID_CONSTANT RunParams p, const bool knows_code) {
-  auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  auto& shared = *reinterpret_cast<Shared<C>*>(dynamic_shared);
   if (knows_code) prefetch_code(own_code(&p), kCodeBytes);
-  shared.warmer.warm(p);
+  if (warp() < kWarmingWarps) shared.warmer.warm(p);
   const auto row = static_cast<int32_t>(blockIdx.x);
   const bool has_list = row < p.tokens().size() * p.problem.lists();
   const List list(p, has_list ? row : 0);
-  const int32_t length = round_up(ceil_div(list.candidates(), Cluster::size()), kLanes * kRun);
-  const Range slice = intersection({0, list.candidates()},
-                                   {Cluster::rank() * length, (Cluster::rank() + 1) * length});
-  shared.finder.start();
+  int32_t length = round_up(ceil_div(list.candidates(), C::kBlocks), kLanes);
+  const int32_t first = C::rank() * length;
+  int32_t count = clamped(list.candidates() - first, 0, length);
+  settle(length);
+  settle(count);
+  const bool reports = row + C::rank() + thread() == 0 && !schedule_fits(p);
+  CutFinder<C> finder(shared.finder);
   wait_for_prior_kernel();
   allow_next_kernel();
-  if (row + Cluster::rank() + thread() == 0) check_schedule(p);
-  if (!has_list) return;
-  list.write_the_rest(Cluster::rank() * threads() + thread(), Cluster::size() * threads());
-  if (list.keeps_all()) return;
-
-  const int32_t top_k = p.problem.top_k;
-  Cut cut{kForced, 32, {}, {}};
-  const Rank* ranks = list.ranks() + slice.begin;
-  int32_t count = slice.size();
-  ATTN_ROLLED
-  for (int round = 0; !cut.is_final(top_k); ++round) {
-    cut = shared.finder.narrow(round, cut, top_k, [&](const auto& visit) {
-      if (ranks != shared.ranks) return for_each_rank(list, slice, visit);
-#pragma unroll 2
-      for (int32_t i = thread(); i < count; i += threads()) visit(shared.ranks[i]);
-    });
-    if (ranks == shared.ranks || cut.above.all + cut.tied.all > Cluster::size() * kShortlist)
-      continue;
-    if (const int32_t size = shortlist(list, slice, cut.low(), shared); size <= kShortlist) {
-      ranks = shared.ranks;
-      count = size;
-    }
-  }
-  keep(list, top_k, cut, ranks, count, shared,
-       [&](int32_t i) { return ranks == shared.ranks ? shared.candidates[i] : slice.begin + i; });
-  Cluster::sync();  // No block leaves while another may read its histogram.
+  if (reports) check_schedule(p);
+  if (has_list && !list.keeps_all())
+    keep_best(list, p.problem.top_k, first, count, length, finder, shared);
+  if (has_list) list.write_the_rest(C::rank() * C::kThreads + thread(), C::kBlocks * C::kThreads);
 }
 
 // A warp for each list.
@@ -189,41 +147,63 @@ __global__ void __launch_bounds__(kShortThreads)
   const int32_t row = (static_cast<int32_t>(blockIdx.x) * kShortThreads + thread()) / kLanes;
   const bool has_list = row < p.tokens().size() * p.problem.lists();
   const List list(p, has_list ? row : 0);
+  const bool reports = row + thread() == 0 && !schedule_fits(p);
+  __shared__ ShortList::Finalists finalists[kShortThreads / kLanes];
   wait_for_prior_kernel();
   allow_next_kernel();
-  if (row + thread() == 0) check_schedule(p);
+  if (reports) check_schedule(p);
   if (!has_list) return;
-  if (!list.keeps_all()) ShortList(list).keep_best(p.problem.top_k);
+  if (!list.keeps_all()) ShortList(list).keep_best(p.problem.top_k, finalists[warp()]);
   list.write_the_rest(lane(), kLanes);
+}
+
+// A small block can wait beside the kernel that scores, and two of the middle size overlap their
+// loads and their searches. A large one holds most.
+template <int kBlocks>
+using Small = Cluster<kBlocks, 256, 4>;
+using Middle = Cluster<1, 512, 4>;
+template <int kBlocks>
+using Large = Cluster<kBlocks, 512, 8>;
+
+template <class... Cs>
+void load() {
+  static_assert(((sizeof(Shared<Cs>) <= 64 << 10) && ...));
+  (gpu::load(keep_best_kernel<Cs>, sizeof(Shared<Cs>)), ...);
+}
+
+template <class C>
+void launch(const RunParams& p, int32_t lists, void* stream) {
+  gpu::launch_in_clusters(keep_best_kernel<C>, dim3(lists, C::kBlocks), C::kThreads,
+                          sizeof(Shared<C>), stream, p, knows_code_address());
 }
 
 }  // namespace
 
 void load_keep_best() {
   gpu::load(keep_short_kernel);
-  static_assert(sizeof(Shared) <= 64 << 10);
-  gpu::load(keep_best_kernel, sizeof(Shared));
+  load<Small<1>, Middle, Large<1>>();
+  if (gpu::has_clusters()) load<Small<8>, Large<2>, Large<4>, Large<8>>();
 }
 
 void launch_keep_best(const RunParams& p, void* stream) {
-  constexpr int32_t kLongList = 4096;
+  constexpr int32_t kMostShortRanks = 8192;
   constexpr int32_t kEnoughBlocks = 128;
   const int32_t lists = greater(p.tokens().size() * p.problem.lists(), 1);
-  if (p.problem.by_blocks && p.workspace.list_stride <= 2 * kLongList) {
+  const int32_t most_ranks = p.workspace.list_stride;
+  if (p.problem.by_blocks && most_ranks <= kMostShortRanks) {
     gpu::launch_dependent(keep_short_kernel, ceil_div(lists * kLanes, kShortThreads), kShortThreads,
                           0, stream, p, knows_code_address());
     return;
   }
-  const bool is_long = p.workspace.list_stride > kLongList;
-  int32_t blocks = 1;
-  while (is_long && gpu::has_clusters() && blocks < Cluster::kMostBlocks &&
-         2 * blocks * lists <= kEnoughBlocks)
-    blocks *= 2;
-  const int threads = is_long && (blocks == 1 || blocks * lists <= kEnoughBlocks / 2)
-                          ? kMaxThreads
-                          : kMaxThreads / 2;
-  gpu::launch_in_clusters(keep_best_kernel, dim3(lists, blocks), threads, sizeof(Shared), stream, p,
-                          knows_code_address());
+  if (most_ranks <= Ranks<Small<1>>::kMostHeld) return launch<Small<1>>(p, lists, stream);
+  if (lists > kEnoughBlocks) return launch<Middle>(p, lists, stream);
+  const int32_t blocks = gpu::has_clusters() ? kEnoughBlocks / lists : 1;  // For each, at most.
+  if (blocks < 2) return launch<Large<1>>(p, lists, stream);
+  if (blocks < 4) return launch<Large<2>>(p, lists, stream);
+  if (blocks < 8) return launch<Large<4>>(p, lists, stream);
+  // Not all of 16 large clusters would find room at once.
+  const bool is_small = blocks < 16 || most_ranks <= 8 * Ranks<Small<8>>::kMostHeld;
+  (is_small ? launch<Small<8>> : launch<Large<8>>)(p, lists, stream);
 }
 
 }  // namespace attn::select

@@ -1,5 +1,5 @@
-// A warp keeps the top k of a short list. It finds the least rank that is kept bit by bit, in its
-// registers, and so needs no shared memory and no barrier.
+// A warp keeps the top k of a short list. It searches for the least rank that is kept in its
+// registers, and so needs no barrier.
 #pragma once
 
 #include "kernels/portable/select/block.h"
@@ -9,32 +9,84 @@ namespace attn::select {
 
 class ShortList {
  public:
+  // In shared memory.
+  struct Finalists {
+    alignas(16) Rank ranks[kLanes];
+    int32_t candidates[kLanes];
+  };
+
   ATTN_DEVICE explicit ShortList(const List& list) : list_(list), count_(list.candidates()) {
     if (count_ <= kSegment) load(0);
   }
 
-  ATTN_DEVICE void keep_best(int32_t top_k) {
-    Rank least = 0;
+  ATTN_DEVICE void keep_best(int32_t top_k, Finalists& finalists) {
+    // From the best score it strides down, ever further, and then halves what it has bracketed.
+    const Rank top = best_score();
+    Rank least = 0;       // `reaching` ranks reach it, which is enough,
+    Rank high = kForced;  // and `above` ranks pass this, which is too few.
     int32_t reaching = count_;
-    int32_t above = 0;  // Once all bits are known.
+    int32_t above = 0;
+    const int32_t few = greater(top_k, kLanes);
     ATTN_ROLLED
-    for (Rank bit = Rank{1} << 31; bit != 0 && reaching > top_k; bit >>= 1) {
+    for (Rank stride = kFirstStride; least < high && reaching > few; stride |= stride << 1) {
+      const Rank ceiling = least < top ? lesser(high, top) : high;
+      const Rank probe = ceiling - lesser((ceiling - least - 1) / 2, stride);
       int32_t own = 0;
-      for_each_segment([&](int32_t) { own += count_bits(bits_above((least | bit) - 1)); });
+      for_each_segment([&](int32_t) { own += count_bits(bits_above(probe - 1)); });
       const int32_t found = sum_over_lanes(own);
-      if (found >= top_k) least |= bit;
-      (found >= top_k ? reaching : above) = found;
+      if (found >= top_k) {
+        least = probe;
+        reaching = found;
+      } else {
+        high = probe - 1;
+        above = found;
+      }
     }
-    int32_t ties = reaching > top_k ? top_k - above : top_k;
+    if (reaching <= kLanes) return keep_finalists(least, top_k, finalists);
+    keep_reaching(least, reaching > top_k ? top_k - above : top_k);
+  }
+
+ private:
+  static constexpr int kOwn = 16;  // Neighbouring ranks in a lane.
+  static constexpr int kSegment = kOwn * kLanes;
+  static constexpr Rank kFirstStride = 1 << 22;  // Half an octave.
+
+  // Each lane takes one of those that reach `least`, and counts those that beat it.
+  ATTN_DEVICE void keep_finalists(Rank least, int32_t top_k, Finalists& finalists) {
+    finalists.ranks[lane()] = 0;
+    sync_lanes();
+    int32_t listed = 0;
+    for_each_segment([&](int32_t first) {
+      const uint32_t bits = bits_above(greater<Rank>(least, 1) - 1);
+      const int32_t through = sum_through_lane(count_bits(bits));
+      int32_t place = listed + through - count_bits(bits);
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        if ((bits >> i & 1) == 0) continue;
+        finalists.ranks[place] = ranks_[i];
+        finalists.candidates[place++] = first + lane() * kOwn + i;
+      }
+      listed += from_lane(through, kLanes - 1);
+    });
+    sync_lanes();
+    const Rank own = finalists.ranks[lane()];
+    int32_t better = 0;
+#pragma unroll
+    for (int other = 0; other < kLanes; ++other)
+      better += finalists.ranks[other] > own - (other < lane() ? 1 : 0) ? 1 : 0;
+    const bool is_kept = lane() < listed && better < top_k;
+    const int32_t place = sum_through_lane(is_kept ? 1 : 0) - 1;
+    if (is_kept) list_.keep(place, finalists.candidates[lane()]);
+  }
+
+  // All above `least`, and the first `ties` of those that equal it.
+  ATTN_DEVICE void keep_reaching(Rank least, int32_t ties) {
     int32_t kept = 0;
     for_each_segment([&](int32_t first) {
       uint32_t bits = bits_above(least);
-      uint32_t tied = bits_above(least - 1) & ~bits;
+      const uint32_t tied = bits_above(least - 1) & ~bits;
       const int32_t tied_through = sum_through_lane(count_bits(tied));
-      for (int32_t left = ties - tied_through + count_bits(tied); left > 0 && tied != 0; --left) {
-        bits |= tied & -tied;
-        tied &= tied - 1;
-      }
+      bits |= first_bits(tied, ties - tied_through + count_bits(tied));
       ties -= from_lane(tied_through, kLanes - 1);
       const int32_t through = sum_through_lane(count_bits(bits));
       ATTN_ROLLED
@@ -44,9 +96,14 @@ class ShortList {
     });
   }
 
- private:
-  static constexpr int kOwn = 16;  // Neighbouring ranks in a lane.
-  static constexpr int kSegment = kOwn * kLanes;
+  // Of the ranks that are not forced.
+  ATTN_DEVICE Rank best_score() {
+    Rank next = 0;  // One more than it, which for a forced rank is 0.
+    for_each_segment([&](int32_t) {
+      for (const Rank rank : ranks_) next = greater(next, rank + 1);
+    });
+    return largest_over_lanes(next) - 1;
+  }
 
   // Absent ranks are 0, which no score has.
   ATTN_DEVICE void load(int32_t first) {
