@@ -2,9 +2,8 @@
 //
 // Keys are the rows of each product. Each warp copies its own, and reads them into registers, so
 // warpgroups take tiles of their own and never wait for each other. The columns are a set of the
-// group's heads, in shared memory. A thread then holds a quarter of a token's heads for two keys,
-// and adds them up while the product of the next set runs. It is bound by the instructions that
-// this takes.
+// group's heads, in shared memory. A thread then holds 16 of a token's heads for two keys, and adds
+// them up while the product of the next set runs. It is bound by the instructions that this takes.
 #include "kernels/common/code_prefetch.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/packed_row.h"
@@ -19,59 +18,75 @@ namespace {
 
 using namespace attn::sm90;
 
-constexpr int kGroups = 3;
-constexpr int kThreads = kGroups * kWarpgroup;
-constexpr int kRegisters = 128;  // Leaves room for a block of the next kernel.
-constexpr int kStages = 3;       // More would leave no room for the next kernel.
+constexpr int kRegisters = 128;
+constexpr int kStages = 3;  // More would leave no room for the next kernel.
+
+// Three warpgroups leave room on the SM for a block of the next kernel. Four are faster on prompts.
+template <int kHeadCount, int kGroupCount>
+struct Config {
+  static constexpr int kHeads = kHeadCount;
+  static constexpr int kGroups = kGroupCount;
+  static constexpr int kThreads = kGroups * kWarpgroup;
+};
 
 using QueryTile = Tile<kSetRows, kMaxDim>;
 
 using KeyTile = Tile<kWarpKeys, kMaxDim>;
 
+template <class C>
 struct Shared {
   QueryTile sets[kMaxSets];
-  KeyTile keys[kStages][kThreads / kLanes];
-  float scales[kStages][kThreads / kLanes][kWarpKeys];
+  KeyTile keys[kStages][C::kThreads / kLanes];
+  float scales[kStages][C::kThreads / kLanes][kWarpKeys];
   // For each lane of four, the weights of its columns. The padding spreads them over banks.
   float4 weights[kMaxSets][4][kSetRows / 16 + 1];
-  ParameterWarmer<kThreads / kLanes> warmer;
+  ParameterWarmer<C::kThreads / kLanes> warmer;
 };
 
+// Four lanes share a set's columns. With four tokens or more, each lane gets all heads of one,
+// which spares it the shuffles that would queue behind the products. The sums have the same bits.
+ATTN_HD constexpr bool has_lane_tokens(int heads, int sets) { return sets * kSetRows >= 4 * heads; }
+
+// Of a row of the sets. Tokens past the group's last repeat it.
+template <class C>
+ATTN_DEVICE QueryRow query_at(const Group& group, int sets, unsigned row) {
+  const bool by_lanes = has_lane_tokens(C::kHeads, sets);
+  const int token = by_lanes ? row / (4 * C::kHeads) * 4 + row % 8 / 2 : row / C::kHeads;
+  const int head = by_lanes ? row % (4 * C::kHeads) / 8 * 2 + row % 2 : row % C::kHeads;
+  return {group.first_token + lesser(token, group.tokens - 1), head};
+}
+
 // Starts to copy them and their weights, as one commit.
-template <int kHeads>
-ATTN_DEVICE void load_queries(const RunParams& p, const Group& group, int sets, Shared& shared) {
-  const auto token_of = [&](int row) {
-    return group.first_token + lesser(row / kHeads, group.tokens - 1);
-  };
+template <class C>
+ATTN_DEVICE void load_queries(const RunParams& p, const Group& group, int sets, Shared<C>& shared) {
 #pragma unroll 1
-  for (int i = thread_id(); i < 8 * sets * kSetRows; i += kThreads) {
+  for (int i = thread_id(); i < 8 * sets * kSetRows; i += C::kThreads) {
     const int row = i / 8;
+    const auto [token, head] = query_at<C>(group, sets, row);
     copy_chunk(shared_address(shared.sets) + QueryTile::offset(row, i % 8),
-               p.q.at(token_of(row), row % kHeads) + i % 8 * kChunk, true);
+               p.q.at(token, head) + i % 8 * kChunk, true);
   }
 #pragma unroll 1
-  for (int row = thread_id(); row < sets * kSetRows; row += kThreads) {
+  for (int row = thread_id(); row < sets * kSetRows; row += C::kThreads) {
+    const auto [token, head] = query_at<C>(group, sets, row);
     const int column = row % kSetRows;
     auto* weights = reinterpret_cast<float*>(shared.weights[row / kSetRows][column % 8 / 2]);
-    copy_word<4>(weights + column / 8 * 2 + column % 2, p.weights.at(token_of(row), row % kHeads),
-                 true);
+    copy_word<4>(weights + column / 8 * 2 + column % 2, p.weights.at(token, head), true);
   }
   commit_copies();
 }
 
-// Of its warp's 16 keys, the one whose score a lane stores.
-ATTN_DEVICE uint32_t own_key() { return threadIdx.x % kLanes / 4 + threadIdx.x % 2 * 8; }
-
-// A lane's part of those keys.
+// A lane's part of its warp's 16 keys.
 struct Keys {
   uint32_t operands[kMaxDim / 32][4];
-  float scale;  // Of its own_key.
+  float scales[2];  // Of keys l / 4 and l / 4 + 8.
 };
 
 // Streams a warp's keys of every kGroups-th tile. Each lane looks up the page of one tile.
+template <class C>
 class KeyStream {
  public:
-  ATTN_DEVICE KeyStream(const RunParams& p, const Group& group, Range tiles, Shared& shared)
+  ATTN_DEVICE KeyStream(const RunParams& p, const Group& group, Range tiles, Shared<C>& shared)
       : p_(p),
         shared_(shared),
         request_(group.request),
@@ -89,14 +104,14 @@ class KeyStream {
     const uint32_t own = tile() + KeyTile::offset(lane_id() % 16, lane_id() / 16);
 #pragma unroll
     for (int i = 0; i < kMaxDim / 32; ++i) load_tiles(keys.operands[i], own ^ 2 * i * kChunk);
-    keys.scale = scales()[own_key()];
+    for (int h = 0; h < 2; ++h) keys.scales[h] = scales()[lane_id() / 4 + 8 * h];
     __syncwarp();  // All have read the stage.
     copy(read_once);
     return keys;
   }
 
  private:
-  static constexpr int kStep = kGroups * kTileKeys;
+  static constexpr int kStep = C::kGroups * kTileKeys;
 
   ATTN_DEVICE uint32_t tile() const {
     return shared_address(&shared_.keys[copied_ % kStages][thread_id() / kLanes]);
@@ -130,7 +145,7 @@ class KeyStream {
   }
 
   const RunParams& p_;
-  Shared& shared_;
+  Shared<C>& shared_;
   int32_t request_;
   int key_;  // The warp's first.
   int end_;
@@ -140,7 +155,7 @@ class KeyStream {
 };
 
 // Four lanes each have four sums. Lane l gets the total of their sums number l.
-ATTN_DEVICE float transposed_total(const float* sums) {
+ATTN_DEVICE float transposed_total(const float (&sums)[4]) {
   const bool odd = threadIdx.x % 2 != 0;
   const bool upper = threadIdx.x % 4 >= 2;
   const float low = (odd ? sums[1] : sums[0]) + from_lane_xor(odd ? sums[0] : sums[1], 1);
@@ -151,26 +166,26 @@ ATTN_DEVICE float transposed_total(const float* sums) {
 using Products = float[kSetRows / 2];
 using Weights = float4[kSetRows / 16];
 
-// Adds up the heads of each of a set's tokens. x + |x| is twice relu(x), and keeps a NaN.
-template <int kHeads>
-ATTN_DEVICE void add_heads(const Products& products, const Weights& weights, float* sums) {
+// Adds each product to sum_of(its columns' number among the eights, its key). x + |x| is twice
+// relu(x), and keeps a NaN.
+template <class SumOf>
+ATTN_DEVICE void add_heads(const Products& products, const Weights& weights, const SumOf& sum_of) {
 #pragma unroll
   for (int n = 0; n < kSetRows / 16; ++n) {
     const float w[] = {weights[n].x, weights[n].y, weights[n].z, weights[n].w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float x = products[8 * n + i];
-      float& sum = sums[16 * n / kHeads * 2 + i / 2 % 2];
+      float& sum = sum_of(2 * n + i / 4, i / 2 % 2);
       sum = fmaf(x + fabsf(x), w[i / 4 * 2 + i % 2], sum);
     }
   }
 }
 
-// The lane stores every other token's score, `tokens` in all, from `ranks` on.
-template <int kHeads, int kSets>
-ATTN_DEVICE void score_tile(const RunParams& p, const Shared& shared, Operand queries, Keys keys,
+// `ranks` are those of the lane's first token and key. It has `tokens` in all.
+template <class C, int kSets>
+ATTN_DEVICE void score_tile(const RunParams& p, const Shared<C>& shared, Operand queries, Keys keys,
                             Rank* ranks, int tokens) {
-  constexpr int kSetTokens = kSetRows / kHeads;
   auto& a = keys.operands;
   Products products[2];
   const auto issue = [&](int set) {
@@ -184,7 +199,7 @@ ATTN_DEVICE void score_tile(const RunParams& p, const Shared& shared, Operand qu
   };
   pin(a);
   issue(0);
-  float sums[4] = {};
+  float sums[4][2] = {};  // For each quarter of the heads, or for each token.
 #pragma unroll
   for (int set = 0; set < kSets; ++set) {
     Weights weights;  // Before the next product, which a read would queue behind.
@@ -197,72 +212,103 @@ ATTN_DEVICE void score_tile(const RunParams& p, const Shared& shared, Operand qu
       wgmma_wait<0>();
     }
     pin(products[set % 2]);
-    add_heads<kHeads>(products[set % 2], weights, sums + set * kSetTokens % 2 * 2);
-    if ((set + 1) * kSetTokens % 2 != 0 && set + 1 < kSets) continue;
-    const int pair = set * kSetTokens / 2;
-    const Rank rank = rank_of(keys.scale * (0.5F * transposed_total(sums)));
-    if (pair < tokens) ranks[1U * 2 * pair * p.workspace.list_stride] = rank;
-    for (float& sum : sums) sum = 0;
+    add_heads(products[set % 2], weights, [&](int eight, int h) -> float& {
+      return sums[has_lane_tokens(C::kHeads, kSets) ? eight % 4
+                                                    : (set * kSetRows + 8 * eight) / C::kHeads][h];
+    });
+    if (!has_lane_tokens(C::kHeads, kSets) || (set + 1) * 16 % C::kHeads != 0) continue;
+    const int token = set * 16 / C::kHeads;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float total = (sums[0][h] + sums[1][h]) + (sums[2][h] + sums[3][h]);
+      const Rank rank = rank_of(keys.scales[h] * (0.5F * total));
+      if (token < tokens) ranks[1U * 4 * token * p.workspace.list_stride + 8 * h] = rank;
+      for (auto& quarter : sums) quarter[h] = 0;
+    }
   }
   pin(a);
+  if constexpr (!has_lane_tokens(C::kHeads, kSets)) {
+    const bool second = threadIdx.x % 2 != 0;
+    const float total = transposed_total({sums[0][0], sums[0][1], sums[1][0], sums[1][1]});
+    const Rank rank = rank_of((second ? keys.scales[1] : keys.scales[0]) * (0.5F * total));
+    if (tokens > 0) ranks[second ? 8 : 0] = rank;
+  }
 }
 
-template <int kHeads, int kSets>
+template <class C, int kSets>
 ATTN_DEVICE void score_tiles(const RunParams& p, const Group& group, Range tiles,
-                             const Shared& shared, KeyStream& stream) {
-  const int own_token = lane_id() % 4 / 2;
+                             const Shared<C>& shared, KeyStream<C>& stream) {
+  const int own_token = has_lane_tokens(C::kHeads, kSets) ? lane_id() % 4 : lane_id() % 4 / 2;
   Rank* const ranks =
-      p.ranks_of(group.first_token + own_token, 0) + warp_id() % 4 * kWarpKeys + own_key();
-  const int tokens = (group.tokens + 1 - own_token) / 2;
+      p.ranks_of(group.first_token + own_token, 0) + warp_id() % 4 * kWarpKeys + lane_id() / 4;
+  const int tokens = (group.tokens + 3 - own_token) / 4;
   const int end = uniform(tiles.end);
 #pragma unroll 1
-  for (int tile = uniform(tiles.begin) + warp_id() / 4; tile < end; tile += kGroups) {
+  for (int tile = uniform(tiles.begin) + warp_id() / 4; tile < end; tile += C::kGroups) {
     const Keys keys = stream.read(/*read_once=*/kSets < kMaxSets);  // A prompt's groups are full.
     // An offset that the compiler cannot see through, or it would keep every descriptor at hand.
     const Operand queries = Operand(shared.sets[0]) + (tile >> 31);
-    score_tile<kHeads, kSets>(p, shared, queries, keys, ranks + tile * kTileKeys, tokens);
+    score_tile<C, kSets>(p, shared, queries, keys, ranks + tile * kTileKeys, tokens);
   }
 }
 
-template <int kHeads>
+template <class C>
 __global__ void __maxnreg__(kRegisters)
     score_kernel(const __grid_constant__ RunParams p, const bool knows_code) {
   extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (knows_code) prefetch_code(own_code(&p), kCodeBytes);
   shared.warmer.warm(p);
   for_each_group(p, static_cast<int32_t>(blockIdx.x), [&](const Group& group, Range tiles) {
-    const int needed = uniform(ceil_div(group.tokens * kHeads, kSetRows));
+    const int needed = uniform(ceil_div(group.tokens * C::kHeads, kSetRows));
     const int sets = needed <= 2 ? needed : needed <= 4 ? 4 : kMaxSets;
     wait_for_prior_kernel();
     allow_next_kernel();
     wait_for_copies();
     __syncthreads();  // All are done with the last group's queries.
-    load_queries<kHeads>(p, group, sets, shared);
-    KeyStream stream(p, group, tiles, shared);
+    load_queries<C>(p, group, sets, shared);
+    KeyStream<C> stream(p, group, tiles, shared);
     wait_for_commits<kStages>();
     fence_async_proxy();  // Before wgmma reads the queries.
     __syncthreads();
-    if (sets == 1) score_tiles<kHeads, 1>(p, group, tiles, shared, stream);
-    if (sets == 2) score_tiles<kHeads, 2>(p, group, tiles, shared, stream);
-    if (sets == 4) score_tiles<kHeads, 4>(p, group, tiles, shared, stream);
-    if (sets == kMaxSets) score_tiles<kHeads, kMaxSets>(p, group, tiles, shared, stream);
+    if (sets == 1) score_tiles<C, 1>(p, group, tiles, shared, stream);
+    if (sets == 2) score_tiles<C, 2>(p, group, tiles, shared, stream);
+    if (sets == 4) score_tiles<C, 4>(p, group, tiles, shared, stream);
+    if (sets == kMaxSets) score_tiles<C, kMaxSets>(p, group, tiles, shared, stream);
   });
   wait_for_prior_kernel();  // Even without work.
   wait_for_copies();
 }
 
+template <class C>
+void load() {
+  cuda::load(score_kernel<C>, sizeof(Shared<C>));
+}
+
+template <class C>
+void launch(const RunParams& p, void* stream) {
+  cuda::launch_dependent(score_kernel<C>, p.workspace.tiling.workers, C::kThreads,
+                         sizeof(Shared<C>), stream, p, knows_code_address());
+}
+
+template <int kHeads>
+void launch_for(const RunParams& p, void* stream) {
+  constexpr int32_t kManyTokens = 64;  // Past this, top-k's blocks are too large to wait beside it.
+  (p.tokens().size() > kManyTokens ? launch<Config<kHeads, 4>> : launch<Config<kHeads, 3>>)(p,
+                                                                                            stream);
+}
+
 }  // namespace
 
 void load_score() {
-  cuda::load(score_kernel<32>, sizeof(Shared));
-  cuda::load(score_kernel<64>, sizeof(Shared));
+  load<Config<32, 3>>();
+  load<Config<32, 4>>();
+  load<Config<64, 3>>();
+  load<Config<64, 4>>();
 }
 
 void launch_score(const RunParams& p, void* stream) {
-  cuda::launch_dependent(p.problem.heads == 32 ? score_kernel<32> : score_kernel<64>,
-                         p.workspace.tiling.workers, kThreads, sizeof(Shared), stream, p,
-                         knows_code_address());
+  (p.problem.heads == 32 ? launch_for<32> : launch_for<64>)(p, stream);
 }
 
 }  // namespace attn::select::sm90
