@@ -88,6 +88,11 @@ class Feed {
     constexpr int kRowLanes = lesser(kBytes / kChunk, 8);
     const int own_row = lane_id() / kRowLanes;
     const int own_byte = lane_id() % kRowLanes * kChunk;
+    // Heads of 80 or 96 values start inside a line of memory, and L2 serves a part of one no
+    // faster. So the lanes whose first chunks lie in the next line take them last.
+    const auto in_line = static_cast<int>(reinterpret_cast<uintptr_t>(source) % kLine);
+    const int swap =
+        kBytes == 2 * kLine && !C::kGeneral && !C::kTwins ? (in_line + own_byte) & kLine : 0;
     const Spot<kBytes> target(tile, own_row, lane_id() % kRowLanes);
     real_rows >>= own_row;
 #pragma unroll
@@ -96,8 +101,8 @@ class Feed {
 #pragma unroll
       for (int byte = 0; byte < kBytes; byte += kRowLanes * kChunk) {
         if (!span.contains(byte)) continue;
-        stream_chunk(target.plus(row, byte / kChunk), from + byte,
-                     (real_rows >> row & 1) != 0 && own_byte < end - byte);
+        stream_chunk(target.plus(row, byte / kChunk) ^ swap, from + (byte ^ swap),
+                     (real_rows >> row & 1) != 0 && own_byte < end - (byte ^ swap));
       }
     }
   }

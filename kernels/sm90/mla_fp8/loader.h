@@ -58,19 +58,22 @@ class Loader {
   }
 
   // Fills `bytes` of each row. `found` is where they start in the one that this lane has found.
+  // Eight lanes take one line of memory at a time, as L2 serves a part of one no faster.
   ATTN_DEVICE static void copy(Stage<C>& stage, int tile, const char* found, Range bytes) {
     const int own = thread_id() % 8 * kChunk;
-    const uint32_t target = shared_address(stage.rows[Finder::first_row()]) + own;
+    const uint32_t target = shared_address(stage.rows[Finder::first_row()]) + bytes.begin;
     const char* sources[Finder::kRows];
 #pragma unroll
     for (int n = 0; n < Finder::kRows; ++n) sources[n] = Finder::of_row(found, tile, n);
 #pragma unroll
     for (int n = 0; n < Finder::kRows; ++n) {
+      const int first = own - static_cast<int>(reinterpret_cast<uintptr_t>(sources[n]) % kLine);
 #pragma unroll
-      for (int first = 0; first < C::kRowBytes; first += 8 * kChunk) {
-        if (!bytes.contains(first + own)) continue;
-        copy_or_clear(target + n * Finder::kRowStep * C::kRowStride + first,
-                      sources[n] + (own - bytes.begin) + first, sources[n] != nullptr);
+      for (int line = 0; line < C::kRowBytes + kLine - kChunk; line += kLine) {
+        if (line == 0 && first < 0) continue;
+        if (line + kLine > bytes.size() && first + line >= bytes.size()) continue;
+        copy_or_clear(target + first + n * Finder::kRowStep * C::kRowStride + line,
+                      sources[n] + first + line, sources[n] != nullptr);
       }
     }
   }

@@ -8,6 +8,8 @@
 
 namespace attn::sm90 {
 
+constexpr int kLine = 128;  // Bytes in a line of L2.
+
 // copy_chunk in fewer instructions.
 ATTN_DEVICE void copy_or_clear(uint32_t target, const void* source, bool real) {
   asm volatile(
@@ -66,7 +68,7 @@ ATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memo
 
 ATTN_DEVICE void prefetch_row(const char* row, int bytes) {
 #pragma unroll 1
-  for (int offset = 0; offset < bytes; offset += 128) prefetch_line(row + offset);
+  for (int offset = 0; offset < bytes; offset += kLine) prefetch_line(row + offset);
 }
 
 // Copies the box at these coordinates by TMA, and counts its bytes on `barrier`. What lies outside
