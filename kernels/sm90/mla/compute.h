@@ -193,7 +193,7 @@ class Computer {
     }
     float rescale[2];
     if (softmax_.follow(shared_.peaks[thread()], rescale)) scale_rows(o, rescale);
-    wait_full(1 - group_, kLent, borrowed_parity_);
+    shared_.full[1 - group_][kLent].wait(borrowed_parity_);  // The other warpgroup has fenced it.
     borrowed_parity_ ^= 1;
     issue_values(w, o, 1 - group_);
   }

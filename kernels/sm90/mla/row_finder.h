@@ -67,15 +67,14 @@ class RowFinder {
   }
 
   ATTN_DEVICE void look_ahead() {
-    const int32_t following = entry_at(place_ + 2 * kKeys);
     if constexpr (kSparse) {
       lookup_ = KeyList::look_up(p_, item_, place_, entry_);
     } else {
       lookup_.key = entry_;
       if (entry_ >= 0) lookup_.entry = PendingEntry(p_, table_, entry_);
     }
-    entry_ = following;
     place_ += 2 * kKeys;
+    entry_ = entry_at(place_);  // Last, or ptxas would wait for it along with the entry before.
   }
 
   const RunParams& p_;
