@@ -1,5 +1,6 @@
 // Loads runs of K or V into wgmma tiles by cp.async, for pages that are too small or odd for TMA.
-// It has TileLoader's interface, but whoever waits for a tile must then call fence_async_proxy.
+// It has TileLoader's interface, but unless it has time to await its copies, whoever waits for a
+// tile must then call fence_async_proxy.
 #pragma once
 
 #include "kernels/sm90/common/tile_loader.h"
@@ -7,7 +8,7 @@
 namespace attn::sm90 {
 
 // Its share has kMostPanels, or one fewer.
-template <class TileType, int kValueBytes, bool kIsV, int kMostPanels>
+template <class TileType, int kValueBytes, bool kIsV, int kMostPanels, bool kAwaitsCopies>
 class RowLoader {
  public:
   ATTN_DEVICE RowLoader(const RunParams& p, const RowSteps& steps, const Item& item,
@@ -57,7 +58,12 @@ class RowLoader {
         settle(real[panel] = panel * kPanelRow < bytes ? real_rows_ : 0);
       copy_rows(tile, first_byte, [&](int n, int panel) { return (real[panel] >> n & 1) != 0; });
     }
-    full.expect_copies();
+    if constexpr (kAwaitsCopies) {
+      wait_for_copies();
+      fence_async_proxy();  // Before wgmma reads them.
+    } else {
+      full.expect_copies();
+    }
     full.arrive_as_warp();
   }
 
@@ -116,12 +122,13 @@ class RowLoader {
 // Calls `use` with the loader that suits the pages. TileLoader serves them all, if slowly, so only
 // some instances have kAnyPages: the second loader costs the first registers.
 template <class TileType, int kValueBytes, bool kIsV, bool kAnyPages,
-          int kMostPanels = TileType::kPanels, class Use>
+          int kMostPanels = TileType::kPanels, bool kAwaitsCopies = false, class Use>
 ATTN_DEVICE void with_loader(const RunParams& p, const TensorMaps& maps, const Item& item,
                              const KeyRun& run, Share share, Use use) {
   const RowSteps& steps = kIsV ? maps.v_rows : maps.k_rows;
   if (kAnyPages && steps.unit > 0) {
-    use(RowLoader<TileType, kValueBytes, kIsV, kMostPanels>(p, steps, item, run, share));
+    use(RowLoader<TileType, kValueBytes, kIsV, kMostPanels, kAwaitsCopies>(p, steps, item, run,
+                                                                           share));
   } else {
     use(TileLoader<TileType, kValueBytes, kIsV>(p, maps, item, run, share));
   }

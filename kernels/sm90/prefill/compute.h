@@ -69,7 +69,7 @@ class Computer {
  private:
   static constexpr int kQkSteps = C::kQkBytes / 32;
   // Whether wgmma may read tiles that came by cp.async, which takes a fence.
-  static constexpr bool kReadsCopies = C::kAnyPages && !C::kWidensV;
+  static constexpr bool kReadsCopies = C::kAnyPages && !C::kWidensV && !C::kHasCopiers;
   using Queries = uint32_t[kQkSteps][4];
   using Scores = float[C::kKeys / 2];
   using Weights = uint32_t[C::kKeys / 16][4];

@@ -58,7 +58,8 @@ ATTN_DEVICE void load_keys(const RunParams& p, const TensorMaps& maps, Shared<C>
   Place<kStages> at;
   for_each_work(shared, [&](const Work& work, int stage) {
     const int count = uniform(work.run.tiles);
-    with_loader<TileType, C::kStoredBytes, kIsV, C::kAnyPages>(
+    with_loader<TileType, C::kStoredBytes, kIsV, C::kAnyPages, TileType::kPanels,
+                /*kAwaitsCopies=*/C::kHasCopiers>(
         p, maps, work.item, work.run, {warp, kWarps, C::Worker::first_column()}, [&](auto loader) {
           for (int tile = 0; tile < count; ++tile, at.advance()) {
             if (!kIsV && warp == 0 && tile == greater(count - kLookahead, 0))
