@@ -13,9 +13,9 @@ namespace attn {
 ATTN_HD int32_t decode_team_limit(const Workspace& ws, float decode_time, float prefill_time) {
   if (decode_time == 0 || prefill_time == 0) return ws.teams;
   const float part = rough_ratio(decode_time, decode_time + prefill_time);
-  const auto teams = static_cast<int32_t>(ceilf(part * static_cast<float>(ws.teams)));
-  constexpr int32_t kSpareOneIn = 16;  // Decode saturates memory without these teams.
-  return clamped(teams, 1, ws.teams - ws.teams / kSpareOneIn);
+  const auto teams = static_cast<int32_t>(rintf(part * static_cast<float>(ws.teams)));
+  const int32_t enough = divided(ws.decode.saturating_workers, ws.team_size);
+  return clamped(teams, 1, enough > 0 ? lesser(enough, ws.teams) : ws.teams);
 }
 
 // Ragged K and V without offsets lie end to end. This finds each request's first row.

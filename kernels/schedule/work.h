@@ -29,6 +29,7 @@ struct Tiling {
   // Roughly how long a worker that is not short of memory bandwidth spends on each key of an item.
   // Where both kernels give it, they run side by side and the schedule divides the SMs by it.
   float key_nanoseconds = 0;
+  int32_t saturating_workers = 0;  // Beside prefill, decode takes at most these. 0: any number.
 
   // Fixed costs, each as the number of keys that would take as long. The defaults suit Hopper. To
   // measure one, time a batch with and without that event in `attn bench`, over the same keys.

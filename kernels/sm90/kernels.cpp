@@ -93,6 +93,14 @@ void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& rea
 
 int32_t blocks_per_worker(int32_t padded_dim) { return ceil_div(padded_dim, sm90::kMaxDim); }
 
+// No more SMs than these make decode faster beside prefill. Over FP8, arithmetic may bound it.
+int32_t saturating_blocks(const Device& device, const Problem& problem) {
+  constexpr int32_t kGigabytesPerSecond = 34;  // Of the nominal rate, for each. Fitted on an H100.
+  const int32_t most = device.multiprocessors * 15 / 16;
+  if (is_fp8(problem.kv_dtype) || device.gigabytes_per_second == 0) return most;
+  return lesser(device.gigabytes_per_second / kGigabytesPerSecond, most);
+}
+
 Tiling decode_tiling(const Device& device, const Problem& problem) {
   constexpr float kBytesPerNanosecond = 46;  // For one SM. Fitted to mixed batches on an H200.
   const int32_t dim = sm90::decode::padded_dim(problem);
@@ -104,7 +112,8 @@ Tiling decode_tiling(const Device& device, const Problem& problem) {
           .keys = 32,
           .workers = greater(device.multiprocessors / blocks, 1),
           .max_query_len = greater(rows / problem.group.value, 1),
-          .key_nanoseconds = static_cast<float>(key_bytes) / kBytesPerNanosecond};
+          .key_nanoseconds = static_cast<float>(key_bytes) / kBytesPerNanosecond,
+          .saturating_workers = saturating_blocks(device, problem) / blocks};
 }
 
 Tiling drafts_tiling(const Device& device, const Problem& problem) {
@@ -126,7 +135,8 @@ Tiling prefill_tiling(const Device& device, const Problem& problem) {
       .rows = groups * sm90::prefill::kGroupRows,
       .keys = keys,
       .workers = greater(device.multiprocessors / blocks_per_worker(dim), 1),
-      .key_nanoseconds = greater(3 + static_cast<float>(lesser(dim, sm90::kMaxDim)) / 14, 10.0F)};
+      .key_nanoseconds = greater(3 + static_cast<float>(lesser(dim, sm90::kMaxDim)) / 14, 10.0F),
+      .prefill_work_cost = dim <= 80 ? 256 : Tiling().prefill_work_cost};
 }
 
 Tiling mla_tiling(const Device& device, const Problem& problem) {

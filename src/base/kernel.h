@@ -13,7 +13,8 @@ struct Device {
   int32_t index = 0;
   int32_t arch = 0;  // 90 for sm_90, 0x942 for gfx942.
   int32_t multiprocessors = 0;
-  int32_t shared_memory_bytes = 0;  // For one block.
+  int32_t shared_memory_bytes = 0;   // For one block.
+  int32_t gigabytes_per_second = 0;  // Of its memory, nominally. 0: unknown.
   std::string name;
   std::string architecture;
 };

@@ -161,6 +161,17 @@ void prefill_beside_a_few_decodes_takes_one_head_at_a_time(void**) {
   assert_int_equal(Outcome(b).ws.header->section_heads, 1);
 }
 
+void decode_leaves_prefill_the_workers_that_memory_cannot_feed(void**) {
+  Batch b = plain_batch(8, 4, 132);
+  b.prefill = {128, 128, 132};
+  b.decode.key_nanoseconds = b.prefill.key_nanoseconds = 10;
+  b.decode.saturating_workers = 98;
+  for (int i = 0; i < 48; i++) b.add(1, 9000);
+  assert_int_equal(Outcome(b).ws.header->decode_teams, 16);
+  b.add(64, 64);
+  assert_int_equal(Outcome(b).ws.header->decode_teams, 12);
+}
+
 // Every request is as long as the plan allows, so the batch needs all that any batch can.
 void an_invariant_plan_has_just_the_partial_rows_that_it_can_need(void**) {
   for (const int kv_len : {512, 1535, 1536, 8192, 65535, 65536}) {
@@ -198,6 +209,7 @@ int main() {
       cmocka_unit_test(a_skewed_batch_gives_every_team_the_same_load),
       cmocka_unit_test(a_uniform_batch_that_fills_the_teams_is_not_split),
       cmocka_unit_test(a_short_chunk_over_a_long_context_fills_the_workers),
+      cmocka_unit_test(decode_leaves_prefill_the_workers_that_memory_cannot_feed),
       cmocka_unit_test(prefill_beside_a_few_decodes_takes_one_head_at_a_time),
       cmocka_unit_test(an_invariant_plan_has_just_the_partial_rows_that_it_can_need),
       cmocka_unit_test(divisors_are_exact),

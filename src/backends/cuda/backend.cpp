@@ -82,6 +82,8 @@ Device describe(int32_t index, int32_t /*threads*/) {
       .arch = arch,
       .multiprocessors = cuda::device_attribute(index, cudaDevAttrMultiProcessorCount),
       .shared_memory_bytes = cuda::device_attribute(index, cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      .gigabytes_per_second = cuda::device_attribute(index, cudaDevAttrMemoryClockRate) / 1000 *
+                              cuda::device_attribute(index, cudaDevAttrGlobalMemoryBusWidth) / 4000,
       .name = name.data(),
       .architecture = text("sm_", arch)};
 }
