@@ -12,6 +12,11 @@ namespace attn {
 namespace {
 
 constexpr int kBlocks = 128;  // Each further 128 would add 0.15 us to every run.
+// Hopper deals blocks to its GPCs in turn, and the model's next products go on where a launch that
+// overlaps another leaves off. The wrong place costs a product of one row a tenth of its speed. So
+// many blocks, in pairs, leave the turn as they found it.
+constexpr int kNeutralBlocks = 68;
+constexpr int kFewTokens = 16;
 constexpr int kMaxThreads = 512;
 constexpr int kMinWays = 4;  // Where there are several.
 constexpr int kMaxWays = 32;
@@ -24,7 +29,7 @@ constexpr int kThreadBytes = sizeof(Float4) + sizeof(float2);  // Of shared memo
 // batch invariance fixes it.
 ATTN_DEVICE int ways_for(const RunParams& p, const Header& header, int64_t tasks) {
   if (p.problem.batch_invariant) return kMinWays;
-  const int64_t threads = int64_t{gridDim.x} * blockDim.x;
+  const int64_t threads = int64_t{kBlocks} * blockDim.x;
   if (header.merge_splits <= SplitReader::kBatch || kMinWays * tasks > threads) return 1;
   int ways = kMinWays;
   while (ways < kMaxWays && header.merge_splits > SplitReader::kBatch * ways &&
@@ -140,8 +145,13 @@ void launch_finish(const RunParams& params, void* stream) {
   const int threads = params.workspace.prefill.rows > 0 ? kMaxThreads / 2
                       : large                           ? kMaxThreads
                                                         : kMaxThreads / 4;
-  gpu::launch_dependent(params.problem.shared_prefixes ? finish_kernel<true> : finish_kernel<false>,
-                        kBlocks, threads, size_t{kThreadBytes} * threads, stream, params);
+  const auto kernel = params.problem.shared_prefixes ? finish_kernel<true> : finish_kernel<false>;
+  const size_t bytes = size_t{kThreadBytes} * threads;
+  if (threads == kMaxThreads / 4 && params.num_tokens <= kFewTokens && gpu::has_clusters()) {
+    gpu::launch_in_pairs(kernel, kNeutralBlocks, threads, bytes, stream, params);
+  } else {
+    gpu::launch_dependent(kernel, kBlocks, threads, bytes, stream, params);
+  }
 }
 
 }  // namespace attn

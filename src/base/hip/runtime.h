@@ -42,6 +42,11 @@ void launch_dependent(const Args&... args) {
 inline bool has_clusters() { return false; }
 
 template <class... Args>
+void launch_in_pairs(const Args&... args) {
+  launch(args...);
+}
+
+template <class... Args>
 void launch_in_clusters(const Args&... args) {
   launch(args...);
 }
