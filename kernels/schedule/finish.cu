@@ -12,9 +12,9 @@ namespace attn {
 namespace {
 
 constexpr int kBlocks = 128;  // Each further 128 would add 0.15 us to every run.
-// Hopper deals blocks to its GPCs in turn, and the model's next products go on where a launch that
-// overlaps another leaves off. The wrong place costs a product of one row a tenth of its speed. So
-// many blocks, in pairs, leave the turn as they found it.
+// Hopper deals blocks to its GPCs in turn, and the model's next products go on where this launch
+// leaves off. The wrong place costs a product of few rows up to a tenth of its speed. This many
+// blocks, in pairs, leave the turn as they found it beside a decode kernel that fills 128 SMs.
 constexpr int kNeutralBlocks = 68;
 constexpr int kFewTokens = 16;
 constexpr int kMaxThreads = 512;

@@ -70,8 +70,9 @@ struct Config : Sizes<kKvType, kPaddedDim> {
   static constexpr int kRowTiles = kTilesOfRows;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
   static constexpr bool kWholeTiles = kVariant == Variant::kBlocks;
-  // Fewer leave room for a block of the finish kernel.
-  static constexpr int kRegisters = kRowTiles == 1 && kPaddedDim < 256 && !kGeneral ? 192 : 255;
+  // Fewer leave room for a block of the finish kernel, which matters only to a short call.
+  static constexpr int kRegisters =
+      kRowTiles == 1 && kPaddedDim < 256 && !kGeneral && !kWholeTiles ? 192 : 255;
 
   ATTN_DEVICE static bool is_sparse(const Problem& problem) {
     return kGeneral ? problem.sparse() : kVariant != Variant::kDense;

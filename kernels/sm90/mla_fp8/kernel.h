@@ -25,6 +25,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const bool has_work = shared.mine.start(p, C::kColumns, [&] {
     if (threadIdx.x == 0) shared.ring.init(4, kComputeWarps);
     if (threadIdx.x < C::kStages) shared.weighed[threadIdx.x].init(4);
+    if (threadIdx.x == 0) fence_async_proxy();  // Before TMA counts bytes on the ring.
   });
   if (!has_work) return;
 

@@ -1,4 +1,5 @@
-// The loading warpgroup copies the rows of each tile as they are.
+// The loading warpgroup copies the rows of each tile as they are, each with one TMA copy. cp.async
+// would hold up the computing warps' reads of shared memory.
 #pragma once
 
 #include "kernels/sm90/mla/row_finder.h"
@@ -27,23 +28,11 @@ class Loader {
         row = finder.bytes_of(found);
         rest = row != nullptr ? rest_of(found, head, row) : nullptr;
       }
-      Stage<C>& stage = shared_.stages[place_.stage];
       shared_.ring.wait_empty(place_);
-      if (C::kSparse || !p_.kv.k_rope) {
-        copy(stage, tile, row, {0, C::kRowBytes});
-      } else {
-        copy(stage, tile, row, {0, p_.kv.k_dim});
-        copy(stage, tile, rest, {p_.kv.k_dim, C::kRowBytes});
-      }
-      if (C::kSparse && Finder::finds(tile)) {
-        stage.listed[Finder::own_row()] = row != nullptr;
-        if constexpr (C::kExponents) {
-          char* const scales = stage.rows[Finder::own_row()] + C::kScalesOffset;
-          if (row == nullptr) store_as(scales, uint2{});
-          copy_word<C::format().scale_bytes()>(scales, rest, row != nullptr);
-        }
-      }
-      shared_.ring.full[place_.stage].expect_copies();
+      const int rows = __popc(__ballot_sync(kAllLanes, Finder::finds(tile) && row != nullptr));
+      if (elect_one()) full().expect_bytes(rows * C::kRowBytes);
+      __syncwarp();
+      if (Finder::finds(tile)) fill(row, rest);
       shared_.ring.publish(place_);
     }
   }
@@ -57,24 +46,26 @@ class Loader {
     return !C::kSparse && p_.kv.k_rope ? p_.kv.k_rope.at(found.slot, head) : nullptr;
   }
 
-  // Fills `bytes` of each row. `found` is where they start in the one that this lane has found.
-  // Eight lanes take one line of memory at a time, as L2 serves a part of one no faster.
-  ATTN_DEVICE static void copy(Stage<C>& stage, int tile, const char* found, Range bytes) {
-    const int own = thread_id() % 8 * kChunk;
-    const uint32_t target = shared_address(stage.rows[Finder::first_row()]) + bytes.begin;
-    const char* sources[Finder::kRows];
+  ATTN_DEVICE Barrier& full() const { return shared_.ring.full[place_.stage]; }
+
+  // The lane's own row of the stage, with zeros for null.
+  ATTN_DEVICE void fill(const char* row, const char* rest) const {
+    Stage<C>& stage = shared_.stages[place_.stage];
+    char* const target = stage.rows[Finder::own_row()];
+    if (C::kSparse) stage.listed[Finder::own_row()] = row != nullptr;
+    if (row == nullptr) {
 #pragma unroll
-    for (int n = 0; n < Finder::kRows; ++n) sources[n] = Finder::of_row(found, tile, n);
-#pragma unroll
-    for (int n = 0; n < Finder::kRows; ++n) {
-      const int first = own - static_cast<int>(reinterpret_cast<uintptr_t>(sources[n]) % kLine);
-#pragma unroll
-      for (int line = 0; line < C::kRowBytes + kLine - kChunk; line += kLine) {
-        if (line == 0 && first < 0) continue;
-        if (line + kLine > bytes.size() && first + line >= bytes.size()) continue;
-        copy_or_clear(target + first + n * Finder::kRowStep * C::kRowStride + line,
-                      sources[n] + first + line, sources[n] != nullptr);
-      }
+      for (int byte = 0; byte < C::kRowStride; byte += kChunk) store_as(target + byte, uint4{});
+      fence_async_proxy();  // Before TMA overwrites them.
+      return;
+    }
+    const int first_part = !C::kSparse && p_.kv.k_rope ? p_.kv.k_dim : C::kRowBytes;
+    copy_run(target, row, first_part, full());
+    if (first_part < C::kRowBytes)
+      copy_run(target + first_part, rest, C::kRowBytes - first_part, full());
+    if constexpr (C::kExponents) {
+      copy_word<C::format().scale_bytes()>(target + C::kScalesOffset, rest, true);
+      full().expect_copies();
     }
   }
 
