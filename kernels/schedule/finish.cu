@@ -131,6 +131,16 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   if (thread == 0 && !usable) report_unusable_schedule(p, *p.workspace.header);
 }
 
+// Small blocks crowd onto the SMs that decode leaves idle, which would then have most padding to
+// clear. With more blocks than fit at once, the others take their share.
+int blocks_for(const RunParams& p) {
+  constexpr int64_t kBlockBytes = 32 << 10;
+  if (p.keep_padding || p.workspace.prefill.rows > 0) return kBlocks;
+  const int64_t bytes =
+      int64_t{p.num_tokens} * p.problem.q_heads * p.problem.dim_v * dtype_bytes(p.out.dtype);
+  return static_cast<int>(clamped<int64_t>(bytes / kBlockBytes, kBlocks, 8 * kBlocks));
+}
+
 }  // namespace
 
 void load_finish_kernel() {
@@ -150,7 +160,7 @@ void launch_finish(const RunParams& params, void* stream) {
   if (threads == kMaxThreads / 4 && params.num_tokens <= kFewTokens && gpu::has_clusters()) {
     gpu::launch_in_pairs(kernel, kNeutralBlocks, threads, bytes, stream, params);
   } else {
-    gpu::launch_dependent(kernel, kBlocks, threads, bytes, stream, params);
+    gpu::launch_dependent(kernel, blocks_for(params), threads, bytes, stream, params);
   }
 }
 

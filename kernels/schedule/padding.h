@@ -39,12 +39,18 @@ class PaddingShare {
   // length is a multiple of 8.
   ATTN_HD void fill(const RunParams& p) const {
     const auto heads = static_cast<uint32_t>(p.problem.q_heads);
-    if (half_store_) {
-      fill_rows(p.out.values, offset_, heads, uint64_t{0});
-    } else {
-      fill_rows(p.out.values, offset_, heads, Float4{});
+    ATTN_ROLLED
+    for (Row row = first_; row.token < token_end_; row = row.after(step_, heads)) {
+      const auto token = static_cast<int32_t>(row.token);
+      const auto head = static_cast<int32_t>(row.head);
+      char* const values = p.out.values.at(token, head) + offset_;
+      if (half_store_) {
+        store_as(values, uint64_t{0});
+      } else {
+        store_as(values, Float4{});
+      }
+      if (offset_ == 0 && p.out.lse) *p.out.lse.at<float>(token, head) = -INFINITY;
     }
-    if (offset_ == 0 && p.out.lse) fill_rows(p.out.lse, 0, heads, -INFINITY);
   }
 
  private:
@@ -54,26 +60,12 @@ class PaddingShare {
   struct Row {
     uint32_t token = 0;
     uint32_t head = 0;
-  };
 
-  // One warp may have a scheduler to itself, so the loop only adds.
-  template <class T>
-  ATTN_HD void fill_rows(const Rows& rows, uint32_t offset, uint32_t heads, T value) const {
-    const auto bytes = [&](int64_t tokens, int64_t more_heads) {
-      return tokens * rows.token_stride + more_heads * rows.head_stride;
-    };
-    const int64_t step = bytes(step_.token, step_.head);
-    const int64_t carrying_step = step + bytes(1, -int64_t{heads});
-    int64_t at = bytes(first_.token, first_.head) + offset;
-    ATTN_ROLLED
-    for (Row row = first_; row.token < token_end_;) {
-      store_as(rows.data + at, value);
-      const bool carries = row.head + step_.head >= heads;
-      row.token += step_.token + (carries ? 1 : 0);
-      row.head += step_.head - (carries ? heads : 0);
-      at += carries ? carrying_step : step;
+    ATTN_HD Row after(Row step, uint32_t heads) const {
+      const bool carries = head + step.head >= heads;
+      return {token + step.token + (carries ? 1 : 0), head + step.head - (carries ? heads : 0)};
     }
-  }
+  };
 
   Row first_;
   Row step_;
