@@ -16,8 +16,8 @@ namespace {
 
 using namespace attn::sm90;
 
-constexpr int kScoringWarps = kBlockRows / 16;
-constexpr int kThreads = kScoringWarps * kLanes + kWarpgroup;
+constexpr int kGroupRows = 64;
+constexpr int kMostThreads = (1 + kBlockRows / kGroupRows) * kWarpgroup;
 constexpr int kStages = 6;
 constexpr int kRowChunks = 2 * kMaxDim / kChunk;
 
@@ -91,7 +91,7 @@ class BlockScorer {
 
   ATTN_DEVICE void score(int block, Shared& shared, Place<kStages>& place) {
     const Range positions = positions_of(p_, group_, block);
-    const bool has_rows = uniform(first_row_ / 64 * 64 < rows() ? 1 : 0) != 0;
+    const bool has_rows = uniform(first_row_ / kGroupRows * kGroupRows < rows() ? 1 : 0) != 0;
     float best[] = {-INFINITY, -INFINITY};
 #pragma unroll 1
     for (int first = uniform(positions.begin); first < uniform(positions.end);
@@ -150,12 +150,13 @@ class BlockScorer {
   uint32_t q_[kSteps][4];
 };
 
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kMostThreads, 1)
     block_score_kernel(const __grid_constant__ RunParams p, const bool knows_code) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (knows_code) prefetch_code(own_code(&p), kCodeBytes);
-  if (threadIdx.x == 0) shared.ring.init(kWarpgroup, kScoringWarps);
+  if (threadIdx.x == 0)
+    shared.ring.init(kWarpgroup, static_cast<int>(blockDim.x - kWarpgroup) / kLanes);
   __syncthreads();
   Place<kStages> place;
   const int warp = warp_id() - kWarpgroup / kLanes;
@@ -176,7 +177,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 void load_block_score() { cuda::load(block_score_kernel, sizeof(Shared)); }
 
 void launch_block_score(const RunParams& p, void* stream) {
-  cuda::launch_dependent(block_score_kernel, p.workspace.tiling.workers, kThreads, sizeof(Shared),
+  // Warpgroups with no rows would only keep the next kernel off the SM.
+  const int tokens =
+      lesser(p.workspace.tiling.tokens, lesser(p.problem.max_query_len, p.num_tokens));
+  const int threads = (1 + ceil_div(greater(tokens, 1) * p.problem.heads, kGroupRows)) * kWarpgroup;
+  cuda::launch_dependent(block_score_kernel, p.workspace.tiling.workers, threads, sizeof(Shared),
                          stream, p, knows_code_address());
 }
 
