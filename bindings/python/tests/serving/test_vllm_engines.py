@@ -1,6 +1,6 @@
 """Real vLLM engines on a GPU: libattn against the stock backend, by their log-probabilities.
 
-Each starts two or three engines. Run the tests side by side, and find the logs under --basetemp:
+Each starts two to four engines. Run the tests side by side, and find the logs under --basetemp:
 
     pytest -n 9 -rP --basetemp logs bindings/python/tests/serving/test_vllm_engines.py
 """
@@ -194,18 +194,23 @@ class Case(NamedTuple):
     takes_over: str = ""  # What libattn says that it serves, beside attention. These are timed.
     # A model that may pick only two tokens repeats itself, so some drafts are right and some wrong.
     choices: list | None = None
+    control: str = ""  # Another of vLLM's backends. Its ratio is printed, and decides nothing.
 
 
 CASES = {
     "llama": Case("llama"),
     "llama-fp8": Case(
-        "llama", fused_layers=0, options=FP8, finer={"dtype": "float16", "kv_cache_dtype": "auto"}
+        "llama",
+        fused_layers=0,
+        options=FP8,
+        finer={"dtype": "float16", "kv_cache_dtype": "auto"},
+        control="TRITON_ATTN",
     ),
     "llama-mixed-graphs": Case(
         "llama", options={"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
     ),
     "gpt-oss": Case("gpt-oss"),
-    "gemma-3": Case("gemma-3", normed_layers=6, finer={"dtype": "float32"}),
+    "gemma-3": Case("gemma-3", normed_layers=6, finer={"dtype": "float32"}, control="TRITON_ATTN"),
     "gemma-3-n-grams": Case(
         "gemma-3",
         normed_layers=6,
@@ -247,7 +252,7 @@ CASES = {
     "kimi-linear": Case(
         "kimi-linear", "FLASHMLA", fused_layers=0, options=HYBRID, takes_over="the linear layers"
     ),
-    "smollm2": Case("smollm2", fused_layers=30, finer={"dtype": "float32"}),
+    "smollm2": Case("smollm2", fused_layers=30, finer={"dtype": "float32"}, control="TRITON_ATTN"),
 }
 
 
@@ -284,6 +289,10 @@ def distance(ours, theirs):
             if token != other:
                 break
     return np.mean(differences)
+
+
+def mean_distance(runs, others):
+    return np.mean([distance(*pair) for pair in zip(runs, others, strict=True)])
 
 
 @pytest.fixture
@@ -337,10 +346,16 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
     with engines:
         ours, stock = (start(each, attention_backend=each) for each in ("CUSTOM", case.stock))
         precise = case.finer and start("finer", **FINER | case.finer)
-        for engine in (ours, stock) if options.get("kv_cache_dtype") == "fp8" else ():
-            engine.call("set_cache_scales", 0.25, 0.125, 0.5)
+        control = case.control and start("control", attention_backend=case.control)
+        scales = [("set_cache_scales", 0.25, 0.125, 0.5)] * (options.get("kv_cache_dtype") == "fp8")
+        control_calls = [*scales, together, alone] if control else []
+        for call in control_calls:
+            control.send(*call)
         if precise:
             precise.send(*together)
+        for call in scales:
+            ours.call(*call)
+            stock.call(*call)
         stock.send(*together)
         stock.send(*alone)
         our_batch, our_singles = ours.call(*together), ours.call(*alone)
@@ -355,10 +370,16 @@ def test_libattn_differs_from_the_stock_backend_as_that_does_from_itself(
         print("libattn from it {:.5f} batched and {:.5f} alone".format(*distances))
         if truth := precise and precise.receive():
             our_error, their_error = (
-                np.mean([distance(run, truth) for run in runs])
+                mean_distance(runs, (truth, truth))
                 for runs in ((our_batch, our_singles), (batch, singles))
             )
             print(f"{name}: from finer, {case.stock} {their_error:.5f} and libattn {our_error:.5f}")
+        if control:
+            *_, other_batch, other_singles = (control.receive() for _ in control_calls)
+            apart = mean_distance((other_batch, other_singles), (batch, singles))
+            error = mean_distance((other_batch, other_singles), (truth, truth))
+            print(f"{name}: control {case.control} from {case.stock} {apart:.5f}", end=", ")
+            print(f"a ratio of {apart / noise:.2f}, and from finer {error:.5f}")
         if drafted:
             print(f"{name}: libattn accepted {accepted} of {drafted} drafts")
         elif case.takes_over:
