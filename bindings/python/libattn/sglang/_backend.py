@@ -127,17 +127,15 @@ class Backend(_Attention):
         kv_lens, arrays = batch.seq_lens[:count], {}
         if mode.is_decode():
             longest, q_offsets = 1, self._even_offsets[1][: count + 1]
-        elif mode.is_target_verify():
+        elif mode.is_target_verify() or mode.is_draft_extend_v2():
             longest, q_offsets = self._drafts, self._even_offsets[self._drafts][: count + 1]
-            kv_lens = kv_lens + longest
-            if self._is_tree:
-                arrays["tree_mask"] = self._trees.pack(count)
+            if mode.is_target_verify():  # Its lengths leave the drafts out.
+                kv_lens = kv_lens + longest
+                if self._is_tree:
+                    arrays["tree_mask"] = self._trees.pack(count)
         else:
             q_offsets = offsets_of(batch.extend_seq_lens[:count])
-            if mode.is_draft_extend_v2():
-                longest = self._drafts
-            else:
-                longest = len(batch.out_cache_loc) if in_graph else max(batch.extend_seq_lens_cpu)
+            longest = len(batch.out_cache_loc) if in_graph else max(batch.extend_seq_lens_cpu)
         return Batch(
             Steps(longest, q_offsets=q_offsets, kv_lens=kv_lens, **arrays),
             self._requests.pages(batch.req_pool_indices[:count], kv_lens, in_graph),

@@ -220,16 +220,20 @@ class Engine:
             for row, start, end in zip(rows, old, lengths, strict=True)
             for position in range(start, end)
         ]
-        fields = {"positions": torch.tensor([len(each) - 1 for each in seen] + [0] * padding)}
+        # A drafter's padding has as many queries as the other requests, and yet one key.
+        width = new[0] if mode.is_draft_extend_v2() else 1
+        no_tokens = [0] * padding * width
+        fields = {"positions": torch.tensor([len(each) - 1 for each in seen] + no_tokens)}
         if not mode.is_decode():
+            idle_queries = width if mode.is_draft_extend_v2() else 0
             fields |= {
-                "extend_seq_lens": torch.tensor(new + [0] * padding, dtype=torch.int32),
+                "extend_seq_lens": torch.tensor(new + [idle_queries] * padding, dtype=torch.int32),
                 "extend_seq_lens_cpu": new,
                 "extend_prefix_lens_cpu": old,
                 "seq_lens_cpu": torch.tensor(lengths),
             }
-        slots = [each[-1] for each in seen] + [0] * padding
-        lengths += [int(mode.is_decode())] * padding
+        slots = [each[-1] for each in seen] + no_tokens
+        lengths += [int(mode.is_decode() or mode.is_draft_extend_v2())] * padding
         return self.batch(mode, rows + [0] * padding, lengths, slots, **fields), seen
 
     def prepare(self, batch, in_graph=False, backend=None):

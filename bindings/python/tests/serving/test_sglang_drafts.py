@@ -41,6 +41,11 @@ def random_tree(size, random):
     return mask
 
 
+def with_prefixes(trees):
+    widths = zip(trees, PREFIXES.values(), strict=True)
+    return [np.pad(tree, ((0, 0), (n, 0)), constant_values=1) for tree, n in widths]
+
+
 def verify(engine, trees, mask, in_graph):
     size, padding = len(trees[0]), int(in_graph)
     slots, seen = [], []
@@ -76,13 +81,24 @@ def test_a_tree_is_verified_in_each_form_of_its_mask(model, page_size, size):
         for form in "the backend's buffer", "drafts alone", "all keys":
             trees = parts = [random_tree(size, random) for _ in PREFIXES]
             if form == "all keys":
-                widths = zip(trees, PREFIXES.values(), strict=True)
-                parts = [np.pad(tree, ((0, 0), (n, 0)), constant_values=1) for tree, n in widths]
+                parts = with_prefixes(trees)
             mask = torch.from_numpy(np.concatenate(parts, axis=None))
             if form == "the backend's buffer":
                 engine.backend.verify_mask.buffer[: len(mask)] = mask
                 mask = engine.backend.verify_mask.buffer
             verify(engine, trees, mask, in_graph)
+
+
+@pytest.mark.parametrize("breadth", [1, 10])
+def test_n_grams_are_verified_as_a_tree_at_any_breadth(breadth):
+    """Matches of several lengths each start a branch."""
+    engine = Engine(speculative_algorithm="NGRAM", speculative_ngram_max_bfs_breadth=breadth)
+    engine.step(PREFIXES)
+    random = np.random.default_rng(0)
+    for in_graph in False, True:
+        trees = [random_tree(12, random) for _ in PREFIXES]  # SGLang's default size.
+        mask = torch.from_numpy(np.concatenate(with_prefixes(trees), axis=None))
+        verify(engine, trees, mask, in_graph)
 
 
 @pytest.mark.parametrize(
@@ -110,4 +126,5 @@ def test_a_drafters_branches_see_the_prefix_and_themselves(model, page_size, bra
     # Then it reads the tokens that the target has accepted.
     engine.backend = factory.create_draft_extend_backend()
     queries = dict.fromkeys(PREFIXES, STEPS + 1)
-    engine.step(queries, ForwardMode.DRAFT_EXTEND_V2, in_graph=True, narrow=narrow)
+    for in_graph in False, True:
+        engine.step(queries, ForwardMode.DRAFT_EXTEND_V2, in_graph, int(in_graph), narrow=narrow)
