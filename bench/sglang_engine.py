@@ -1,16 +1,21 @@
 """An SGLang engine, and what the end-to-end benchmark and the engine tests ask of one."""
 
 import asyncio
+import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import engine_models
 import numpy as np
 import sglang
+import sglang_trace
+import torch
 from sglang.srt.entrypoints import engine as entry_point
 
 TOKENS_AT_AN_END = 128  # Those by which the start and the end of an answer are timed.
+PROFILED_TOKENS = 20
 
 
 def _schedule_with_random_weights(*args: Any, **keywords: Any) -> None:
@@ -21,6 +26,9 @@ def _schedule_with_random_weights(*args: Any, **keywords: Any) -> None:
     def draw(model: Any) -> None:
         fill(model)
         engine_models.draw_weights(model, model.config)
+        # This head reads the embeddings alone, so with its target's layers it drafts much like it.
+        if type(model).__name__ == "LlamaForCausalLMEagle":
+            torch.nn.init.eye_(model.model.fc.weight)
 
     loader.initialize_dummy_weights = draw
     entry_point.run_scheduler_process(*args, **keywords)
@@ -101,10 +109,12 @@ class Engine:
             "end": speed(slice(-TOKENS_AT_AN_END, None)),
         }
 
-    def serve(self, seed: int, at_once: int, tokens_in: int, tokens_out: int) -> dict[str, float]:
-        """Output tokens a second, where each of `at_once` clients sends three requests in turn."""
+    def serve(
+        self, seed: int, at_once: int, requests: int, tokens_in: int, tokens_out: int
+    ) -> dict[str, float]:
+        """Output tokens a second, where `at_once` clients send the requests between them."""
         self._engine.flush_cache()
-        waiting = [self._prompt(tokens_in, seed, request) for request in range(3 * at_once)]
+        waiting = [self._prompt(tokens_in, seed, request) for request in range(requests)]
 
         async def client() -> int:
             tokens = 0
@@ -121,6 +131,17 @@ class Engine:
         start = time.perf_counter()
         tokens = self._engine.loop.run_until_complete(clients())
         return {"whole": tokens / (time.perf_counter() - start)}
+
+    def profile(self, keys: int) -> dict[str, dict[str, float]]:
+        """The kernels of a lone request's decode step, after about so many tokens."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False)
+            self._engine.generate(
+                input_ids=self._prompt(keys), sampling_params=_greedy(PROFILED_TOKENS)
+            )
+            self._engine.stop_profile()
+            (trace,) = Path(folder).glob("*.trace.json.gz")
+            return sglang_trace.decode_step(trace)
 
     def _prompt(self, length: int, *seeds: int) -> list[int]:
         vocabulary = self._engine.tokenizer_manager.model_config.vocab_size

@@ -29,11 +29,20 @@ class SGLangProcess(EngineProcess):
         theirs.close()
 
 
+def private_ranks(file: Path) -> dict[str, str]:
+    """Has an engine's ranks meet in `file`, since engines that start together may pick one port."""
+    file.unlink(missing_ok=True)
+    return {
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{file.resolve()}",
+    }
+
+
 def _serve(pipe: Connection, log: Path, options: dict[str, Any]) -> None:
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(file, 1)
     os.dup2(file, 2)
-    os.environ["SGLANG_HOST_IP"] = "127.0.0.1"
+    os.environ.update(private_ranks(log.with_suffix(".ranks")))
     try:
         from sglang_engine import Engine
 
