@@ -1,7 +1,7 @@
 """Real SGLang engines on a GPU: libattn against the stock backend, by their log-probabilities.
 
-The engines start side by side, and tests share those that they have in common. Their logs are
-under --basetemp:
+The engines start side by side, and tests share those that they have in common. Their logs and
+log-probabilities are under --basetemp:
 
     pytest -s --basetemp logs bindings/python/tests/serving/test_sglang_engines.py
 """
@@ -92,12 +92,17 @@ def write_models(folder):
 
     llama = engine_models.LLAMA_8B | SMALL
     few_words = llama | {"vocab_size": 64}
-    eagle3 = {"num_hidden_layers": 1, "draft_vocab_size": None}
+    eagle3 = {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "num_hidden_layers": 1,
+        "draft_vocab_size": None,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 4]},
+    }
     for name, config in {
         "llama": llama,
         "llama-64": few_words,
         "eagle": few_words | {"architectures": ["LlamaForCausalLMEagle"]},
-        "eagle3": few_words | eagle3 | {"architectures": ["LlamaForCausalLMEagle3"]},
+        "eagle3": few_words | eagle3,
         "gpt-oss": engine_models.GPT_OSS_20B | SMALL | FEWER_EXPERTS,
         "deepseek-v3": DEEPSEEK_V3 | SMALL | {"moe_layer_freq": 1},
     }.items():
@@ -142,7 +147,9 @@ class Engines:
             singles = None
             if options != FINER:
                 singles = engine.call("log_probabilities", LENGTHS, STEPS, False)
-            return Run(batch, singles, engine.call("describe"), log.read_text(errors="replace"))
+            description = engine.call("describe")
+        (self._folder / f"{label}.json").write_text(json.dumps([batch, singles]))
+        return Run(batch, singles, description, log.read_text(errors="replace"))
 
 
 @pytest.fixture(scope="module")
