@@ -22,7 +22,7 @@ void supports_decode(const Device& /*device*/, const Problem& problem, Reasons& 
 
 void supports_prefill(const Device& device, const Problem& problem, Reasons& reasons) {
   supports_decode(device, problem, reasons);
-  if (problem.sparse()) reasons.emplace_back("a sparse plan runs on its decode kernel alone");
+  if (problem.sparse()) reasons.emplace_back("top_k or extra_ratio is set");
 }
 
 // One task runs all the workers of a team, so each thread gets a team for all KV heads.

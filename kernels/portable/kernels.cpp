@@ -41,7 +41,7 @@ void supports(const Device& device, const Problem& problem, Reasons& reasons) {
   supports_gpu_head_sizes(problem, reasons);
   supports_gpu_row_format(problem, reasons);
   if (kPhase == ATTN_PHASE_PREFILL && problem.sparse()) {
-    reasons.emplace_back("a sparse plan runs on its decode kernel alone");
+    reasons.emplace_back("top_k or extra_ratio is set");
   }
   const portable::Launch launch = portable::fit(device, problem, kPhase);
   if (launch.rows == 0) {

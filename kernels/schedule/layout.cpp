@@ -82,7 +82,7 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, Tiling decode, Tiling p
   int64_t prefill_rows = 0;
   if (prefill.rows > 0) {
     const int64_t split_works =
-        problem.batch_invariant ? 0 : int64_t{kPrefillSplitRounds} * prefill.workers;
+        may_split_prefill(problem) ? int64_t{kPrefillSplitRounds} * prefill.workers : 0;
     // A token is in a prefill request or under a shared prefix, never both.
     prefill_items_ = problem.max_tokens * group / prefill.rows + requests + split_works;
     prefill_rows = split_works * prefill.rows + shared_rows;
@@ -122,6 +122,7 @@ uint64_t WorkspaceLayout::carve(uintptr_t base, Workspace& parts) const {
   take(parts.ledger, ledger_bytes_);
   take(parts.partial_lse, constants_.partial_rows);
   take(parts.partial_out, int64_t{constants_.partial_rows} * dim_v_);
+  take(parts.scratch, constants_.prefill.scratch_bytes);
   return used;
 }
 

@@ -96,7 +96,9 @@ class Ledger {
   ATTN_HD bool is_prefix(int32_t e) const { return p_.num_prefixes > 0 && e >= p_.num_requests; }
 
   ATTN_HD bool is_prefill(int32_t e) const {
-    return entries_[e].q_len > (is_prefix(e) ? 0 : decode_query_limit(p_.problem, p_.workspace));
+    const Entry& entry = entries_[e];
+    return is_prefix(e) ? entry.q_len > 0
+                        : needs_prefill(p_.problem, p_.workspace, entry.q_len, entry.kv_len);
   }
 
   ATTN_HD int32_t prefix_of(int32_t e) const {

@@ -142,6 +142,7 @@ class PrefillPartition {
 
   ATTN_HD Range tile_keys(const Item& whole, int32_t tile) const {
     if (whole.keys.empty()) return {};
+    if (p_.problem.sparse()) return whole.keys;
     const int32_t height = p_.workspace.prefill.rows;
     const int32_t last_row = lesser(whole.row_count, (tile + 1) * height) - 1;
     const Range tokens{p_.problem.group.quotient(tile * height),
@@ -172,7 +173,7 @@ class PrefillPartition {
   // The halves keep rough quotients of whole numbers on the right side of ceilf and floorf.
   ATTN_HD int32_t split_length(int32_t workers) const {
     int32_t best = greater(longest_, 1);
-    if (p_.problem.batch_invariant) return best;
+    if (!may_split_prefill(p_.problem)) return best;
     const auto all = static_cast<float>(workers);
     const auto longest = static_cast<float>(best);
     // As many works of the longest kind as would hold all keys.

@@ -18,15 +18,40 @@ constexpr int32_t kMaxInvariantSplits = 64;  // Of one request, with batch invar
 // A shorter shared prefix is cheaper to read again than to merge.
 constexpr int32_t kMinPrefixKeys = 64;
 
-// Queries up to this length go to the decode kernel.
+// A sparse prefill kernel reads each block once for all tokens that chose it. That pays for its
+// launches in a request with this many tokens and lists, if a block's share of them is this many.
+constexpr int32_t kMinSparsePrefillTokens = 128;
+constexpr int32_t kMinSparsePrefillLists = 256;
+constexpr int32_t kMinTokensPerBlock = 8;
+
+ATTN_HD bool is_sparse_prompt(const Problem& problem, int32_t tokens) {
+  return tokens >= kMinSparsePrefillTokens && tokens * problem.kv_heads >= kMinSparsePrefillLists;
+}
+
+// No longer query goes to the decode kernel.
 ATTN_HD int32_t decode_query_limit(const Problem& problem, const Workspace& ws) {
-  return ws.prefill.rows == 0 ? problem.max_query_len
-                              : lesser(problem.max_query_len, ws.decode.max_query_len);
+  return ws.prefill.rows == 0 || problem.sparse()
+             ? problem.max_query_len
+             : lesser(problem.max_query_len, ws.decode.max_query_len);
+}
+
+// Whether a request goes to the prefill kernel.
+ATTN_HD bool needs_prefill(const Problem& problem, const Workspace& ws, int32_t q_len,
+                           int32_t kv_len) {
+  if (!problem.sparse()) return q_len > decode_query_limit(problem, ws);
+  if (ws.prefill.rows == 0 || !is_sparse_prompt(problem, q_len)) return false;
+  const int32_t pairs = lesser(q_len, ws.prefill.round_lists) * problem.top_k;
+  return pairs >= kMinTokensPerBlock * problem.block_size.ceiling(kv_len);
+}
+
+// Whether a prefill request's keys may be split.
+ATTN_HD bool may_split_prefill(const Problem& problem) {
+  return !problem.batch_invariant && !problem.sparse();
 }
 
 // A prefix can be shared only where masks and scores treat its keys alike for every query.
 ATTN_HD bool follows_prefix_hints(const Problem& problem, const Workspace& ws) {
-  return problem.shared_prefixes && ws.prefill.rows > 0 && problem.paged &&
+  return problem.shared_prefixes && ws.prefill.rows > 0 && problem.paged && !problem.sparse() &&
          !problem.batch_invariant && problem.window == 0 && !problem.chunked && !problem.alibi;
 }
 

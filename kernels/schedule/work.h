@@ -10,7 +10,7 @@
 // worker       A GPU block, or a CPU task, that takes one item after another.
 // team         Decode workers that take the same items, each for one KV head.
 // unit         A decode tile with all of its keys, for one team's KV heads, before it is split.
-// work         A prefill item for one KV head.
+// work         A prefill item for one KV head. In a sparse plan the item is a whole request.
 #pragma once
 
 #include "kernels/common/problem.h"
@@ -30,6 +30,10 @@ struct Tiling {
   // Where both kernels give it, they run side by side and the schedule divides the SMs by it.
   float key_nanoseconds = 0;
   int32_t saturating_workers = 0;  // Beside prefill, decode takes at most these. 0: any number.
+
+  // Sparse prefill only: the lists of blocks that it sorts together, and the memory for that.
+  int32_t round_lists = 0;
+  int32_t scratch_bytes = 0;
 
   // Fixed costs, each as the number of keys that would take as long. The defaults suit Hopper. To
   // measure one, time a batch with and without that event in `attn bench`, over the same keys.
@@ -151,6 +155,7 @@ struct Workspace {
   Merge* merges = nullptr;
   float* partial_lse = nullptr;  // [partial_rows], base 2, -inf when empty.
   float* partial_out = nullptr;  // [partial_rows, dim_v], normalised.
+  char* scratch = nullptr;       // The prefill kernel's.
 
   // The schedule's own constants and scratch.
   Cuts decode_cuts;

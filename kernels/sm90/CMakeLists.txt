@@ -1,4 +1,4 @@
-attn_host_sources(attn_sm90_registry kernels.cpp recur/kernels.cpp select/kernels.cpp)
+attn_host_sources(attn_sm90_registry kernels.cpp block_prefill/kernels.cpp recur/kernels.cpp select/kernels.cpp)
 
 # Writes the file that compiles <kernel>::instance<arguments...>. kernels.cpp chooses among them.
 set(instances "")
@@ -69,6 +69,7 @@ foreach(columns 16 32)
 endforeach()
 
 attn_cuda_sources(attn_sm90 SM90 common/tensor_maps.cu recur/chunks.cu recur/tokens.cu
+                  block_prefill/attend.cu block_prefill/merge.cu block_prefill/sort.cu
                   select/blocks.cu select/score.cu ${instances})
 if(TARGET attn_sm90)
   target_compile_options(attn_sm90 PRIVATE -ftz=true -Xptxas=--warn-on-spills)

@@ -20,30 +20,8 @@ constexpr int32_t kSharedMemoryBytes = 227 * 1024;
 
 bool is_16_bit(attn_dtype dtype) { return dtype == ATTN_DTYPE_BF16 || dtype == ATTN_DTYPE_F16; }
 
-void supports_types(const Problem& problem, Reasons& reasons) {
-  for (const auto& [field, dtype] :
-       {std::pair{"q_dtype", problem.q_dtype}, {"kv_dtype", problem.kv_dtype}}) {
-    if (is_16_bit(dtype) || dtype == ATTN_DTYPE_E4M3) continue;
-    reasons.push_back(text(field, " is ", dtype_name(dtype), ", not bf16, f16 or e4m3"));
-  }
-  if (is_16_bit(problem.kv_dtype) && problem.q_dtype != problem.kv_dtype) {
-    reasons.push_back(text("q_dtype is ", dtype_name(problem.q_dtype),
-                           ", and over a 16-bit cache it must be the cache's ",
-                           dtype_name(problem.kv_dtype)));
-  }
-  if (problem.out_dtype == ATTN_DTYPE_E4M3FNUZ) {
-    reasons.emplace_back("out_dtype is e4m3fnuz, and its FP8 is e4m3");
-  }
-}
-
-void supports_plain_lists(const Problem& problem, Reasons& reasons) {
-  if (problem.index_lens) reasons.emplace_back("it takes no index_lens");
-  if (problem.indices_are_slots) reasons.emplace_back("it takes no lists of slots");
-  if (problem.has_extra) reasons.emplace_back("it takes no extra cache");
-}
-
 void supports_decode(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
-  supports_types(problem, reasons);
+  supports_hopper_types(problem, reasons);
   supports_plain_lists(problem, reasons);
   supports_gpu_head_sizes(problem, reasons);
   if (problem.packed()) reasons.emplace_back("row_format is set, and it reads plain rows");
@@ -54,8 +32,7 @@ void supports_decode(const Device& /*device*/, const Problem& problem, Reasons& 
 
 void supports_prefill(const Device& device, const Problem& problem, Reasons& reasons) {
   supports_decode(device, problem, reasons);
-  if (problem.sparse())
-    reasons.emplace_back("top_k is set, and sparse plans have no prefill kernel");
+  if (problem.sparse()) reasons.emplace_back("top_k is set");
 }
 
 void supports_drafts(const Device& device, const Problem& problem, Reasons& reasons) {
@@ -76,7 +53,7 @@ void supports_drafts(const Device& device, const Problem& problem, Reasons& reas
 }
 
 void supports_mla(const Device& /*device*/, const Problem& problem, Reasons& reasons) {
-  supports_types(problem, reasons);
+  supports_hopper_types(problem, reasons);
   if (problem.dim_v != sm90::mla::dim_v_for(problem.dim_qk)) {
     reasons.push_back(text("the head size is ", problem.dim_qk, "/", problem.dim_v,
                            ", not 576/512, 512/512 or 320/256"));
@@ -325,6 +302,28 @@ void supports_hopper(const Device& device, Reasons& reasons) {
     reasons.push_back(text("shared_memory_bytes is ", device.shared_memory_bytes, ", and it needs ",
                            kSharedMemoryBytes));
   }
+}
+
+void supports_hopper_types(const Problem& problem, Reasons& reasons) {
+  for (const auto& [field, dtype] :
+       {std::pair{"q_dtype", problem.q_dtype}, {"kv_dtype", problem.kv_dtype}}) {
+    if (is_16_bit(dtype) || dtype == ATTN_DTYPE_E4M3) continue;
+    reasons.push_back(text(field, " is ", dtype_name(dtype), ", not bf16, f16 or e4m3"));
+  }
+  if (is_16_bit(problem.kv_dtype) && problem.q_dtype != problem.kv_dtype) {
+    reasons.push_back(text("q_dtype is ", dtype_name(problem.q_dtype),
+                           ", and over a 16-bit cache it must be the cache's ",
+                           dtype_name(problem.kv_dtype)));
+  }
+  if (problem.out_dtype == ATTN_DTYPE_E4M3FNUZ) {
+    reasons.emplace_back("out_dtype is e4m3fnuz, and its FP8 is e4m3");
+  }
+}
+
+void supports_plain_lists(const Problem& problem, Reasons& reasons) {
+  if (problem.index_lens) reasons.emplace_back("it takes no index_lens");
+  if (problem.indices_are_slots) reasons.emplace_back("it takes no lists of slots");
+  if (problem.has_extra) reasons.emplace_back("it takes no extra cache");
 }
 
 const AttentionKernel kSm90Decode{

@@ -233,6 +233,14 @@ class Ladder {
       base_.layout.kv = KvLayout::kPackedRows;
       add("-fp8-kv");
       add("-fp8-q").plan.q_dtype = fp8_;
+    } else if (gpu_) {
+      base_.requests = {{128, 128}};
+      add("-one-block").plan.top_k = 1;
+      base_.requests = {{300, 3000}, {4, 1100}, {130, 130}};
+      add("");
+      add("-fp8-kv").plan.kv_dtype = fp8_;
+      base_.plan.block_size = 128;
+      add("-small-pages").plan.page_size = 8;
     }
     base_ = plain;
   }

@@ -126,6 +126,9 @@ ATTN_TEST(invariance_holds_with_other_features) {
   sparse.plan.top_k = 8;
   sparse.plan.block_size = 64;
   expect_invariant(target, sparse, requests);
+  sparse.name = "sparse prompts";
+  sparse.plan.block_size = 128;
+  expect_invariant(target, sparse, {{127, 700}, {128, 700}, {200, 1500}});
 
   Case mla{.name = "MLA"};
   use_mla(mla, 16);

@@ -35,7 +35,7 @@ void expect_caught(Target& target, const char* name, Case c, attn_fault_kind kin
                    Others others = Others::kStayRight) {
   c.layout.index_dtype = ATTN_DTYPE_I64;
   c.multiprocessors = 132;
-  for (const int32_t q_len : {2, 70}) {
+  for (const int32_t q_len : {2, c.plan.top_k > 0 ? 130 : 70}) {
     c.requests = {{1, 300}, {40, 100}, {q_len, 500}, {1, 600}, {3, 70}};
     if (c.plan.max_tree_len > 0) c.requests[kVictim].tree_len = q_len;
     variant(std::format("{}, {} queries", name, q_len), [&] {
@@ -67,6 +67,12 @@ ATTN_TEST(page_ids_out_of_range) {
     expect_caught(target, std::format("page id {:g}", id).c_str(), c, ATTN_FAULT_PAGE,
                   [&](Layer& layer) { spoil(layer.table->pages, entry(layer), id); });
   }
+  Case sparse{.block_padding = 0};
+  sparse.plan.page_size = 128;
+  sparse.plan.top_k = 4;
+  expect_caught(target, "sparse", sparse, ATTN_FAULT_PAGE, [](Layer& layer) {
+    spoil(layer.table->pages, layer.table->first_entry(kVictim) + 1, layer.kv.num_pages);
+  });
   Case mla;
   use_mla(mla, 8);
   expect_caught(target, "MLA", mla, ATTN_FAULT_PAGE, [](Layer& layer) {
@@ -145,7 +151,7 @@ ATTN_TEST(bad_trees_and_spans) {
 ATTN_TEST(block_index_below_minus_one) {
   Case c;
   c.plan.top_k = 4;
-  c.plan.block_size = 64;
+  c.plan.block_size = 128;
   expect_caught(target, "block", c, ATTN_FAULT_BLOCK, [](Layer& layer) {
     const Tensor& blocks = layer.masks.block_indices;
     spoil(blocks.array, blocks.index(layer.q_begins[kVictim], 1) + 2, -2);

@@ -95,6 +95,8 @@ ATTN_TEST(sparse_indices_change_between_replays) {
   for (const int32_t queries : {1, 4}) {
     expect_replays_right(target, c, queries, repetitions(target, 20, 10));
   }
+  c.plan.q_heads = 4;
+  expect_replays_right(target, c, kTokens, repetitions(target, 40, 4));
 }
 
 ATTN_TEST(prefix_groups_change_between_replays) {

@@ -32,6 +32,10 @@ inline std::vector<Case> every_path(int32_t keys) {
     c.plan.alibi = 1;
   });
   add("MLA", 4, [](Case& c) { use_mla(c, 16); });
+  Case& blocks = cases.emplace_back(
+      Case{.name = "every block chosen", .requests = {{128, keys}, {1, 32}}, .block_padding = 0});
+  blocks.plan.block_size = 128;
+  blocks.plan.top_k = divide_up(keys, 128);
   return cases;
 }
 

@@ -117,7 +117,7 @@ void expect_right_when_repeated(Target& target, Case c) {
 // Tensor cores truncate their sums, which adds up where the values share a sign.
 ATTN_TEST_THAT_RUNS(kUnsanitized, values_of_mean_1_hold_over_a_million_keys) {
   for (const Case& path : every_path(1024)) {
-    if (path.plan.alibi != 0) continue;
+    if (path.plan.alibi != 0 || path.plan.top_k > 0) continue;
     for (const attn_dtype dtype :
          std::array<attn_dtype, 3>{ATTN_DTYPE_F16, ATTN_DTYPE_BF16, target.fp8()}) {
       // The CPU has one instance for all sizes and types. Only MLA has its own sums for FP8.

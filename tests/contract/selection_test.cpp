@@ -68,6 +68,8 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
   const Case mla_320 = plan_for(1, [](Case& c) { use_mla(c, 32, 320); });
   const Case mla_512 = plan_for(1, [](Case& c) { use_mla(c, 64, 512); });
   const Case sparse = plan_for(2048, [](Case& c) { c.plan.top_k = 16; });
+  Case blocks_of_128 = sparse;
+  blocks_of_128.plan.block_size = 128;
   Case token_lists = plan_for(2048, [](Case& c) { use_mla(c, 64); });
   token_lists.plan.top_k = 2048;
   token_lists.plan.block_size = 1;
@@ -94,6 +96,7 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
            {"sm_90", mla_512, "sm90_mla_decode"},
            {"sm_90", large, "sm90_decode sm90_prefill"},
            {"sm_90", sparse, "sm90_decode"},
+           {"sm_90", blocks_of_128, "sm90_decode sm90_block_prefill"},
            {"sm_90", token_lists, "sm90_mla_decode"},
            {"sm_90", fp8, "sm90_decode sm90_prefill"},
            {"sm_90", fnuz, ""},

@@ -70,6 +70,8 @@ inline Batch random_batch(Dice& dice, std::initializer_list<int> most_requests) 
     b.prefill = {dice.among({64, 128, 192}), dice.among({64, 80, 128}), workers};
     if (dice.one_in(2)) b.decode.key_nanoseconds = b.prefill.key_nanoseconds = 10;
   }
+  if (p.sparse() && dice.one_in(2))
+    b.prefill = {.rows = kMaxQueryRows, .keys = 64, .workers = workers, .round_lists = 2048};
   const int longest_query = dice.among({1, 4, 60, 150});
   const int longest_kv = dice.among({3, 300, 5000, 200000});
   for (int r = dice.between(1, dice.among(most_requests)); r > 0; --r) {

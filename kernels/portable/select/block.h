@@ -1,7 +1,7 @@
 // What the threads of a block, and the blocks that share a list, need of each other.
 #pragma once
 
-#include "kernels/common/lanes.h"
+#include "kernels/common/lane_sums.h"
 
 namespace attn::select {
 
@@ -26,46 +26,6 @@ ATTN_DEVICE uint32_t first_bits(uint32_t bits, int32_t count) {
   return bits & ~rest;
 }
 
-ATTN_DEVICE uint32_t largest_over_lanes(uint32_t x) {
-#ifdef __CUDA_ARCH__
-  return __reduce_max_sync(~0U, x);
-#else
-  for (int other = 1; other < kLanes; other *= 2) x = greater(x, from_lane_xor(x, other));
-  return x;
-#endif
-}
-
-ATTN_DEVICE int32_t sum_over_lanes(int32_t x) {
-#ifdef __CUDA_ARCH__
-  return __reduce_add_sync(~0U, x);
-#else
-  for (int other = 1; other < kLanes; other *= 2) x += from_lane_xor(x, other);
-  return x;
-#endif
-}
-
-// Over the lanes up to this one.
-ATTN_DEVICE int32_t sum_through_lane(int32_t x) {
-#pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
-#ifdef __CUDA_ARCH__
-    asm volatile(
-        "{ .reg .pred p; .reg .b32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.s32 %0, %0, y; }"
-        : "+r"(x)
-        : "r"(step));
-#else
-    const int32_t lower = from_lane(x, (lane() - step) & (kLanes - 1));
-    x += lane() >= step ? lower : 0;
-#endif
-  }
-  return x;
-}
-
-struct RunningSum {
-  int32_t before;  // Over the threads before this one.
-  int32_t total;
-};
-
 // The blocks along a grid's y. Only sm_90 and later have more than one. Each thread can hold kRuns
 // runs of ranks.
 template <int kBlockCount, int kThreadCount, int kRunCount>
@@ -76,16 +36,6 @@ struct Cluster {
   static constexpr int kRuns = kRunCount;
 
   ATTN_DEVICE static int rank() { return kBlocks > 1 ? static_cast<int>(blockIdx.y) : 0; }
-
-  // Within a block.
-  ATTN_DEVICE static RunningSum running_sum(int32_t x, int32_t (&warp_sums)[kLanes]) {
-    const int32_t in_warp = sum_through_lane(x);
-    __syncthreads();  // The last sums have been read.
-    if (lane() == kLanes - 1) warp_sums[warp()] = in_warp;
-    __syncthreads();
-    const int32_t own = lane() < kWarps ? warp_sums[lane()] : 0;
-    return {sum_over_lanes(lane() < warp() ? own : 0) + in_warp - x, sum_over_lanes(own)};
-  }
 
   // Orders what its blocks have done to their shared memory before what they do next.
   ATTN_DEVICE static void sync() {

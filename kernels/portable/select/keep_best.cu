@@ -50,7 +50,7 @@ ATTN_DEVICE int32_t shortlist(const Rank* slice, int32_t count, Rank bound, Shar
   int32_t size = 0;
   ranks.for_each_segment([&] {
     const Subset reaching = ranks.reaching(bound);
-    const RunningSum sum = C::running_sum(count_bits(reaching.ordered), shared.warp_sums);
+    const RunningSum sum = running_sum<C::kWarps>(count_bits(reaching.ordered), shared.warp_sums);
     const Range added{size, size + sum.total};
     size = added.end;
     if (size > kShortlist) return;
@@ -77,11 +77,11 @@ ATTN_DEVICE void keep(const List& list, int32_t top_k, const Cut& cut, Ranks<C>&
     if (ties < cut.tied.all) {
       const uint32_t above = cut.high < kForced ? ranks.reaching(cut.high + 1).ordered : 0;
       const uint32_t tied = kept.ordered & ~above;
-      const RunningSum sum = C::running_sum(count_bits(tied), shared.warp_sums);
+      const RunningSum sum = running_sum<C::kWarps>(count_bits(tied), shared.warp_sums);
       kept.ordered = above | first_bits(tied, ties_left - sum.before);
       ties_left -= sum.total;
     }
-    const RunningSum sum = C::running_sum(count_bits(kept.ordered), shared.warp_sums);
+    const RunningSum sum = running_sum<C::kWarps>(count_bits(kept.ordered), shared.warp_sums);
     ranks.number(kept, place + sum.before, [&](int32_t at, int32_t i) { list.keep(at, name(i)); });
     place += sum.total;
   });

@@ -1,5 +1,5 @@
 // Finds a warp's tiles in a list of blocks, where each tile is neighbouring rows of one page. A
-// lane then looks up a whole tile. Block-sparse prefill reads its keys from L2, so instructions
+// lane then looks up a whole tile. A call with many tokens reads its keys from L2, so instructions
 // bound it.
 #pragma once
 

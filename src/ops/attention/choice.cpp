@@ -1,5 +1,6 @@
 #include "src/ops/attention/choice.h"
 
+#include "kernels/schedule/rules.h"
 #include "src/ops/attention/descriptor.h"
 #include "src/ops/attention/registry.h"
 
@@ -66,7 +67,13 @@ const Judgement* AttentionChoice::choose_prefill(const Selection::Request& reque
     return nullptr;
   };
   if (decoder == nullptr) return none("the plan has no decode kernel");
-  if (problem_.sparse()) return none("a sparse plan needs no prefill kernel");
+  if (problem_.sparse()) {
+    // Its decode kernel takes queries of any length, so it can do without.
+    if (is_sparse_prompt(problem_, problem_.max_query_len))
+      return selection_.choose(request, false);
+    return none(text("none is needed: max_query_len is ", problem_.max_query_len, ", and ",
+                     decoder->kernel->name, " is faster on so few tokens"));
+  }
   const int32_t longest = decode_tiling_.max_query_len;
   if (problem_.max_query_len > longest) return selection_.choose(request, true);
   // Prefixes are a hint, which a plan with no prefill kernel ignores.

@@ -23,13 +23,14 @@ std::vector<int64_t> schedule_shape(const AttentionChoice& choice) {
   }
   shape.push_back(choice.problem().window_keys);
   for (const Tiling& t : {choice.decode_tiling(), choice.prefill_tiling()}) {
-    shape.insert(shape.end(), {t.rows, t.keys, t.workers, t.max_query_len});
+    shape.insert(shape.end(), {t.rows, t.keys, t.workers, t.max_query_len, t.round_lists});
   }
   return shape;
 }
 
 // Without a shared prefix, a call with no more tokens than one decode request has no prefill work.
 bool may_prefill(const RunParams& params) {
+  if (params.problem.sparse()) return is_sparse_prompt(params.problem, params.num_tokens);
   const int32_t decode_tokens = decode_query_limit(params.problem, params.workspace);
   return params.num_tokens > (params.problem.shared_prefixes ? 0 : decode_tokens);
 }

@@ -10,8 +10,9 @@ namespace attn {
 
 std::span<const AttentionKernel* const> attention_kernels() {
   static constexpr std::array kKernels = {
-      &kSm90Decode,      &kSm90Prefill, &kSm90MlaDecode, &kSm90Drafts, &kPortableDecode,
-      &kPortablePrefill, &kMfmaDecode,  &kMfmaPrefill,   &kCpuDecode,  &kCpuPrefill,
+      &kSm90Decode,       &kSm90Prefill,    &kSm90MlaDecode,   &kSm90Drafts,
+      &kSm90BlockPrefill, &kPortableDecode, &kPortablePrefill, &kMfmaDecode,
+      &kMfmaPrefill,      &kCpuDecode,      &kCpuPrefill,
   };
   return kKernels;
 }
