@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from libattn.vllm._batch import Builder
 from libattn.vllm._cache import CACHE_DTYPES, PACKED_LATENTS
@@ -42,6 +43,11 @@ class Dense(_Common):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """All of them. Long decode is fastest where a head's rows in a page lie together."""
+        return tuple(sorted(KVCacheLayout, key=lambda layout: layout is not KVCacheLayout.LBHNC))
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
