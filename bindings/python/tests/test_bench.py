@@ -1,6 +1,7 @@
 """The benchmark scripts, with the CPU in place of a GPU."""
 
 import csv
+import dataclasses
 import importlib
 import json
 import math
@@ -148,3 +149,30 @@ def test_the_chart_and_the_table_show_wins_losses_and_gaps(load, judge, tmp_path
     assert "| `decode-b1-2k` | 10 | 4.2 | FA3 | 8 | **0.80x** | 1.41x | no |" in chart.table(rows)
     with pytest.raises(SystemExit, match="one card"):
         chart.draw([rows[0], rows[1] | {"gpu": "h200"}], tmp_path / "chart.svg")
+
+
+def test_each_kind_of_recur_row_runs(load, monkeypatch, cpu):
+    script, outs = load("recur_time", "torch"), []
+
+    def run_once(run, layers):
+        outs.append(run(layers - 1))
+        return 5.0, outs[-1]
+
+    monkeypatch.setattr(script.timing, "in_model_us", run_once)
+    monkeypatch.setattr(script, "V_HEADS", 2)
+    for row in script.ROWS:
+        small = dataclasses.replace(row, requests=2, tokens=min(row.tokens, 4))
+        assert script.recur_us(cpu, small) == 5.0 and outs.pop().any()
+
+
+def test_each_kind_of_sparse_mla_row_runs(load, monkeypatch, cpu):
+    script, outs = load("sparse_mla_time", "torch"), []
+
+    def run_once(run, layers):
+        outs.append(run(layers - 1))
+        return 5.0, outs[-1]
+
+    monkeypatch.setattr(script.timing, "in_model_us", run_once)
+    for row in {row.get("row_format"): row for row in script.ROWS}.values():
+        small = row | {"q_heads": 2, "topk_blocks": 8, "requests": [[2, 2, 256]]}
+        assert script.sparse_us(cpu, small) == 5.0 and outs.pop().any()

@@ -1,0 +1,103 @@
+"""Times Gated DeltaNet and KDA layers of 32 value heads, as a model calls them."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import timing
+import torch
+
+import libattn
+
+V_HEADS, DIM, CONV_WIDTH = 32, 128, 4
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    requests: int
+    tokens: int  # Of each request.
+    target_us: float  # On an H100.
+    conv: bool = False
+    drafts: bool = False
+
+
+ROWS = [
+    Row("gdn-decode-b1", 1, 1, 3.5, conv=True),
+    Row("gdn-decode-b64", 64, 1, 94, conv=True),
+    Row("gdn-decode-b32-q4", 32, 4, 122, conv=True, drafts=True),
+    Row("gdn-prefill-8k", 1, 8192, 330),
+    Row("gdn-prefill-8x1k", 8, 1024, 240),
+    Row("kda-prefill-8k", 1, 8192, 440),
+    Row("kda-prefill-8x1k", 8, 1024, 275),
+]
+
+
+def recur_us(backend: libattn.Backend, row: Row) -> float:
+    def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(*shape, dtype=dtype, device=backend.device_type)
+
+    def indices(values: torch.Tensor) -> torch.Tensor:
+        return values.to(backend.device_type, torch.int32)
+
+    is_kda = row.name.startswith("kda")
+    k_heads, gate = (V_HEADS, [V_HEADS, DIM]) if is_kda else (V_HEADS // 2, [V_HEADS])
+    heads, tokens = [k_heads, k_heads, V_HEADS], row.requests * row.tokens
+    channels, columns = sum(heads) * DIM, row.tokens if row.drafts else 1
+    plan = libattn.RecurPlan(
+        backend,
+        v_heads=V_HEADS,
+        k_heads=k_heads,
+        dim_k=DIM,
+        max_requests=row.requests,
+        max_tokens=tokens,
+        max_query_len=row.tokens,
+        max_draft_len=columns if row.drafts else 0,
+        conv_width=CONV_WIDTH if row.conv else 0,
+        channel_gates=is_kda,
+        gate_bound=5.0 if is_kda else 0.0,
+    )
+    step = plan.schedule(indices(torch.arange(row.requests + 1) * row.tokens))
+    num_slots = row.requests * columns
+    slots = indices(torch.randperm(num_slots)).view(row.requests, columns)
+    accepted = indices(torch.ones(row.requests)) if row.drafts else None
+
+    def make_layer() -> Callable[[], torch.Tensor]:
+        conv = normal(num_slots, CONV_WIDTH - 2 + columns, channels) if row.conv else None
+        recurrent = normal(num_slots, V_HEADS, DIM, DIM, dtype=torch.float32)
+        q, k, v = normal(tokens, sum(heads), DIM).split(heads, dim=1)
+        return functools.partial(
+            step.run,
+            q,
+            k,
+            v,
+            libattn.State(backend, recurrent, conv),
+            slots,
+            a=normal(tokens, *gate),
+            b=normal(tokens, V_HEADS),
+            a_log=normal(V_HEADS, dtype=torch.float32),
+            dt_bias=normal(*gate, dtype=torch.float32),
+            conv_weight=normal(channels, CONV_WIDTH) if row.conv else None,
+            accepted=accepted,
+            out=normal(tokens, V_HEADS, DIM),
+        )
+
+    layer_bytes = num_slots * V_HEADS * DIM * DIM * 4 + tokens * channels * 2
+    layers = [make_layer() for _ in range(min(max(math.ceil(400e6 / layer_bytes), 2), 32))]
+    us, out = timing.in_model_us(lambda layer: layers[layer](), len(layers))
+    if not out.isfinite().all():
+        raise RuntimeError(f"{row.name} gave an output that is not finite")
+    return us
+
+
+def main() -> None:
+    backend = libattn.Backend("cuda")
+    print(f"Time of one call in us, on {backend.name}")
+    print(f"{'':20}{'libattn':>10}{'target':>10}")
+    for row in ROWS:
+        print(f"{row.name:20}{recur_us(backend, row):10.2f}{row.target_us:10.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
