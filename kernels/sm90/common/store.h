@@ -115,14 +115,16 @@ class RowPair {
     }
   }
 
+  // With `streams`, L2 evicts them first if they have 16 bits.
   template <int kValues, class Transposer>
-  ATTN_DEVICE void store(const float (&o)[kValues], const Transposer& transpose) const {
+  ATTN_DEVICE void store(const float (&o)[kValues], const Transposer& transpose,
+                         bool streams = false) const {
     if (dtype_ == ATTN_DTYPE_BF16) {
-      store_narrow<ATTN_DTYPE_BF16>(o, transpose);
+      store_narrow<ATTN_DTYPE_BF16>(o, transpose, streams);
     } else if (dtype_ == ATTN_DTYPE_F16) {
-      store_narrow<ATTN_DTYPE_F16>(o, transpose);
+      store_narrow<ATTN_DTYPE_F16>(o, transpose, streams);
     } else if (dtype_ == ATTN_DTYPE_E4M3) {
-      store_narrow<ATTN_DTYPE_E4M3>(o, transpose);
+      store_narrow<ATTN_DTYPE_E4M3>(o, transpose, false);
     } else {
       store_floats(o);
     }
@@ -133,7 +135,8 @@ class RowPair {
   ATTN_DEVICE static int own_row(int first) { return first + lane_id() / 4 + lane_id() % 2 * 8; }
 
   template <attn_dtype kType, int kValues, class Transposer>
-  ATTN_DEVICE void store_narrow(const float (&o)[kValues], const Transposer& transpose) const {
+  ATTN_DEVICE void store_narrow(const float (&o)[kValues], const Transposer& transpose,
+                                bool streams) const {
     constexpr int kRun = Transposer::kRun;
     const int own = Transposer::column();
 #pragma unroll
@@ -160,6 +163,12 @@ class RowPair {
 #pragma unroll
         for (int n = 0; n < kRun * dtype_bytes(kType) / 2; ++n)
           run.part[n] = is_fp8(kType) ? words[2 * n] | words[2 * n + 1] << 16 : words[n];
+        if constexpr (sizeof run == sizeof(uint2)) {
+          if (streams) {
+            __stcs(reinterpret_cast<uint2*>(target), uint2{run.part[0], run.part[1]});
+            continue;
+          }
+        }
         store_as(target, run);
       }
     }

@@ -23,7 +23,7 @@ class Computer {
 
   ATTN_DEVICE void run() {
     int index = mine_.first(p_);
-    if (mine_.has(index)) queries().copy(p_.workspace.decode_items[index], shared_.q);
+    if (mine_.has(index)) copy_queries(index);
     while (mine_.has(index)) {
       const Item& item = p_.workspace.decode_items[index];
       index = mine_.next(p_, index + 1);
@@ -32,11 +32,11 @@ class Computer {
       attend(item, o);
       RowTotal totals[2];
       add_sums(totals);
-      if (mine_.has(index)) queries().copy(p_.workspace.decode_items[index], shared_.q);
+      if (mine_.has(index)) copy_queries(index);
       if (first_row() >= item.row_count) continue;
       const uint32_t sink = RowPair::read_sink(p_, item, head_of(item), first_row());
       RowPair(p_, item, head_of(item), first_row(), group_ * C::kDimV / 2, totals, sink)
-          .store(o, ShuffleTransposer());
+          .store(o, ShuffleTransposer(), streams_output());
     }
   }
 
@@ -56,6 +56,17 @@ class Computer {
   ATTN_DEVICE int head_of(const Item& item) const { return mine_.head_of(item); }
 
   ATTN_DEVICE QueryCopier<C::kDimQk> queries() const { return {p_, mine_, 4 * group_ + warp_, 2}; }
+
+  // A sparse prompt's tokens read the same keys again and again. Its queries and output would push
+  // those out of L2, and no next kernel could find that much there.
+  ATTN_DEVICE void copy_queries(int index) const {
+    queries().template copy</*kReadOnce=*/C::kSparse>(p_.workspace.decode_items[index], shared_.q);
+  }
+
+  ATTN_DEVICE bool streams_output() const {
+    constexpr int kCachedRows = 1 << 15;
+    return C::kSparse && int64_t{p_.num_tokens} * p_.problem.q_heads > kCachedRows;
+  }
 
   ATTN_DEVICE void attend(const Item& item, Outputs& o) {
     const KeyRun run(p_, maps_, item, head_of(item), kKeys);

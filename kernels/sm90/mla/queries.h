@@ -29,6 +29,7 @@ class QueryCopier {
   }
 
   // Starts the copies. Rows past the item's last are zeros.
+  template <bool kReadOnce = false>
   ATTN_DEVICE void copy(const Item& item, QueryTile& tile) const {
 #pragma unroll 1
     for (int first = 0; first < kRows; first += kRowStep) {
@@ -39,9 +40,16 @@ class QueryCopier {
 #pragma unroll
       for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
         const int chunk = 8 * panel + (thread_ & 7);
-        copy_or_clear(shared_address(&tile) + QueryTile::offset(row, thread_ & 7) +
-                          panel * QueryTile::kPanelBytes,
-                      query.at(chunk * kChunk), real && chunk * kChunk < bytes_);
+        const bool has_chunk = real && chunk * kChunk < bytes_;
+        const int further = panel * QueryTile::kPanelBytes;
+        if constexpr (kReadOnce) {
+          const uint32_t own =
+              (shared_address(&tile) + QueryTile::offset(row, 0)) ^ (thread_ & 7) * kChunk;
+          stream_chunk(own + further, query.at(chunk * kChunk), has_chunk);
+        } else {
+          copy_or_clear(shared_address(&tile) + QueryTile::offset(row, thread_ & 7) + further,
+                        query.at(chunk * kChunk), has_chunk);
+        }
       }
     }
   }
