@@ -115,9 +115,11 @@ void draw_long_context_features(Case& c, Random& random) {
 // Blocks and heads as MiniMax M3 has them, which chance would seldom bring together.
 void use_blocks_of_128(Case& c, Random& random) {
   attn_plan_desc& plan = c.plan;
-  if (plan.dim_qk != 128 || plan.dim_v != 0) return;
   plan.block_size = 128;
   plan.top_k = random.pick({16, random.length(64)});
+  plan.softcap = 0;
+  plan.alibi = plan.spans = plan.max_tree_len = plan.cp_size = plan.cp_rank = 0;
+  c.tree_positions = false;
 }
 
 // Lists of keys and packed rows, which mostly come with MLA.
@@ -250,8 +252,11 @@ Case random_case(Target& target, attn_phase phase, uint64_t seed) {
   draw_long_context_features(c, random);
   draw_latent_features(c, random);
   Random lists(Random::seed_of({seed, 'l'}));
-  if (phase == ATTN_PHASE_PREFILL && lists.chance(0.25)) use_blocks_of_128(c, lists);
-  draw_list_features(c, lists);
+  if (phase == ATTN_PHASE_PREFILL && c.plan.dim_qk == 128 && lists.chance(0.25)) {
+    use_blocks_of_128(c, lists);
+  } else {
+    draw_list_features(c, lists);
+  }
   draw_layout(target, c, random);
   draw_requests(target, phase, c, random);
   if (c.plan.shared_prefixes != 0) {

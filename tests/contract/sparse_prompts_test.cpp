@@ -21,6 +21,25 @@ ATTN_TEST(share_a_batch_with_other_requests) {
   expect_right(target, c);
 }
 
+ATTN_TEST(may_have_more_rows_than_the_plan_has_tokens) {
+  Case c = prompts("padded", {{130, 600}});
+  c.plan.max_tokens = 130;
+  c.layout.rows_after = 300;
+  expect_right(target, c);
+}
+
+ATTN_TEST(take_any_finite_logits) {
+  for (const double sign : {1, -1}) {
+    Case c = prompts(std::format("sign {:g}", sign), {{128, 500}});
+    c.plan.scale = 1;
+    c.q = [sign](Element e) { return e.d == 0 ? sign * 0x1p34 : 0; };
+    c.k = [](Element e) {
+      return e.d == 0 ? std::exp2(e.token % 16 + std::floor(e.token / 128.0) * 16 - 20) : 0;
+    };
+    expect_right(target, c);
+  }
+}
+
 ATTN_TEST_THAT_RUNS(kOnGpu, take_every_type_and_layout) {
   for (const attn_dtype q : {ATTN_DTYPE_BF16, ATTN_DTYPE_F16}) {
     for (const attn_dtype kv : {q, target.fp8()}) {
@@ -88,6 +107,14 @@ ATTN_TEST_THAT_RUNS(kOnGpu, may_choose_blocks_unevenly) {
     layer.step();
     expect_right(layer);
   });
+}
+
+ATTN_TEST(keep_the_largest_fp8_values) {
+  Case c = with_types(prompts("largest", {{128, 500}}), ATTN_DTYPE_BF16, target.fp8());
+  c.layout.scaling = Scaling::kNone;
+  c.q = zero;
+  c.v = [](Element e) { return e.d % 2 == 0 ? 448 : -448; };
+  expect_right(target, c);
 }
 
 // Partial rows are fp16, but not the values that they stand for.

@@ -26,6 +26,10 @@ class Computer {
   using Scores = float[kBlockKeys / 2];
   using Outputs = float[kDim / 2];
 
+  // The largest weight is 2^kLift, which keeps small ones exact in fp16. With none, a block's sum
+  // of FP8 values stays within fp16 as it is.
+  static constexpr float kLift = C::kFp8 ? 0 : 7;
+
   // Every warp passes through every run's stage.
   ATTN_DEVICE void skip_to(int run) {
     for (; run_ < run; ++run_) {
@@ -52,27 +56,28 @@ class Computer {
     pin(s);
     pin(q);
 
-    mask(s, rows);
-    Softmax<> softmax;
-    softmax.start({rows[0].scale, rows[1].scale});
-    float unused[2];
-    softmax.weigh(s, unused);
+    if (__any_sync(kAllLanes, lesser(rows[0].visible.size(), rows[1].visible.size()) < kBlockKeys))
+        [[unlikely]]
+      mask(s, rows);
     uint32_t w[kBlockKeys / 16][4];
-    softmax.template pack_weights<C::kValueType>(w, s);
-
-    const RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
+    float bases[2];
+    float sums[2];
+    weigh(s, rows, bases, sums);
+#pragma unroll
+    for (int i = 0; i < kBlockKeys / 4; ++i)
+      w[i / 4][i % 4] = pack<C::kValueType>(s[2 * i], s[2 * i + 1]);
 
     Outputs o;
     issue_values(o, w);
-    const RowEnd ends[2] = {end_row(totals[0].base2, totals[0].sum, -INFINITY),
-                            end_row(totals[1].base2, totals[1].sum, -INFINITY)};
+    const RowEnd ends[2] = {end_row(bases[0], row_sum(sums[0]), -INFINITY),
+                            end_row(bases[1], row_sum(sums[1]), -INFINITY)};
     wgmma_wait<0>();
     pin(o);
     pin(w);
     // The loader need not wait for the stores.
     if (__any_sync(kAllLanes, next.run > run_)) shared_.ring.release(place_), ++run_;
 
-    const float units[2] = {unit_of(o, 0, totals[0]), unit_of(o, 1, totals[1])};
+    const float units[2] = {unit_of(o, 0), unit_of(o, 1)};
 #pragma unroll
     for (int h = 0; h < 2; ++h) store(o, h, rows[h], ends[h], units[h]);
     return next;
@@ -102,7 +107,6 @@ class Computer {
   ATTN_DEVICE static void mask(Scores& s, const Row (&rows)[2]) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (__all_sync(kAllLanes, rows[h].visible.size() == kBlockKeys)) continue;
       // A bit for each of the thread's values in the columns before that key.
       const auto bits_before = [](int key) {
         const int from_own = key - first_column();
@@ -115,20 +119,47 @@ class Computer {
     }
   }
 
-  // One that brings the largest value in half h of the accumulator within the range of fp16.
-  ATTN_DEVICE static float unit_of(const Outputs& o, int h, RowTotal total) {
-    constexpr float kLargestFp8 = 448;
-    float tops[2] = {};
+  // Turns scores into weights, 2^(logit - base), and adds up the thread's.
+  ATTN_DEVICE static void weigh(Scores& s, const Row (&rows)[2], float (&bases)[2],
+                                float (&sums)[2]) {
+    float scales[2];
+    float tops[2];
+    float peaks[2];  // The largest logits, or 0 for a row that sees nothing.
 #pragma unroll
-    for (int n = 0; n < kDim / 4; ++n) tops[n % 2] = fmaxf(tops[n % 2], fabsf(o[in_half(n, h)]));
-    const float largest = C::kFp8 ? kLargestFp8 * total.sum : row_max(fmaxf(tops[0], tops[1]));
-    return fmaxf(largest * 0x1p-15F, FLT_MIN);
+    for (int h = 0; h < 2; ++h) {
+      // A product of tiny scales may have become 0, which would turn -inf into NaN.
+      scales[h] = rows[h].scale < FLT_MIN ? FLT_MIN : rows[h].scale * kLog2e;
+      tops[h] = row_max(reduce_row<4>(s, h, [](float a, float b) { return fmaxf(a, b); }));
+      bases[h] = fmaf(tops[h], scales[h], -kLift);
+      if (tops[h] == -INFINITY) tops[h] = 0;
+      peaks[h] = tops[h] * scales[h];
+    }
+    if (__any_sync(kAllLanes, fmaxf(fabsf(peaks[0]), fabsf(peaks[1])) > kHugeLogit)) [[unlikely]] {
+      const bool is_huge[2] = {fabsf(peaks[0]) > kHugeLogit, fabsf(peaks[1]) > kHugeLogit};
+#pragma unroll
+      for (int i = 0; i < kBlockKeys / 2; ++i) s[i] -= is_huge[i / 2 % 2] ? tops[i / 2 % 2] : 0;
+      for (int h = 0; h < 2; ++h) peaks[h] = is_huge[h] ? 0 : peaks[h];
+    }
+#pragma unroll
+    for (int i = 0; i < kBlockKeys / 2; ++i)
+      s[i] = weight_of(fmaf(s[i], scales[i / 2 % 2], kLift - peaks[i / 2 % 2]));
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      sums[h] = reduce_row<2>(s, h, [](float a, float b) { return a + b; });
+  }
+
+  // One that brings the largest value in half h of the accumulator within the range of fp16.
+  ATTN_DEVICE static float unit_of(const Outputs& o, int h) {
+    if constexpr (C::kFp8) return 1;
+    const float largest =
+        reduce_row<2>(o, h, [](float a, float b) { return fmaxf(fabsf(a), fabsf(b)); });
+    return fmaxf(row_max(largest) * 0x1p-15F, FLT_MIN);
   }
 
   ATTN_DEVICE void store(const Outputs& o, int h, const Row& row, RowEnd end, float unit) const {
     if (row.partial < 0) return;
     if (lane_id() % 4 == 0) round_.weights[row.partial] = {end.lse2, unit * end.factor};
-    const float gain = __fdividef(1, unit);
+    const auto scaled = [gain = __fdividef(1, unit)](float x) { return C::kFp8 ? x : x * gain; };
     char* const target = round_.values + (row.values + lane_id() % 4 * kChunk);
     __builtin_assume(__isGlobal(target));
 #pragma unroll
@@ -137,7 +168,7 @@ class Computer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* const two = o + in_half(8 * quarter + 2 * i, h);
-        words.part[i] = pack<ATTN_DTYPE_F16>(two[0] * gain, two[1] * gain);
+        words.part[i] = pack<ATTN_DTYPE_F16>(scaled(two[0]), scaled(two[1]));
       }
       store_as(target + quarter * p_.problem.group.value * kQuarterBytes, words);
     }

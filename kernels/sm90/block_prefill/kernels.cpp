@@ -59,7 +59,8 @@ void load(const Device& /*device*/, const Problem& problem) {
 void launch(const Device& /*device*/, const RunParams& p, void* stream) {
   Round round;
   carve(p.problem, std::bit_cast<uintptr_t>(p.workspace.scratch), round);
-  const int32_t lists = p.num_tokens * p.problem.kv_heads;
+  round.tokens = lesser(p.num_tokens, p.problem.max_tokens);
+  const int32_t lists = round.tokens * p.problem.kv_heads;
   const int32_t step = ceil_div(lists, ceil_div(lists, p.workspace.prefill.round_lists));
   for (int32_t first = 0; first < lists; first += step) {
     round.lists = {first, lesser(first + step, lists)};

@@ -11,7 +11,7 @@ namespace attn::sm90::block_prefill {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kResident = 3;  // Blocks on an SM.
+constexpr int kResident = 2;  // Blocks on an SM.
 constexpr int kBatch = 8;     // Pairs in flight at a time.
 constexpr int kRowChunks = 4 * kQuarterBytes / kChunk;
 constexpr int kLineChunks = kLine / kChunk;
@@ -105,7 +105,7 @@ class Task {
 
   const RunParams& p_;
   const Round& round_;
-  const Segment& segment_;
+  Segment segment_;
   int list_;
   int chunk_;
   bool is_real_;
@@ -118,14 +118,11 @@ class Task {
 __global__ void __launch_bounds__(kWarps* kLanes, kResident)
     merge_kernel(const __grid_constant__ RunParams p, const __grid_constant__ Round round,
                  const Divisor list_tasks) {
-  __shared__ Segment segments[kSegments];
   __shared__ ParameterWarmer<kWarps> warmer;
   warmer.warm(p);
   wait_for_prior_kernel();
   allow_next_kernel();
-  if (threadIdx.x < kSegments) segments[threadIdx.x] = round.segments[threadIdx.x];
-  __syncthreads();  // Publishes them.
-  const Range own = segments[lesser(lane_id(), kSegments - 1)].lists;
+  const Range own = round.segments[lesser(lane_id(), kSegments - 1)].lists;
   const int lists = __reduce_max_sync(kAllLanes, own.end);
 #pragma unroll 1
   for (int task = static_cast<int>(blockIdx.x) * kWarps + warp_id();
@@ -133,7 +130,8 @@ __global__ void __launch_bounds__(kWarps* kLanes, kResident)
     const int list = list_tasks.quotient(task);
     const uint32_t holders = __ballot_sync(kAllLanes, own.contains(list));
     if (holders == 0) continue;
-    Task(p, round, segments[__ffs(holders) - 1], list, list_tasks.remainder(task) * kLanes).run();
+    Task(p, round, round.segments[__ffs(holders) - 1], list, list_tasks.remainder(task) * kLanes)
+        .run();
   }
 }
 

@@ -62,6 +62,7 @@ struct alignas(8) RowWeight {
 constexpr int32_t kQuarterBytes = kDim / 4 * 2;
 
 struct Round {
+  int32_t tokens;  // Of the call, without any rows of padding past the plan's max_tokens.
   Range lists;
   int32_t list_bits;
   int32_t group_bits;  // A pair takes 1 << group_bits rows of a product.

@@ -4,6 +4,7 @@
 #include "kernels/common/convert.h"
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/lane_sums.h"
+#include "kernels/common/shared_memory.h"
 #include "kernels/common/warmer.h"
 #include "kernels/sm90/block_prefill/round.h"
 #include "kernels/sm90/ptx/cluster.h"
@@ -37,9 +38,9 @@ ATTN_DEVICE void find_segment(const RunParams& p, const Round& round, int number
   if (!p.can_follow(header)) return;
   for (int32_t i = thread(); i < header.prefill_items; i += kThreads) {
     const Item& item = p.workspace.prefill_items[i];
-    for (int32_t head = divided(round.lists.begin, p.num_tokens);
-         head * p.num_tokens < round.lists.end; ++head) {
-      const int32_t begin = head * p.num_tokens + item.q_begin - round.lists.begin;
+    for (int32_t head = divided(round.lists.begin, round.tokens);
+         head * round.tokens < round.lists.end; ++head) {
+      const int32_t begin = head * round.tokens + item.q_begin - round.lists.begin;
       const Range lists = intersection({begin, begin + item.q_len}, {0, round.lists.size()});
       if (lists.empty() || ceil_div(lists.begin, kMinSparsePrefillTokens) != number) continue;
       segment = {.item = i,
@@ -51,11 +52,21 @@ ATTN_DEVICE void find_segment(const RunParams& p, const Round& round, int number
   }
 }
 
+// A block's place in the order is its number with the bits reversed. Neighbours tend to be chosen
+// equally often, and a GPU block that got all the rare ones would spend its time loading them.
+ATTN_DEVICE int bin_bits(const Segment& segment) {
+  return 32 - __clz(greater(segment.blocks.end - 1, 1));
+}
+
+ATTN_DEVICE int bin_of(const Segment& segment, int32_t block) {
+  return static_cast<int>(__brev(block) >> (32 - bin_bits(segment)));
+}
+
 // Finds `starts` from the counts of all ranks, and returns their sum.
 ATTN_DEVICE int32_t find_starts(const Segment& segment, Shared& shared) {
   Counts all{};
   Counts starts{};
-  if (thread() * kOwnBlocks < segment.blocks.end) {
+  if (thread() * kOwnBlocks < 1 << bin_bits(segment)) {
 #pragma unroll
     for (int other = 0; other < kRanks; ++other) {
       const auto theirs =
@@ -92,7 +103,8 @@ ATTN_DEVICE int32_t sort(const RunParams& p, const Round& round, Shared& shared)
 #pragma unroll
   for (int n = 0; n < kOwnPairs; ++n) {
     if (segment.blocks.contains(blocks[n]))
-      places[n] = atomicAdd(reinterpret_cast<int32_t*>(shared.counts) + blocks[n], 1);
+      places[n] =
+          atomicAdd(reinterpret_cast<int32_t*>(shared.counts) + bin_of(segment, blocks[n]), 1);
   }
   __cluster_barrier_arrive();
   __cluster_barrier_wait();  // All have counted.
@@ -102,7 +114,8 @@ ATTN_DEVICE int32_t sort(const RunParams& p, const Round& round, Shared& shared)
 #pragma unroll
   for (int n = 0; n < kOwnPairs; ++n) {
     if (!segment.blocks.contains(blocks[n])) continue;
-    const int32_t start = reinterpret_cast<const int32_t*>(shared.starts)[blocks[n]];
+    const int32_t start =
+        reinterpret_cast<const int32_t*>(shared.starts)[bin_of(segment, blocks[n])];
     round.sorted[first_pair + start + places[n]] = {static_cast<uint16_t>(index_of(n)),
                                                     static_cast<uint16_t>(blocks[n])};
   }
@@ -113,7 +126,7 @@ ATTN_DEVICE int32_t sort(const RunParams& p, const Round& round, Shared& shared)
 // As a prefill kernel with work, it may read the lists before it has waited.
 __global__ void __launch_bounds__(kThreads)
     sort_kernel(const __grid_constant__ RunParams p, const __grid_constant__ Round round) {
-  __shared__ Shared shared;
+  auto& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   allow_next_kernel();
   shared.warmer.warm(p);
   shared.counts[thread()] = {};
@@ -131,10 +144,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void load_sort() { cuda::load(sort_kernel); }
+void load_sort() { cuda::load(sort_kernel, sizeof(Shared)); }
 
 void launch_sort(const RunParams& p, const Round& round, void* stream) {
-  cuda::launch_in_clusters(sort_kernel, dim3(kSegments, kRanks), kThreads, 0, stream, p, round);
+  cuda::launch_in_clusters(sort_kernel, dim3(kSegments, kRanks), kThreads, sizeof(Shared), stream,
+                           p, round);
 }
 
 }  // namespace attn::sm90::block_prefill

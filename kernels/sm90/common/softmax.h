@@ -17,6 +17,24 @@ struct RowTotal {
   float sum;
 };
 
+// Past this logit, rounding a row's largest score times its scale could push a weight out of range.
+constexpr float kHugeLogit = 65536;
+
+// Combines the values in half h of an accumulator, in several chains that do not wait for each
+// other.
+template <int kChains, int kValues, class Combine>
+ATTN_DEVICE float reduce_row(const float (&s)[kValues], int h, Combine combine) {
+  float chains[kChains];
+#pragma unroll
+  for (int n = 0; n < kValues / 2; ++n) {
+    const float value = s[n / 2 * 4 + 2 * h + n % 2];
+    chains[n % kChains] = n < kChains ? value : combine(chains[n % kChains], value);
+  }
+#pragma unroll
+  for (int n = 1; n < kChains; ++n) chains[0] = combine(chains[0], chains[n]);
+  return chains[0];
+}
+
 // kRoughSums adds the weights in fp16, two at a time, which is as exact as FP8 scores need.
 template <bool kRoughSums = false>
 class Softmax {
@@ -139,22 +157,6 @@ class Softmax {
   // as it must a rough sum.
   static constexpr float kLift = kRoughSums ? 3 : 7;
   static constexpr float kHeadroom = 8;
-  // Past this logit, rounding peak * scale could push a weight out of range.
-  static constexpr float kHuge = 65536;
-
-  // In several chains, which do not wait for each other.
-  template <int kChains, int kValues, class Combine>
-  ATTN_DEVICE static float reduce_row(const float (&s)[kValues], int h, Combine combine) {
-    float chains[kChains];
-#pragma unroll
-    for (int n = 0; n < kValues / 2; ++n) {
-      const float value = s[n / 2 * 4 + 2 * h + n % 2];
-      chains[n % kChains] = n < kChains ? value : combine(chains[n % kChains], value);
-    }
-#pragma unroll
-    for (int n = 1; n < kChains; ++n) chains[0] = combine(chains[0], chains[n]);
-    return chains[0];
-  }
 
   template <int kSteps>
   ATTN_DEVICE static float rough_sum(const uint32_t (&w)[kSteps][4], int h) {
@@ -167,7 +169,7 @@ class Softmax {
   ATTN_DEVICE float peak_logit(int h) const {
     return peak_[h] == -INFINITY ? 0 : peak_[h] * scale2_[h];
   }
-  ATTN_DEVICE bool is_huge(int h) const { return fabsf(peak_logit(h)) > kHuge; }
+  ATTN_DEVICE bool is_huge(int h) const { return fabsf(peak_logit(h)) > kHugeLogit; }
 
   ATTN_DEVICE float rescale_between(float from, float to, int h) const {
     return from == to ? 1.0F : weight_of((from - to) * scale2_[h]);
@@ -182,7 +184,7 @@ class Softmax {
       offset_[h] = is_huge(h) ? kLift : kLift - peak_logit(h);
     }
     huge_ = __any_sync(kAllLanes, is_huge(0) || is_huge(1));
-    const auto is_wild = [&](int h) { return fabsf(peak_[h] * scale2_[h]) > kHuge; };
+    const auto is_wild = [&](int h) { return fabsf(peak_[h] * scale2_[h]) > kHugeLogit; };
     settled_ = kRoughSums && !__any_sync(kAllLanes, is_wild(0) || is_wild(1));
     positive_ = __all_sync(kAllLanes, peak_[0] >= 0 && peak_[1] >= 0);
   }
