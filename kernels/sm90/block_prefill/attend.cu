@@ -1,4 +1,5 @@
-// Gives each of a round's pairs its partial rows. It is bound by writing them to memory.
+// Gives each of a round's pairs its partial rows. It is bound by the instructions of each tile,
+// with only three warps for each scheduler to hide their latency.
 //
 // One warpgroup loads blocks of K and V. Three gather the queries of the tokens that chose each.
 #include "kernels/common/code_prefetch.h"

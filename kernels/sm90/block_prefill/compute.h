@@ -1,9 +1,7 @@
-// A computing warpgroup. A tile of rows meets only one block, so its softmax has a single step.
+// A computing warpgroup. It takes every kGroups-th tile of rows, and stores their partial rows.
 #pragma once
 
-#include "kernels/sm90/block_prefill/rows.h"
-#include "kernels/sm90/common/scores.h"
-#include "kernels/sm90/common/softmax.h"
+#include "kernels/sm90/block_prefill/weights.h"
 
 namespace attn::sm90::block_prefill {
 
@@ -23,12 +21,11 @@ class Computer {
   }
 
  private:
-  using Scores = float[kBlockKeys / 2];
   using Outputs = float[kDim / 2];
 
-  // The largest weight is 2^kLift, which keeps small ones exact in fp16. With none, a block's sum
-  // of FP8 values stays within fp16 as it is.
-  static constexpr float kLift = C::kFp8 ? 0 : 7;
+  // Lifting the weights keeps small ones exact in fp16. Without it, a block's weighted sum of FP8
+  // values needs no unit to stay within fp16.
+  static constexpr int kLift = C::kFp8 ? 0 : 7;
 
   // Every warp passes through every run's stage.
   ATTN_DEVICE void skip_to(int run) {
@@ -56,21 +53,18 @@ class Computer {
     pin(s);
     pin(q);
 
-    if (__any_sync(kAllLanes, lesser(rows[0].visible.size(), rows[1].visible.size()) < kBlockKeys))
-        [[unlikely]]
-      mask(s, rows);
+    mask(s, rows);
+    RowTotal totals[2];
+    weigh<kLift>(s, rows, totals);
     uint32_t w[kBlockKeys / 16][4];
-    float bases[2];
-    float sums[2];
-    weigh(s, rows, bases, sums);
 #pragma unroll
     for (int i = 0; i < kBlockKeys / 4; ++i)
       w[i / 4][i % 4] = pack<C::kValueType>(s[2 * i], s[2 * i + 1]);
 
     Outputs o;
     issue_values(o, w);
-    const RowEnd ends[2] = {end_row(bases[0], row_sum(sums[0]), -INFINITY),
-                            end_row(bases[1], row_sum(sums[1]), -INFINITY)};
+    const RowEnd ends[2] = {end_row(totals[0].base2, row_sum(totals[0].sum), -INFINITY),
+                            end_row(totals[1].base2, row_sum(totals[1].sum), -INFINITY)};
     wgmma_wait<0>();
     pin(o);
     pin(w);
@@ -102,50 +96,6 @@ class Computer {
       wgmma<C::kValueType, true>(o, w[i], Operand(shared_.v[place_.stage]) + i * 16 * kPanelRow,
                                  i > 0);
     wgmma_commit();
-  }
-
-  ATTN_DEVICE static void mask(Scores& s, const Row (&rows)[2]) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      // A bit for each of the thread's values in the columns before that key.
-      const auto bits_before = [](int key) {
-        const int from_own = key - first_column();
-        return __funnelshift_lc(~0U, 0, ((from_own + 7) >> 3) + ((from_own + 6) >> 3));
-      };
-      const uint32_t seen = bits_before(rows[h].visible.end) & ~bits_before(rows[h].visible.begin);
-#pragma unroll
-      for (int n = 0; n < kBlockKeys / 4; ++n)
-        s[in_half(n, h)] = (seen & 1U << n) != 0 ? s[in_half(n, h)] : -INFINITY;
-    }
-  }
-
-  // Turns scores into weights, 2^(logit - base), and adds up the thread's.
-  ATTN_DEVICE static void weigh(Scores& s, const Row (&rows)[2], float (&bases)[2],
-                                float (&sums)[2]) {
-    float scales[2];
-    float tops[2];
-    float peaks[2];  // The largest logits, or 0 for a row that sees nothing.
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      // A product of tiny scales may have become 0, which would turn -inf into NaN.
-      scales[h] = rows[h].scale < FLT_MIN ? FLT_MIN : rows[h].scale * kLog2e;
-      tops[h] = row_max(reduce_row<4>(s, h, [](float a, float b) { return fmaxf(a, b); }));
-      bases[h] = fmaf(tops[h], scales[h], -kLift);
-      if (tops[h] == -INFINITY) tops[h] = 0;
-      peaks[h] = tops[h] * scales[h];
-    }
-    if (__any_sync(kAllLanes, fmaxf(fabsf(peaks[0]), fabsf(peaks[1])) > kHugeLogit)) [[unlikely]] {
-      const bool is_huge[2] = {fabsf(peaks[0]) > kHugeLogit, fabsf(peaks[1]) > kHugeLogit};
-#pragma unroll
-      for (int i = 0; i < kBlockKeys / 2; ++i) s[i] -= is_huge[i / 2 % 2] ? tops[i / 2 % 2] : 0;
-      for (int h = 0; h < 2; ++h) peaks[h] = is_huge[h] ? 0 : peaks[h];
-    }
-#pragma unroll
-    for (int i = 0; i < kBlockKeys / 2; ++i)
-      s[i] = weight_of(fmaf(s[i], scales[i / 2 % 2], kLift - peaks[i / 2 % 2]));
-#pragma unroll
-    for (int h = 0; h < 2; ++h)
-      sums[h] = reduce_row<2>(s, h, [](float a, float b) { return a + b; });
   }
 
   // One that brings the largest value in half h of the accumulator within the range of fp16.
