@@ -165,7 +165,7 @@ class RowPair {
           run.part[n] = is_fp8(kType) ? words[2 * n] | words[2 * n + 1] << 16 : words[n];
         if constexpr (sizeof run == sizeof(uint2)) {
           if (streams) {
-            __stcs(reinterpret_cast<uint2*>(target), uint2{run.part[0], run.part[1]});
+            store_streaming(target, {run.part[0], run.part[1]});
             continue;
           }
         }

@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory, and prefetches.
+// Asynchronous copies from global to shared memory, prefetches, and hints to L2.
 #pragma once
 
 #include <cuda.h>
@@ -42,6 +42,11 @@ ATTN_DEVICE void stream_or_copy(uint32_t target, const void* source, bool real, 
   } else {
     copy_or_clear(target, source, real);
   }
+}
+
+// A store that L2 evicts first.
+ATTN_DEVICE void store_streaming(void* target, uint2 words) {
+  asm("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(target), "r"(words.x), "r"(words.y) : "memory");
 }
 
 // Does nothing unless `wanted`, without a branch.
