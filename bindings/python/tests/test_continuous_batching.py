@@ -60,7 +60,13 @@ def test_tokens_are_those_of_eager_attention(device, name):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 @pytest.mark.parametrize("overlapped", [False, True])
-def test_with_graphs(device, name, overlapped):
+def test_with_graphs(device, name, overlapped, monkeypatch):
+    # transformers clears these buffers on one stream, and fills them on another without waiting.
+    buffers = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingAsyncIOs
+    make = buffers.__init__
+    monkeypatch.setattr(
+        buffers, "__init__", lambda *args, **kw: make(*args, **kw) or torch.cuda.synchronize()
+    )
     check(name, device, use_cuda_graph=True, use_async_batching=overlapped)
 
 
