@@ -70,7 +70,9 @@ def time_case(engines: Engines, case: Case, repeats: int, results: TextIO) -> No
     cells = [f"{speed:12.1f}" for speed in speeds]
     if len(speeds) == 2:
         cells.append(f"{speeds[1] / speeds[0]:9.3f} {case.target:7.2f}")
-    print(f"{case.name:20}", *cells, flush=True)
+    print(f"{case.name:20}", *cells)
+    spreads = (f"{max(each) / min(each) - 1:12.2%}" for each in runs.values())
+    print(f"{'  spread of the runs':20}", *spreads, flush=True)
     record(results, case=case.name, target=case.target, tokens_per_second=runs)
 
 
