@@ -18,7 +18,7 @@ constexpr int32_t kMaxInvariantSplits = 64;  // Of one request, with batch invar
 // A shorter shared prefix is cheaper to read again than to merge.
 constexpr int32_t kMinPrefixKeys = 64;
 
-// A sparse prefill kernel reads each block once for all tokens that chose it. That pays for its
+// A sparse prefill kernel shares its reads among the tokens that chose a block. That pays for its
 // launches in a request with this many tokens and lists, if a block's share of them is this many.
 constexpr int32_t kMinSparsePrefillTokens = 128;
 constexpr int32_t kMinSparsePrefillLists = 256;

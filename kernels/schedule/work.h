@@ -53,7 +53,7 @@ struct alignas(16) Item {
   int32_t row_begin;
   int32_t row_count;
   // May be empty: the rows must be written all the same. Every key here holds real data, and no key
-  // outside may reach a result. In a sparse plan the rows are one token's, and these are places in
+  // outside may reach a result. In sparse decode the rows are one token's, and these are places in
   // its list: see key_list.h.
   Range keys;
 
@@ -67,7 +67,7 @@ struct alignas(16) Item {
   int32_t kv_begin;  // Ragged K and V: the request's first row.
   int32_t unused[3];
   Range spans;
-  // Keys that hold real data, `keys` among them. In a sparse plan, those that its token may see.
+  // Keys that hold real data, `keys` among them. In sparse decode, those that its token may see.
   Range stored;
 };
 

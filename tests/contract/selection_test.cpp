@@ -70,6 +70,8 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
   const Case sparse = plan_for(2048, [](Case& c) { c.plan.top_k = 16; });
   Case blocks_of_128 = sparse;
   blocks_of_128.plan.block_size = 128;
+  Case blocks_by_decode = blocks_of_128;
+  blocks_by_decode.plan.prefill_kernel = "portable_prefill";
   Case token_lists = plan_for(2048, [](Case& c) { use_mla(c, 64); });
   token_lists.plan.top_k = 2048;
   token_lists.plan.block_size = 1;
@@ -97,6 +99,7 @@ ATTN_TEST_THAT_RUNS(kOnce, table_over_architectures) {
            {"sm_90", large, "sm90_decode sm90_prefill"},
            {"sm_90", sparse, "sm90_decode"},
            {"sm_90", blocks_of_128, "sm90_decode sm90_block_prefill"},
+           {"sm_90", blocks_by_decode, "sm90_decode"},
            {"sm_90", token_lists, "sm90_mla_decode"},
            {"sm_90", fp8, "sm90_decode sm90_prefill"},
            {"sm_90", fnuz, ""},

@@ -34,6 +34,9 @@ attn_plan_desc plan_for(const attn_backend* backend, const CaptureT& capture,
   attn_plan_desc desc = formats::desc_of(*capture.plan);
   attn_plan_desc captured = desc;
   formats::apply(*capture.choice, captured);
+  // A sparse plan that names a prefill kernel for dense plans gets none, as the captured one had.
+  if (desc.top_k > 0 && capture.choice->prefill_kernel.empty())
+    captured.prefill_kernel = "portable_prefill";
   if (flags.empty() && can_use(backend, captured)) return captured;
   flags.apply(&desc);
   return desc;
