@@ -28,6 +28,18 @@ ATTN_TEST(may_have_more_rows_than_the_plan_has_tokens) {
   expect_right(target, c);
 }
 
+// Only the first token lists the second block, which the causal mask hides from it.
+ATTN_TEST(need_no_page_for_a_block_that_is_listed_and_not_seen) {
+  Layer layer(target, prompts("unseen", {{256, 256}}));
+  for (int32_t i = 0; i < 256 * 8; ++i)
+    layer.masks.select(i / 8, i / 4 % 2, i % 4, i % 4 == 0 ? 0 : i == 1 ? 1 : -1);
+  layer.masks.block_indices.upload();
+  layer.table->pages->set(layer.table->first_entry(0) + 1, -1);
+  layer.table->pages->upload();
+  layer.step();
+  expect_right(layer);
+}
+
 ATTN_TEST(take_any_finite_logits) {
   for (const double sign : {1, -1}) {
     Case c = prompts(std::format("sign {:g}", sign), {{128, 500}});

@@ -49,13 +49,25 @@ class Loader {
     return {p_, run.table_row, run.first_key + thread_id()};
   }
 
+  // Whether any of the run's tokens sees the thread's key.
+  ATTN_DEVICE bool is_seen(int r) const {
+#pragma unroll 1
+    for (int n = share_.run(r).first_pair; n < share_.run(r + 1).first_pair; ++n) {
+      if (share_.pair(n).visible.contains(thread_id())) return true;
+    }
+    return false;
+  }
+
   // Those of the thread's key. Null if it has none, or a bad page.
   ATTN_DEVICE void find_lines(int r, PendingEntry entry) {
     const Run& run = share_.run(r);
     const KvView& kv = p_.kv;
     const int key = run.first_key + thread_id();
     Slot slot;
-    if (run.stored.contains(key)) slot = slot_in(p_, run.request, run.table_row, key, entry.page());
+    if (run.stored.contains(key)) {
+      slot = checked_slot(p_, run.table_row, key, entry.page());
+      if (!slot.valid() && is_seen(r)) report_bad_slot(p_, run.request);
+    }
 #pragma unroll
     for (int n = 0; n < kLines; ++n) {
       const char* const k =
