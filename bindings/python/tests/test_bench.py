@@ -151,28 +151,29 @@ def test_the_chart_and_the_table_show_wins_losses_and_gaps(load, judge, tmp_path
         chart.draw([rows[0], rows[1] | {"gpu": "h200"}], tmp_path / "chart.svg")
 
 
-def test_each_kind_of_recur_row_runs(load, monkeypatch, cpu):
-    script, outs = load("recur_time", "torch"), []
+@pytest.fixture
+def outs(load, monkeypatch):
+    """Timing runs the last layer once and says 5 us. These are its outputs."""
+    outputs = []
 
     def run_once(run, layers):
-        outs.append(run(layers - 1))
-        return 5.0, outs[-1]
+        outputs.append(run(layers - 1))
+        return 5.0, outputs[-1]
 
-    monkeypatch.setattr(script.timing, "in_model_us", run_once)
+    monkeypatch.setattr(load("timing", "torch"), "in_model_us", run_once)
+    return outputs
+
+
+def test_each_kind_of_recur_row_runs(load, monkeypatch, cpu, outs):
+    script = load("recur_time", "torch")
     monkeypatch.setattr(script, "V_HEADS", 2)
     for row in script.ROWS:
         small = dataclasses.replace(row, requests=2, tokens=min(row.tokens, 4))
         assert script.recur_us(cpu, small) == 5.0 and outs.pop().any()
 
 
-def test_each_kind_of_sparse_mla_row_runs(load, monkeypatch, cpu):
-    script, outs = load("sparse_mla_time", "torch"), []
-
-    def run_once(run, layers):
-        outs.append(run(layers - 1))
-        return 5.0, outs[-1]
-
-    monkeypatch.setattr(script.timing, "in_model_us", run_once)
+def test_each_kind_of_sparse_mla_row_runs(load, cpu, outs):
+    script = load("sparse_mla_time", "torch")
     for row in {row.get("row_format"): row for row in script.ROWS}.values():
         small = row | {"q_heads": 2, "topk_blocks": 8, "requests": [[2, 2, 256]]}
         assert script.sparse_us(cpu, small) == 5.0 and outs.pop().any()
