@@ -248,6 +248,12 @@ class BadInput(BenchTest):
         kept = self.file("kept.csv", "kept")
         self.refuses("matches no row", *words, "--csv", kept, "--only", "z")
         self.assertEqual(kept.read_text(), "kept")
+        stored = (ROOT / "tests/files/v1.profile").read_bytes()
+        profile = self.file("my.profile", stored)
+        self.refuses("would overwrite", *words, "--csv", profile, "--profile", profile)
+        output = self.attn(*words, "--csv", profile, status=2, ATTN_PROFILE=str(profile))
+        self.assertIn("would overwrite", output)
+        self.assertEqual(profile.read_bytes(), stored)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -151,7 +152,10 @@ bool launch_rows(const BenchSettings& settings, const std::vector<Workload>& row
 }  // namespace
 
 int run_bench(const BenchSettings& settings) {
-  if (same_file(settings.csv, settings.workloads) || same_file(settings.csv, settings.compare)) {
+  const char* profile = settings.backend.profile;
+  if (profile == nullptr) profile = std::getenv("ATTN_PROFILE");
+  for (const char* input : {settings.workloads.c_str(), settings.compare.c_str(), profile}) {
+    if (input == nullptr || !same_file(settings.csv, input)) continue;
     throw InputError("--csv would overwrite " + settings.csv + ", which this run reads");
   }
   const std::vector<Workload> rows = choose_workloads(settings);
