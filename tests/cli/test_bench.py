@@ -163,6 +163,7 @@ class Comparing(BenchTest):
     def test_files_as_spreadsheets_save_them(self):
         for old in [
             "\ufeffgpu,workload,us\r\nX,a,0.02\r\n",
+            "gpu,workload,us,message\nX,a,0.02\n",
             "Last week\n\nUS; Workload; GPU\n0,02;a;X\n;;\n",
             'gpu\tworkload\tus\r"X"\t"a"\t"0.02"\r',
         ]:
@@ -175,6 +176,7 @@ class Comparing(BenchTest):
             ("gpu,workload\nX,a", "no line names each of the columns"),
             ("gpu,workload,us\nX,a,fast", 'line 2: us is "fast"'),
             ('gpu,workload,us\nX,a,"1,234"', 'line 2: us is "1,234"'),
+            ("gpu,workload,us,method\nX,a,12", "line 2 is cut short"),
             ("gpu,workload,us\nX,a,1,5", "line 2 has more cells"),
             ('gpu,workload,us\nX,"b,1\nX,a,1', "line 2: a quote is never closed"),
             ("gpu,workload,us\nX,a,1\nX,a,2", "line 3 is a second time for a"),

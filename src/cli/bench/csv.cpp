@@ -89,6 +89,10 @@ std::vector<CsvRow> parse_csv(const std::string& text, const std::string& source
       CsvRow& row = rows.emplace_back();
       row.where = std::format("{}: line {}", source, record->line);
       if (record->unclosed) throw InputError(row.where + ": a quote is never closed");
+      // Spreadsheets may leave out a row's empty last cells, but they end its line.
+      if (cells.size() < width && record + 1 == records.end()) {
+        throw InputError(row.where + " is cut short: the file ends before the row's last cell");
+      }
       row.decimal_comma = separator == ';';
       for (size_t i = 0; i < std::max(width, cells.size()); i++) {
         if (i < width) {
