@@ -51,7 +51,7 @@ class Checker {
       : settings_(settings),
         only_(only),
         progress_(progress),
-        target_({.backend = settings.backend, .sanitized = settings.sanitized}) {}
+        target_(open_target({.backend = settings.backend, .sanitized = settings.sanitized})) {}
 
   void run() {
     if (progress_.job == 0) {
@@ -182,9 +182,17 @@ class Checker {
 
 int run_check(const CheckSettings& settings) {
   const Pattern only(settings.only);
-  const test::Progress result =
-      test::supervise([&](test::Progress& progress) { Checker(settings, only, progress).run(); },
-                      !settings.sanitized);
+  const auto refusal = test::shared_array<ShortText>();
+  const auto work = [&](test::Progress& progress) {
+    try {
+      Checker(settings, only, progress).run();
+    } catch (const std::exception& error) {
+      if (progress.running || !is_bad_input(error)) throw;
+      refusal[0] = error.what();
+    }
+  };
+  const test::Progress result = test::supervise(work, !settings.sanitized);
+  if (*refusal[0].c_str() != '\0') throw InputError(refusal[0].c_str());
   if (result.job == 0) throw InputError("no case's name matches --only " + settings.only);
   result.print_summary();
   if (result.skipped == result.job) print("Nothing was checked.\n");

@@ -21,6 +21,14 @@ struct LibraryError : std::runtime_error {
   attn_status status;
 };
 
+// Whether the cause is a flag or a file, and not the device or the build.
+inline bool is_bad_input(const std::exception& error) {
+  if (const auto* library = dynamic_cast<const LibraryError*>(&error)) {
+    return library->status == ATTN_ERROR_INVALID || library->status == ATTN_ERROR_FILE;
+  }
+  return dynamic_cast<const InputError*>(&error) != nullptr;
+}
+
 inline void require_ok(attn_status status) {
   if (status != ATTN_OK) throw LibraryError(status);
 }

@@ -6,6 +6,7 @@
 #include "src/cli/error.h"
 #include "src/cli/text.h"
 #include "src/verify/numbers.h"
+#include "src/verify/target.h"
 
 namespace attn::cli {
 namespace {
@@ -41,6 +42,15 @@ Backend create_backend(const attn_backend_desc& desc) {
   attn_backend* backend = nullptr;
   require_ok(attn_backend_create(&desc, &backend));
   return Backend(backend);
+}
+
+test::Target open_target(const test::TargetOptions& options) {
+  try {
+    return test::Target(options);
+  } catch (const std::runtime_error&) {
+    create_backend(options.backend);  // A target's error has no status.
+    throw;
+  }
 }
 
 Plan create_plan(const attn_backend* backend, const attn_plan_desc& desc) {

@@ -7,6 +7,11 @@
 
 #include "attn/attn.h"
 
+namespace attn::test {
+class Target;
+struct TargetOptions;
+}  // namespace attn::test
+
 namespace attn::cli {
 
 struct Destroy {
@@ -31,6 +36,8 @@ inline const char* c_str_or_null(const std::string& text) {
 }
 
 Backend create_backend(const attn_backend_desc& desc);
+// Throws as create_backend does, where the library refuses the backend.
+test::Target open_target(const test::TargetOptions& options);
 Plan create_plan(const attn_backend* backend, const attn_plan_desc& desc);
 attn_device_info device_info(const attn_backend* backend);
 attn_plan_desc describe_plan(const attn_plan* plan);

@@ -34,14 +34,9 @@ int main(int argc, char** argv) {
     const int status = run_command_line(argc, argv);
     require_output(std::fflush(stdout) == 0 && std::ferror(stdout) == 0);
     return status;
-  } catch (const InputError& error) {
-    return fail(error, kExitBadInput);
-  } catch (const LibraryError& error) {
-    const bool fixable = error.status == ATTN_ERROR_INVALID || error.status == ATTN_ERROR_FILE;
-    return fail(error, fixable ? kExitBadInput : kExitFailure);
   } catch (const attn::Error& error) {  // From the file formats.
     return fail(error, kExitBadInput);
   } catch (const std::exception& error) {
-    return fail(error, kExitFailure);
+    return fail(error, is_bad_input(error) ? kExitBadInput : kExitFailure);
   }
 }

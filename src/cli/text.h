@@ -1,6 +1,7 @@
 // Reading and printing text, and small string helpers.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <format>
 #include <optional>
@@ -9,6 +10,19 @@
 #include <vector>
 
 namespace attn::cli {
+
+// A string that processes can share as plain bytes.
+class ShortText {
+ public:
+  ShortText& operator=(const std::string& text) {
+    letters_[text.copy(letters_.data(), letters_.size() - 1)] = '\0';
+    return *this;
+  }
+  [[nodiscard]] const char* c_str() const { return letters_.data(); }
+
+ private:
+  std::array<char, 1000> letters_{};
+};
 
 // A whole UTF-8 file, without its byte-order mark.
 std::string read_text(const std::string& path);

@@ -243,6 +243,22 @@ class BadInput(BenchTest):
         self.refuses('unknown device "tpu"', "bench", "--device", "tpu")
         self.refuses("No such file", *self.workloads([ROW]), "--csv", self.folder / "no/out.csv")
 
+    def test_a_bad_device_or_profile_is_bad_input_to_every_command(self):
+        rows = ("--workloads", self.file("rows.json", [ROW]))
+        absent = str(self.folder / "absent.profile")
+        for words in [
+            ("bench", *rows),
+            ("bench", *rows, "--once"),
+            ("bench", *rows, "--first-call"),
+            ("check",),
+            ("explain", *rows),
+            ("replay", ROOT / "tests/files/v1.capture"),
+        ]:
+            self.refuses("device_index is 3", *words, "--device", "cpu:3")
+            output = self.attn(*words, "--device", "cpu", status=2, ATTN_PROFILE=absent)
+            self.assertIn(f"cannot read {absent}", output)
+        self.refuses("device_index is 3", "tune", *rows, "--output", absent, "--device", "cpu:3")
+
     def test_no_input_is_overwritten(self):
         words = self.workloads([ROW])
         self.refuses("would overwrite", *words, "--csv", words[-1])

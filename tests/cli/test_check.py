@@ -10,6 +10,9 @@ class Check(CommandTest):
         output = self.attn(*CHECK, "--only", "/(sixteen-queries|one-tile)$")
         self.assertIn("1 passed, 0 failed, 1 skipped", output)
 
+    def test_an_unknown_kernel_is_a_bad_flag(self):
+        self.refuses('did you mean "cpu_decode"', *CHECK, "--kernel", "cpu_decod")
+
     def test_only_skips_are_a_failure(self):
         output = self.attn(*CHECK, "--only", "/sixteen-queries$", status=1)
         self.assertIn("Nothing was checked", output)

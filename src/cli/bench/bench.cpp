@@ -70,16 +70,19 @@ void run_jobs(size_t count, double timeout, const std::function<bool(size_t)>& j
 attn_device_info find_device(const Setup& setup) {
   const auto device = test::shared_array<attn_device_info>();
   const auto failure = test::shared_array<ShortText>();
+  const auto bad_input = test::shared_array<bool>();
   const auto ask = [&](size_t) {
     try {
       device[0] = device_info(create_backend(setup.backend).get());
     } catch (const std::exception& error) {
       failure[0] = error.what();
+      bad_input[0] = is_bad_input(error);
     }
     return true;
   };
   run_jobs(1, 0, ask, [&](size_t, const std::string& cause) { failure[0] = cause; });
   if (*failure[0].c_str() == '\0') return device[0];
+  if (bad_input[0]) throw InputError(failure[0].c_str());
   throw std::runtime_error(std::string("cannot open the device: ") + failure[0].c_str());
 }
 

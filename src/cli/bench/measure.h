@@ -1,7 +1,6 @@
 // Measures one row, by the method of docs/benchmark.md.
 #pragma once
 
-#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -9,21 +8,9 @@
 #include "src/cli/bench/timing.h"
 #include "src/cli/bench/workload.h"
 #include "src/cli/library.h"
+#include "src/cli/text.h"
 
 namespace attn::cli {
-
-// A string that processes can share as plain bytes.
-class ShortText {
- public:
-  ShortText& operator=(const std::string& text) {
-    letters_[text.copy(letters_.data(), letters_.size() - 1)] = '\0';
-    return *this;
-  }
-  [[nodiscard]] const char* c_str() const { return letters_.data(); }
-
- private:
-  std::array<char, 1000> letters_{};
-};
 
 enum class Outcome : uint8_t {
   kOk,

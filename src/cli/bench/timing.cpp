@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "src/cli/bench/cuda_tools.h"
+#include "src/cli/library.h"
 
 namespace attn::cli {
 namespace {
@@ -27,10 +28,10 @@ double replay_us(test::Target& target, test::Graph& graph) {
 
 }  // namespace
 
-test::TargetOptions timed_target(const attn_backend_desc& backend) {
+test::Target timed_target(const attn_backend_desc& backend) {
   test::TargetOptions options{.backend = backend, .watchdog = false};
   if constexpr (kWithCuda) options.cuda_draw = cuda_draw;
-  return options;
+  return open_target(options);
 }
 
 Timing time_calls(test::Target& target, const Call& call, int cycle, Pace pace) {

@@ -8,7 +8,7 @@
 namespace attn::cli {
 
 // A target whose calls may take as long as a large row, or a profiler, needs.
-test::TargetOptions timed_target(const attn_backend_desc& backend);
+test::Target timed_target(const attn_backend_desc& backend);
 
 // Enqueues call number `index` of a cycle.
 using Call = std::function<attn_status(int index)>;
