@@ -174,3 +174,8 @@ class Backend:
             traced().merge_into(self, keywords)
         else:
             self._native.merge(keywords)
+
+
+def require_backend(backend: object) -> None:
+    if not isinstance(backend, Backend):
+        raise TypeError(f"backend is a {type(backend).__name__}, but must be a libattn.Backend")

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from libattn import _capi
-from libattn._backend import Backend
+from libattn._backend import Backend, require_backend
 from libattn._errors import enum_names
 from libattn._frameworks import require_tensor
 from libattn._keywords import CacheDesc, CopyArgs, GatherArgs, WriteArgs, takes
@@ -42,6 +42,7 @@ class Cache:
         self, backend: Backend, k: Tensor, v: Tensor | None = None, **desc: Unpack[CacheDesc]
     ) -> None:
         """The view follows a PyTorch tensor that is given other memory later."""
+        require_backend(backend)
         dtype = dtype_code("dtype", desc.get("dtype"))
         self._backend, self._desc = backend, {**desc, "k": k, "v": v, "dtype": dtype}
         self._may_hold_gradients = False  # Set where a traced write has had to leave the graph.

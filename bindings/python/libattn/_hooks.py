@@ -26,6 +26,11 @@ def refuse_device(name: str, actual: tuple[int, int], wanted: tuple[int, int]) -
     )
 
 
+def refuse_export(name: str, error: BaseException) -> NoReturn:
+    reason = str(error).partition("\n")[0]  # PyTorch goes on with its C++ stack.
+    raise InvalidArgumentError(f"{name} cannot be shared through DLPack: {reason}")
+
+
 def inspect_type(tensor_type: type) -> tuple[object, object, object]:
     """The type's DLPack C interface, stream query and PyTorch's `is_neg`, where it has them."""
     framework = framework_of(tensor_type)
@@ -68,4 +73,4 @@ def export_slowly(name: str, tensor: Tensor, stream: int | None) -> tuple[Any, i
         except TypeError:  # A producer from before DLPack 1.0.
             return tensor.__dlpack__(stream=stream), code
     except BufferError as error:
-        raise InvalidArgumentError(f"{name} cannot be shared through DLPack: {error}") from error
+        refuse_export(name, error)

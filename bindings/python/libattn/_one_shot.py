@@ -12,16 +12,30 @@ from libattn._tracing import is_tracing, traced
 from libattn._types import Tensor, dtype_name
 
 
-def _floats(value: Any, like: Tensor) -> Tensor:
+def _is_list(value: Any) -> bool:
+    is_iterable = isinstance(value, Iterable) and not isinstance(value, str)
+    return is_iterable and getattr(value, "ndim", 1) > 0
+
+
+def _checked_floats(name: str, value: Any) -> Any:
+    """Nested lists of floats. NumPy would take None for NaN, and parse a string."""
+    if _is_list(value):
+        return [_checked_floats(name, entry) for entry in value]
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} holds {value!r}, but must hold only numbers")
+    return float(value)
+
+
+def _floats(name: str, value: Any, like: Tensor) -> Tensor:
     """Turns numbers and lists into fp32 tensors beside `like`."""
     if value is None or hasattr(value, "__dlpack__"):
         return value
-    return require_tensor("q", like).constant(like, value, "float32")
+    return require_tensor("q", like).constant(like, _checked_floats(name, value), "float32")
 
 
 def _checked_integers(name: str, value: Any) -> Any:
     """Nested lists of ints. A framework would round fractions, and may wrap large values."""
-    if isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0:
+    if _is_list(value):
         return [_checked_integers(name, entry) for entry in value]
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} holds {value!r}, but must hold only integers")
@@ -102,8 +116,8 @@ def attention(
     table = _integers("page_table", page_table, q)
     blocks = _integers("block_indices", block_indices, q)
     scales = {
-        "k_scale": _floats(k_scale, q),
-        "v_scale": _floats(v_scale, q),
+        "k_scale": _floats("k_scale", k_scale, q),
+        "v_scale": _floats("v_scale", v_scale, q),
     }
 
     keys: dict[str, Any]
@@ -147,7 +161,7 @@ def attention(
     lse = framework.full(q, (tokens, q_heads), "float32", -float("inf")) if return_lse else None
     status = framework.full(q, (1,), "int64", 0)
     workspace = framework.empty(q, (plan.workspace_size,), "uint8")
-    sinks = _floats(sinks, q)
+    sinks = _floats("sinks", sinks, q)
     try:
         step = plan.schedule(
             offsets, _integers("kv_lens", kv_lens, q), workspace=workspace, status=status
@@ -180,6 +194,6 @@ def merge(
     framework = require_tensor("outs[0]", first)
     out = framework.empty(first, shape, dtype_name(first.dtype))
     lse = framework.empty(first, shape[:2], "float32")
-    sinks = _floats(sinks, first)
+    sinks = _floats("sinks", sinks, first)
     backend_for(first).merge(outs, lses, out=out, lse=lse, sinks=sinks)
     return out, lse

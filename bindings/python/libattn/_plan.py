@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from libattn import _capi
-from libattn._backend import Backend
+from libattn._backend import Backend, require_backend
 from libattn._cache import Cache
 from libattn._frameworks import require_tensor
 from libattn._keywords import Batch, RunArgs, takes
@@ -42,6 +42,7 @@ class Plan:
     """
 
     def __init__(self, backend: Backend, **desc: Unpack[PlanDesc]) -> None:
+        require_backend(backend)
         if desc.get("causal") is None:
             raise TypeError("a Plan needs the keyword `causal`, True or False")
         self._native = _capi.Plan(backend._native, plan_desc(desc))

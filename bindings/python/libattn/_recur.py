@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from libattn import _capi
-from libattn._backend import Backend
+from libattn._backend import Backend, require_backend
 from libattn._frameworks import require_tensor
 from libattn._keywords import PlainBatch, RecurArgs, takes
 from libattn._plan import Scheduled, schedule_step
@@ -28,6 +28,7 @@ class State:
     def __init__(
         self, backend: Backend, recurrent: Tensor, conv: Tensor | None = None, first_slot: int = 0
     ) -> None:
+        require_backend(backend)
         self._backend = backend
         self._desc = {"recurrent": recurrent, "conv": conv, "first_slot": first_slot}
         self._shares_allocation = False
@@ -54,6 +55,7 @@ class RecurPlan:
     """
 
     def __init__(self, backend: Backend, **desc: Unpack[RecurDesc]) -> None:
+        require_backend(backend)
         self._native = _capi.RecurPlan(backend._native, recur_desc(desc))
         self._number = enrol(self)
         resolved = self._native.recur_desc()

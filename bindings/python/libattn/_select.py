@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 from libattn import _capi
-from libattn._backend import Backend
+from libattn._backend import Backend, require_backend
 from libattn._cache import Cache
 from libattn._frameworks import require_tensor
 from libattn._keywords import PlainBatch, SelectArgs, takes
@@ -24,6 +24,7 @@ class SelectPlan:
     """
 
     def __init__(self, backend: Backend, **desc: Unpack[SelectDesc]) -> None:
+        require_backend(backend)
         self._native = _capi.SelectPlan(backend._native, select_desc(desc))
         self._number = enrol(self)
         resolved = self._native.select_desc()

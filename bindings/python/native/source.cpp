@@ -96,11 +96,25 @@ void read_capsule(const char* name, Export& exported) {
   exported.source = managed->dl_tensor;
 }
 
+// Names the argument in the exception that its framework has raised.
+[[noreturn]] void refuse_export(const char* name) {
+  if (PyErr_ExceptionMatches(PyExc_Exception) != 0) {
+    PyObject* type = nullptr;
+    PyObject* error = nullptr;
+    PyObject* traceback = nullptr;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    const Ref owned[] = {Ref(type), Ref(error), Ref(traceback)};
+    call_hook("refuse_export", "sO", name, error);
+  }
+  throw PythonError{};
+}
+
 Export export_tensor(const char* name, PyObject* object, const Producer& producer, Place place) {
   Export exported;
   if (producer.exchange != nullptr) {
     if (producer.exchange->dltensor_from_py_object_no_sync(object, &exported.source) != 0) {
-      throw PythonError{};
+      refuse_export(name);
     }
     return exported;
   }

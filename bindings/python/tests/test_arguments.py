@@ -192,6 +192,20 @@ def test_backends(cpu):
             libattn.Backend(device)
 
 
+def test_a_device_name_is_no_backend(layer):
+    makers = [libattn.Plan, libattn.RecurPlan, libattn.SelectPlan]
+    for make in [*makers, partial(libattn.Cache, k=layer.k), partial(libattn.State, recurrent=0)]:
+        with pytest.raises(TypeError, match=r"backend is a str, but must be a libattn\.Backend"):
+            make("cpu")
+
+
+@pytest.mark.parametrize("wrong", [{"sinks": [0, None, 0, 0]}, {"k_scale": "2"}])
+def test_lists_of_floats_hold_only_numbers(layer, wrong):
+    k, v = layer.k[0], layer.v[0]
+    with pytest.raises(TypeError, match=f"^{next(iter(wrong))} holds .*only numbers"):
+        libattn.attention(layer.q, k, v, q_offsets=[0, 6], kv_lens=[16], **wrong)
+
+
 def test_a_tensor_on_another_device_is_refused(layer):
     with pytest.raises(InvalidArgumentError, match="k is on cpu, but the backend is cuda:0"):
         libattn.Cache(libattn.Backend(architecture="sm_90"), layer.k, layer.v)

@@ -88,6 +88,13 @@ def wrapped_view(tensor):
     return AsyncCollectiveTensor(torch.stack([tensor, tensor]))[1]
 
 
+@pytest.mark.parametrize("spoil", [lambda tensor: tensor.to("meta"), torch.Tensor.to_sparse])
+def test_a_tensor_that_pytorch_cannot_share_is_named(cpu, spoil):
+    k = torch.zeros(1, 16, 2, 32)
+    with pytest.raises(InvalidArgumentError, match=r"^v cannot be shared through DLPack: .+\Z"):
+        libattn.Cache(cpu, k, spoil(k))
+
+
 @pytest.mark.parametrize("name", ["q", "k", "v", "sinks", "v_scale"])
 @pytest.mark.parametrize(
     ("spoil", "message"),
