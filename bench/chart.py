@@ -7,10 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from results import COLUMNS, PEERS, Row, read_rows, speed_up, summary
+from results import COLUMNS, PEERS, Row, check_output, read_rows, speed_up, summary
 
 FASTER, SLOWER, INK, FAINT = "#2a78c2", "#d9730d", "#24292f", "#d0d7de"
+
+
+def check_path(path: Path, used: list[Path]) -> None:
+    """Raises ValueError unless a chart can go to `path` and leave `used` alone."""
+    check_output("--chart", path, used)
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"--chart is {path}, but must end in an image's suffix, such as .svg")
 
 
 def draw_panel(axes: Any, rows: list[Row], height: int, limits: tuple[float, float]) -> None:
@@ -42,6 +50,7 @@ def draw(results: list[Row], path: Path) -> None:
     limits = min(1, *gains, *unpaged) - 0.05, max(1, *gains, *unpaged) + 0.05
 
     matplotlib.rcParams.update({"font.size": 8, "text.color": INK, "svg.hashsalt": "libattn"})
+    matplotlib.rcParams.update({"text.parse_math": False, "text.usetex": False})
     height = (len(rows) + 1) // 2
     figure = Figure(figsize=(9.5, 1.1 + 0.19 * height))
     figure.set_layout_engine("constrained", wspace=0.08)
@@ -79,6 +88,11 @@ if __name__ == "__main__":
     parser.add_argument("results", type=Path, nargs="+", metavar="CSV", help="a later row wins")
     parser.add_argument("--chart", type=Path, metavar="SVG")
     options = parser.parse_args()
+    if options.chart:
+        try:
+            check_path(options.chart, options.results)
+        except ValueError as error:
+            parser.error(str(error))
     every = [row for path in options.results for row in read_rows(path, tuple(COLUMNS))]
     latest = list({(row["gpu"], row["workload"]): row for row in every}.values())
     if options.chart:

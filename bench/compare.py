@@ -18,7 +18,18 @@ import peers
 import timing
 import torch
 from inputs import Inputs
-from results import COLUMNS, PEERS, Row, as_text, judged, speed_up, summary
+from results import (
+    CARDS,
+    COLUMNS,
+    PEERS,
+    TARGETS,
+    Row,
+    as_text,
+    check_output,
+    judged,
+    speed_up,
+    summary,
+)
 from workload import STANDARD, Workload
 
 DEVICE = "cuda:0"
@@ -120,6 +131,19 @@ def chosen_workloads(path: Path, only: str) -> list[Workload]:
     return [Workload.parse(row) for row in rows]
 
 
+def check_outputs(options: argparse.Namespace) -> None:
+    used = [options.workloads, STANDARD, CARDS, TARGETS]
+    if options.csv:
+        check_output("--csv", options.csv, used)
+        used.append(options.csv)
+    if options.chart:
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ValueError("--chart needs matplotlib: pip install matplotlib")
+        import chart
+
+        chart.check_path(options.chart, used)
+
+
 def parse_options() -> tuple[argparse.Namespace, list[Workload]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", type=Path, default=STANDARD)
@@ -134,8 +158,10 @@ def parse_options() -> tuple[argparse.Namespace, list[Workload]]:
             parser.error(f"{options.vllm} has no {missing[0]}")
     if importlib.util.find_spec("libattn") is None:
         parser.error("this needs the libattn package: pip install .")
-    if options.csv and options.csv.resolve() == options.workloads.resolve():
-        parser.error(f"--csv would overwrite {options.workloads}, which this run reads")
+    try:
+        check_outputs(options)
+    except ValueError as error:
+        parser.error(str(error))
     try:
         return options, chosen_workloads(options.workloads, options.only)
     except re.error as error:

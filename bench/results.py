@@ -2,8 +2,14 @@
 
 import csv
 import functools
+import io
+import itertools
+import math
+import os
+import re
 import statistics
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,20 +20,76 @@ Row: TypeAlias = dict[str, str]
 PEERS = {"fa3": "FA3", "flashmla": "FlashMLA", "cudnn": "cuDNN"}
 COLUMNS = ["gpu", "workload", "us", "error", "floor_us", "best_peer", "best_us", "target_speedup"]
 COLUMNS += ["met", *(f"{peer}_{what}" for peer in PEERS for what in ("us", "error")), "message"]
+CARDS, TARGETS = Path(__file__).with_name("cards.csv"), Path(__file__).with_name("targets.csv")
 SLACK = 0.02
 NEAREST_FLOOR = 0.97  # No target on an H200 asks for more than this share of the floor's speed.
 
 
+def _is_positive(cell: str) -> bool:
+    try:
+        return 0 < float(cell) < math.inf
+    except ValueError:
+        return False
+
+
+def _checked_row(where: str, header: list[str], cells: list[str]) -> Row:
+    if any(cells[len(header) :]):
+        sys.exit(f"{where} has more cells than the header")
+    pairs = itertools.zip_longest(header, cells, fillvalue="")
+    row = {key: cell.removeprefix("'") for key, cell in pairs if key}
+    for key, cell in row.items():
+        if cell and key.rpartition("_")[2] in ("us", "speedup") and not _is_positive(cell):
+            sys.exit(f"{where}: {key} is {cell!r}, but must be a positive number such as 1234.56")
+    if row.get("best_us") and (peer := row.get("best_peer")) not in (None, *PEERS):
+        sys.exit(f"{where}: best_peer is {peer!r}, but must be one of {', '.join(PEERS)}")
+    return row
+
+
 def read_rows(path: Path, needs: tuple[str, ...] = ("gpu", "workload", "us")) -> list[Row]:
     try:
-        reader = csv.DictReader(path.read_text("utf-8-sig").splitlines(keepends=True), restval="")
+        text = path.read_bytes().decode("utf-8-sig")
     except OSError as error:
         sys.exit(f"{path}: {error.strerror}")
     except UnicodeDecodeError:
         sys.exit(f"{path} is not UTF-8")
-    if missing := [column for column in needs if column not in (reader.fieldnames or ())]:
+    if separator := re.match(r"[^,\r\n]*?([;\t])", text):
+        name = "semicolons" if separator[1] == ";" else "tabs"
+        sys.exit(f"{path} has {name} between its cells, but must have commas")
+    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
+    try:
+        header = next(reader, [])
+        records = [(f"{path}: line {reader.line_num}", cells) for cells in reader]
+    except csv.Error as error:
+        sys.exit(f"{path}: line {reader.line_num} is cut short or wrongly quoted: {error}")
+    if missing := [column for column in needs if column not in header]:
         sys.exit(f"{path} has no column {missing[0]!r}")
-    return [{key: cell.removeprefix("'") for key, cell in row.items() if key} for row in reader]
+    # Spreadsheets may leave out a row's empty last cells, but they end its line.
+    if records and len(records[-1][1]) < len(header) and not text.endswith(("\n", "\r")):
+        sys.exit(f"{records[-1][0]} is cut short: the file ends before the row's last cell")
+    return [_checked_row(where, header, cells) for where, cells in records if any(cells)]
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:  # One is yet to be written.
+        return os.path.realpath(first) == os.path.realpath(second)
+
+
+def check_output(flag: str, path: Path, used: Iterable[Path]) -> None:
+    """Raises ValueError if `path` is one of `used` or cannot be written. It changes no file."""
+    for other in used:
+        if _is_same_file(path, other):
+            raise ValueError(f"{flag} would overwrite {other}, which this run uses")
+    try:
+        if not path.exists():
+            target = Path(os.path.realpath(path))
+            target.touch(exist_ok=False)
+            target.unlink()
+        elif not path.is_fifo():  # Closing a pipe would end its reader.
+            os.close(os.open(path, os.O_WRONLY))
+    except OSError as error:
+        raise ValueError(f"{flag}: cannot write {path}: {error.strerror}") from None
 
 
 def as_text(row: Row) -> Row:
@@ -36,8 +98,8 @@ def as_text(row: Row) -> Row:
 
 
 @functools.cache
-def _table(name: str, key: str) -> dict[str, Row]:
-    return {row[key]: row for row in read_rows(Path(__file__).with_name(name), (key,))}
+def _table(path: Path, key: str) -> dict[str, Row]:
+    return {row[key]: row for row in read_rows(path, (key,))}
 
 
 def speed_up(row: Row, column: str = "best_us") -> float | None:
@@ -46,7 +108,7 @@ def speed_up(row: Row, column: str = "best_us") -> float | None:
 
 def judged(work: Workload, device: str, times: Row) -> Row:
     """`times`, with the row's floor, its best peer, and whether it meets its target."""
-    card = _table("cards.csv", "device").get(device)
+    card = _table(CARDS, "device").get(device)
     row = dict.fromkeys(COLUMNS, "") | times
     row.update(gpu=card["gpu"] if card else device, workload=work.name)
     # cuDNN follows no page table, so it is a peer only where nobody has one.
@@ -65,7 +127,7 @@ def judged(work: Workload, device: str, times: Row) -> Row:
     if work not in standard_workloads():
         return row
 
-    target, met = _table("targets.csv", "workload")[work.name], None
+    target, met = _table(TARGETS, "workload")[work.name], None
     if target["best_peer"] in timed:  # Or else the ratio could flatter libattn.
         wanted = float(target["target_speedup"])
         if row["gpu"] != "h100":

@@ -6,6 +6,7 @@ import importlib
 import json
 import math
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -149,6 +150,76 @@ def test_the_chart_and_the_table_show_wins_losses_and_gaps(load, judge, tmp_path
     assert "| `decode-b1-2k` | 10 | 4.2 | FA3 | 8 | **0.80x** | 1.41x | no |" in chart.table(rows)
     with pytest.raises(SystemExit, match="one card"):
         chart.draw([rows[0], rows[1] | {"gpu": "h200"}], tmp_path / "chart.svg")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["a$b_$^c", "$x$", "a\u2028b"])
+def test_a_name_stays_text(load, judge, tmp_path, name):
+    chart, results = load("chart", "matplotlib"), load("results")
+    row = judge("decode-b1-2k", H100, us="4", fa3_us="8") | {"workload": name, "gpu": "$_$"}
+    (tmp_path / "r").write_text(",".join(row) + "\n" + ",".join(row.values()), "utf-8")
+    assert results.read_rows(tmp_path / "r") == [row]
+    chart.draw([row], tmp_path / "chart.svg")
+    text = (tmp_path / "chart.svg").read_text("utf-8")
+    assert name in text and "Oblique" not in text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gpu,workload,us,met\nh100,a,1", "line 2 is cut short"),
+        ('gpu,workload,us\nh100,"a\n', "line 2 is cut short"),
+        ("gpu,workload,us\nh100,a,1,5\n", "line 2 has more cells"),
+        ("gpu,workload,us\n\nh100,a,fast\n", "line 3: us is 'fast', but must be a positive"),
+        ("gpu,workload,us\nh100,a,0\n", "us is '0'"),
+        ("gpu,workload,us,cudnn_us\nh100,a,1,nan\n", "cudnn_us is 'nan'"),
+        ("gpu,workload,us,target_speedup\nh100,a,1,2x\n", "target_speedup is '2x'"),
+        ("gpu,workload,us,best_peer,best_us\nh100,a,1,,2\n", "best_peer is ''"),
+        ("gpu;workload;us\nh100;a;1,5\n", "has semicolons between its cells"),
+        ('"gpu"\t"workload"\t"us"\n', "has tabs between its cells"),
+        ("", "has no column 'gpu'"),
+    ],
+)
+def test_a_bad_csv_is_refused_with_its_cause(load, tmp_path, text, message):
+    (tmp_path / "r").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        load("results").read_rows(tmp_path / "r")
+
+
+def test_a_spreadsheets_csv_is_read(load, tmp_path):
+    (tmp_path / "r").write_bytes(b'gpu,workload,us\r\nh100,"a;\r\nb",1,\r\n,,\r\nh100,c\r\n')
+    rows = load("results").read_rows(tmp_path / "r")
+    assert [(row["workload"], row["us"]) for row in rows] == [("a;\r\nb", "1"), ("c", "")]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("chart.py in.svg --chart in.svg", "--chart would overwrite in.svg"),
+        ("chart.py in.svg --chart hard.svg", "--chart would overwrite in.svg"),
+        ("chart.py in.svg --chart no/x.svg", "--chart: cannot write no/x.svg: No such file"),
+        ("chart.py in.svg --chart x.txt", "must end in an image's suffix"),
+        ("chart.py in.svg --chart x", "must end in an image's suffix"),
+        ("compare.py --csv no/x.csv", "--csv: cannot write no/x.csv: No such file"),
+        ("compare.py --csv .", "--csv: cannot write .: Is a directory"),
+        ("compare.py --csv in.svg --chart no/x.svg", "--chart: cannot write no/x.svg"),
+        ("compare.py --csv x.svg --chart x.svg", "--chart would overwrite x.svg"),
+        ("compare.py --workloads in.svg --csv hard.svg", "--csv would overwrite in.svg"),
+        ("compare.py --workloads in.svg --chart in.svg", "--chart would overwrite in.svg"),
+    ],
+)
+def test_a_bad_output_is_refused_first(load, monkeypatch, capsys, tmp_path, command, message):
+    load("chart", "matplotlib")
+    load("compare", "torch")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", command.split())
+    Path("in.svg").write_text("kept")
+    os.link("in.svg", "hard.svg")
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(BENCH / sys.argv[0]), run_name="__main__")
+    assert message in capsys.readouterr().err
+    files = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert files == {"in.svg": "kept", "hard.svg": "kept"}
 
 
 @pytest.fixture
