@@ -8,6 +8,7 @@
 #include <atomic>
 #include <bit>
 #include <cerrno>
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
@@ -89,20 +90,33 @@ class Draft {
  private:
   // A rename would replace a link or a device, and not write to it.
   static std::string destination(const std::string& path) {
-    const std::unique_ptr<char, void (*)(void*)> real(realpath(path.c_str(), nullptr), std::free);
     struct stat status{};
-    if (stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
+    if (stat(path.c_str(), &status) != 0) {
+      if (errno != ENOENT || path.empty()) fail_with_errno("write", path);
+      std::array<char, PATH_MAX> target{};
+      if (readlink(path.c_str(), target.data(), target.size() - 1) < 0) return path;
+      // The links end, or stat would have given ELOOP.
+      return destination((target[0] == '/' ? "" : folder_of(path)) + target.data());
+    }
+    if (!S_ISREG(status.st_mode)) {
       fail(ATTN_ERROR_FILE, "cannot write ", path, ": it is not a regular file");
     }
+    const std::unique_ptr<char, void (*)(void*)> real(realpath(path.c_str(), nullptr), std::free);
     return real != nullptr ? real.get() : path;
   }
 
+  // With its last slash, or empty.
+  static std::string folder_of(const std::string& path) {
+    return path.substr(0, path.rfind('/') + 1);
+  }
+
   // Containers that share a folder may also share a process id, so the time is part of it.
+  // The file's own name is not, since it may leave no room for more.
   static std::string draft_name(const std::string& path) {
     static std::atomic<uint32_t> count;
     timespec now{};
     clock_gettime(CLOCK_REALTIME, &now);
-    return text(path, ".", getpid(), "-", count++, "-", now.tv_nsec, ".part");
+    return text(folder_of(path), "attn-", getpid(), "-", count++, "-", now.tv_nsec, ".part");
   }
 
   mode_t mode_;

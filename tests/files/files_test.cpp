@@ -2,6 +2,7 @@
 // written by release 0.1.0 and must never be replaced.
 #include <sys/stat.h>
 
+#include <climits>
 #include <fstream>
 
 #include "src/formats/capture.h"
@@ -133,6 +134,37 @@ ATTN_TEST(writing_keeps_links_and_permissions) {
   assert_true(fs::is_symlink(scratch.path("link")));
   assert_true(fs::status(scratch.path("file")).permissions() == private_file);
   assert_int_equal(read_profile(scratch.path("file")).sections.size(), 1);
+  assert_int_equal(scratch.files(), 2);
+}
+
+ATTN_TEST(a_link_to_a_missing_file_is_followed) {
+  const Scratch scratch;
+  fs::create_directory(scratch.path("folder"));
+  fs::create_symlink(fs::absolute(scratch.path("folder/second")), scratch.path("first"));
+  fs::create_symlink("file", scratch.path("folder/second"));
+  write_profile(read_profile("v1.profile"), scratch.path("first"));
+  assert_true(fs::is_symlink(scratch.path("first")));
+  assert_true(fs::is_symlink(scratch.path("folder/second")));
+  assert_int_equal(read_profile(scratch.path("folder/file")).sections.size(), 1);
+}
+
+ATTN_TEST(a_name_may_be_as_long_as_the_file_system_allows) {
+  const Scratch scratch;
+  const std::string path = scratch.path(std::string(NAME_MAX, 'n'));
+  write_profile(read_profile("v1.profile"), path);
+  assert_int_equal(read_profile(path).sections.size(), 1);
+  assert_int_equal(scratch.files(), 1);
+}
+
+ATTN_TEST(a_path_that_leads_nowhere_is_not_writable) {
+  const Scratch scratch;
+  fs::create_symlink("loop", scratch.path("loop"));
+  fs::create_symlink("missing/file", scratch.path("astray"));
+  expect_refusal([&] { require_writable(scratch.path("loop")); }, "symbolic links");
+  expect_refusal([&] { require_writable(scratch.path("astray")); }, "No such file");
+  expect_refusal([&] { require_writable(""); }, "No such file");
+  expect_refusal([&] { require_writable(scratch.path(std::string(NAME_MAX + 1, 'n'))); },
+                 "too long");
   assert_int_equal(scratch.files(), 2);
 }
 
