@@ -52,6 +52,18 @@ def _parse_device(device: object) -> tuple[str, int]:
     return device_type, int(index or 0)
 
 
+def _profile_path(profile: Path) -> str:
+    """The text whose UTF-8 is the file's name, since a descriptor takes no bytes."""
+    try:
+        return os.fsencode(profile).decode()
+    except TypeError:
+        raise TypeError(f"profile is a {type(profile).__name__}, but must be a path") from None
+    except UnicodeError:
+        raise InvalidArgumentError(
+            f"profile is {os.fspath(profile)!r}, but must be UTF-8. $ATTN_PROFILE takes any path"
+        ) from None
+
+
 @dataclass(frozen=True)
 class KernelInfo:
     """What a plan would make of one kernel."""
@@ -104,7 +116,7 @@ class Backend:
             "multiprocessors": multiprocessors,
             "shared_memory_bytes": shared_memory_bytes,
             "architecture": architecture,
-            "profile": None if profile is None else os.fspath(profile),
+            "profile": None if profile is None else _profile_path(profile),
         }
         try:
             self._native = _capi.Backend(filled(_capi.attn_backend_desc(), fields))

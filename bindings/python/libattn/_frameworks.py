@@ -8,7 +8,7 @@ import sys
 from contextlib import nullcontext
 from typing import Any
 
-from libattn._errors import UnsupportedError
+from libattn._errors import InvalidArgumentError, UnsupportedError
 from libattn._types import Stream, Tensor, stream_address
 
 Shape = tuple[int, ...]
@@ -23,6 +23,10 @@ class Framework:
     def threads(self) -> int:
         """How many the framework has been told to use on the CPU, or 0."""
         return 0
+
+    def unusable_kind(self, tensor: Tensor) -> str | None:
+        """What the tensor is, if it is not strided memory."""
+        return None
 
     def empty(self, like: Tensor, shape: Shape, dtype: str, stream: Stream = None) -> Tensor:
         """A tensor beside `like`, for work on `stream`."""
@@ -101,6 +105,13 @@ class Torch(Framework):
 
     def threads(self) -> int:
         return int(self.torch.get_num_threads())
+
+    def unusable_kind(self, tensor: Tensor) -> str | None:
+        if tensor.is_nested:
+            return "nested"
+        if tensor.layout != self.torch.strided:
+            return str(tensor.layout).removeprefix("torch.")
+        return "meta" if tensor.is_meta else None
 
     def empty(self, like: Tensor, shape: Shape, dtype: str, stream: Stream = None) -> Tensor:
         if stream is None or not like.is_cuda:
@@ -198,3 +209,14 @@ def require_tensor(name: str, value: Any) -> Framework:
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a DLPack tensor")
     tensor_type: type = type(value)
     return framework_of(tensor_type)
+
+
+def blame_unusable(**arguments: Any) -> None:
+    """After a failure, raises for a tensor that explains it, since frameworks name no argument."""
+    for name, value in arguments.items():
+        value_type: type = type(value)
+        if kind := framework_of(value_type).unusable_kind(value):
+            raise InvalidArgumentError(
+                f"{name} cannot be shared through DLPack: it is a {kind} tensor, but must be a "
+                "dense one that has memory"
+            ) from None

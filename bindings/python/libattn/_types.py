@@ -175,6 +175,8 @@ def filled(struct: Any, fields: Mapping[str, Any]) -> Any:
             continue
         if isinstance(value, numbers.Real):
             value = int(value) if isinstance(value, numbers.Integral) else float(value)
+        if isinstance(value, str) and "\0" in value:  # C would stop reading there.
+            raise InvalidArgumentError(f"{field} is {value!r}, but must hold no NUL")
         try:
             setattr(struct, field, value)
         except TypeError:

@@ -1,6 +1,7 @@
 """DLPack, checks, errors and lifetimes, with NumPy on the CPU."""
 
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -352,6 +353,62 @@ def test_a_capture_holds_the_result_and_is_no_profile(layer, tmp_path):
         libattn.Backend("cpu", profile=path)
     with pytest.raises(OSError, match="No such file"):
         layer.step.run(**layer.arguments, capture=tmp_path / "missing" / "call")
+
+
+def test_a_nul_never_cuts_a_path_or_a_name(layer, tmp_path):
+    with pytest.raises(InvalidArgumentError, match=r"^profile is .*no NUL"):
+        libattn.Backend("cpu", profile=tmp_path / "a\0b")
+    with pytest.raises(InvalidArgumentError, match=r"^architecture is .*no NUL"):
+        libattn.Backend(architecture="sm_90\0b")
+    with pytest.raises(InvalidArgumentError, match=r"^decode_kernel is .*no NUL"):
+        libattn.Plan(layer.cpu, **layer.plan.describe() | {"decode_kernel": "cpu_decode\0b"})
+    with pytest.raises(ValueError, match="null byte"):
+        layer.step.run(**layer.arguments, capture=tmp_path / "a\0b")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_path_that_is_not_utf_8(layer, tmp_path, monkeypatch):
+    path = tmp_path / os.fsdecode(b"caf\xe9")
+    layer.step.run(**layer.arguments, capture=path)
+    assert os.listdir(bytes(tmp_path)) == [b"caf\xe9"]
+    with pytest.raises(InvalidArgumentError, match=r"must be UTF-8\. \$ATTN_PROFILE takes"):
+        libattn.Backend("cpu", profile=path)
+    monkeypatch.setenv("ATTN_PROFILE", str(path))
+    with pytest.raises(libattn.FileError, match="but a capture"):
+        libattn.Backend("cpu")
+
+
+def test_none_never_turns_a_switch_off(layer, tmp_path):
+    k, v = layer.k[0], layer.v[0]
+    with pytest.raises(TypeError, match="causal is None, but must be True or False"):
+        libattn.attention(layer.q, k, v, q_offsets=[0, 6], kv_lens=[16], causal=None)
+    out = layer.step.run(**layer.arguments, capture=tmp_path / "call", capture_tensors=None)
+    assert out.tobytes() in (tmp_path / "call").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|[sS]parse).*:UserWarning")
+@pytest.mark.parametrize("kind", ["meta", "sparse", "nested", "jagged"])
+def test_a_tensor_that_is_not_strided_memory_is_named(layer, kind):
+    torch = pytest.importorskip("torch")
+    spoil = {
+        "meta": lambda x: x.to("meta"),
+        "sparse": lambda x: x.to_sparse(),
+        "nested": lambda x: torch.nested.as_nested_tensor([x]),
+        "jagged": lambda x: torch.nested.as_nested_tensor([x], layout=torch.jagged),
+    }[kind]
+    q, k, v = map(torch.from_numpy, (layer.q, layer.k, layer.v))
+    arrays = ("q_offsets", "kv_lens", "page_table")
+    good = {name: torch.from_numpy(getattr(layer.batch, name)) for name in arrays}
+    good |= {"q": q, "k": k, "v": v}
+    for name, tensor in good.items():
+        with pytest.raises(InvalidArgumentError, match=f"^{name} (cannot be shared|has no memory)"):
+            libattn.attention(**good | {name: spoil(tensor)})
+    with pytest.raises(InvalidArgumentError, match=r"^q cannot be shared"):
+        layer.step.run(**layer.arguments | {"q": spoil(q)})
+    with pytest.raises(InvalidArgumentError, match=r"^q_offsets cannot be shared"):
+        layer.plan.schedule(spoil(good["q_offsets"]), good["kv_lens"])
+    with pytest.raises(InvalidArgumentError, match=r"^outs\[0\] cannot be shared"):
+        libattn.merge([spoil(q)], [q[..., 0]])
 
 
 def test_a_run_with_bad_metadata_is_captured_and_still_fails(layer, tmp_path):
