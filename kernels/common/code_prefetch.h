@@ -40,8 +40,7 @@ ATTN_DEVICE int spread_thread() {
       ((threadIdx.x * gridDim.z + blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x);
 }
 
-// All threads of a grid call it. `code` may be null. The default is about the largest kernel's
-// size.
+// All threads of a grid call it. `code` may be null. The default covers most kernels.
 ATTN_DEVICE void prefetch_code(const char* code, int bytes = 160 << 10) {
   const int thread = spread_thread();
   constexpr int kLine = 128;

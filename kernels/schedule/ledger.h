@@ -52,6 +52,7 @@ struct Tally {
   int32_t token_end = 0;
   int32_t longest_decode = 0;
   int32_t longest_prefill = 0;
+  int32_t odd_prefills = 0;  // Entries with an odd number of tiles.
   int32_t merges = 0;
   int32_t merge_rows = 0;
   int32_t merge_splits = 0;

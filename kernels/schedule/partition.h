@@ -74,6 +74,7 @@ ATTN_HD void partition(const Block& block, const ScheduleParams& p, void* ledger
     const bool side_by_side = decode_time > 0 && prefill.nanoseconds() > 0;
     const int32_t taken = side_by_side ? teams * ws.team_size : 0;
     header.prefill_items = prefill.place(block, greater(ws.prefill.workers - taken, 1));
+    header.prefill_pairs = prefill.has_pairs() ? 1 : 0;
     // Decode's reads evict K and V from L2, so beside it prefill takes one head at a time.
     if (writes_header) header.section_heads = side_by_side ? 1 : prefill.section_heads();
     prefill.write_items(block, tally);

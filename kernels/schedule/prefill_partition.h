@@ -1,7 +1,8 @@
 // Lists prefill work, which the kernel's blocks then take in turn.
 //
 // Requests come longest first and a request's row tiles last first, so that the cheapest work ends
-// the run. Keys are split only when whole tiles would leave workers idle.
+// the run. Keys are split only when whole tiles would leave workers idle. Where workers gain from
+// pairing up, tiles are twice as tall.
 #pragma once
 
 #include "kernels/schedule/ledger.h"
@@ -33,6 +34,7 @@ class PrefillPartition {
               middle, greater(tile_keys(whole, 0).size(), tile_keys(whole, own_tiles - 1).size()));
           ledger_[e].cost = longest;
           block.max(&tally.longest_prefill, longest);
+          if (own_tiles % 2 != 0) block.add(&tally.odd_prefills, 1);
           const int32_t mean = middle + p_.workspace.prefill.prefill_work_cost;
           return Sums{int64_t{own_tiles} * mean, own_tiles, 1};
         },
@@ -43,20 +45,30 @@ class PrefillPartition {
     keys_ = static_cast<float>(keys * p_.problem.kv_heads);
     works_ = static_cast<float>(tiles * p_.problem.kv_heads);
     longest_ = tally.longest_prefill;
+    const auto odd_works = static_cast<float>(tally.odd_prefills * p_.problem.kv_heads);
+    if (pairs_gain(odd_works)) {
+      crew_ = 2;
+      keys_ /= 2;
+      works_ = (works_ + odd_works) / 2;
+    }
     if (count_ > 1 && count_ <= kMaxSorted) sort(block);
   }
 
   ATTN_HD bool empty() const { return count_ == 0; }
 
+  ATTN_HD bool has_pairs() const { return crew_ == 2; }
+
   // The time that one worker would need for all of it.
-  ATTN_HD float nanoseconds() const { return keys_ * p_.workspace.prefill.key_nanoseconds; }
+  ATTN_HD float nanoseconds() const {
+    return keys_ * static_cast<float>(crew_) * p_.workspace.prefill.key_nanoseconds;
+  }
 
   // Splits keys to suit `workers`, and numbers the items and partial rows. Returns the item count.
   template <class Block>
   ATTN_HD int32_t place(const Block& block, int32_t workers) {
     const Workspace& ws = p_.workspace;
     const int32_t room = ws.partial_rows - ws.prefill_partial_begin;
-    for (int32_t target = split_length(workers);; target *= 2) {
+    for (int32_t target = split_length(greater(crews_of(workers), 1));; target *= 2) {
       const auto [rows, items, split_works] = block.scan(
           {0, count_},
           [&](int32_t i) {
@@ -73,7 +85,7 @@ class PrefillPartition {
           });
       items_ = items;
       has_splits_ = split_works > 0;
-      if (rows <= room && split_works <= kPrefillSplitRounds * ws.prefill.workers) return items_;
+      if (rows <= room && split_works <= most_split_works()) return items_;
     }
   }
 
@@ -108,8 +120,8 @@ class PrefillPartition {
       Item item = ledger_.whole(e);
       const int32_t rows = item.row_count;
       item.keys = even_split(tile_keys(item, tile), ws.prefill_cuts.keys, split, entry.splits);
-      item.row_begin = tile * ws.prefill.rows;
-      item.row_count = lesser(ws.prefill.rows, rows - item.row_begin);
+      item.row_begin = tile * tile_rows();
+      item.row_count = lesser(tile_rows(), rows - item.row_begin);
       if (has_partials(e)) {
         item.partial = entry.partial + split * p_.problem.kv_heads * rows + item.row_begin;
         item.partial_head_stride = rows;
@@ -132,8 +144,27 @@ class PrefillPartition {
   static constexpr float kMinSplitGain = 0.1F;      // Of the time without splits.
   static constexpr float kRoundUp = 1.001F;  // Keeps a rough quotient from causing one more split.
 
+  ATTN_HD int32_t crews_of(int32_t workers) const { return workers >> (crew_ - 1); }
+  ATTN_HD int32_t tile_rows() const { return crew_ * p_.workspace.prefill.rows; }
+
+  ATTN_HD int32_t most_split_works() const {
+    return kPrefillSplitRounds * crews_of(p_.workspace.prefill.workers);
+  }
+
   ATTN_HD int32_t tiles_of(int32_t e) const {
-    return p_.workspace.prefill_cuts.rows.ceiling(ledger_[e].q_len * p_.problem.group.value);
+    const int32_t rows = ledger_[e].q_len * p_.problem.group.value;
+    return crews_of(p_.workspace.prefill_cuts.rows.ceiling(rows) + crew_ - 1);
+  }
+
+  // Each half of a pair also reads the keys that only the other sees: on average half a tile's
+  // tokens at each edge of the mask. And an odd tile leaves one half with nothing to do.
+  ATTN_HD bool pairs_gain(float odd_works) const {
+    const Problem& problem = p_.problem;
+    const Tiling& tiling = p_.workspace.prefill;
+    const int32_t edges = problem.window > 0 ? 2 : problem.causal ? 1 : 0;
+    const auto extra_keys = static_cast<float>(problem.group.quotient(tiling.rows / 2) * edges);
+    const float loss = works_ * extra_keys + odd_works * static_cast<float>(longest_);
+    return 100 * loss < keys_ * static_cast<float>(tiling.pair_percent);
   }
 
   ATTN_HD bool has_partials(int32_t e) const {
@@ -143,7 +174,7 @@ class PrefillPartition {
   ATTN_HD Range tile_keys(const Item& whole, int32_t tile) const {
     if (whole.keys.empty()) return {};
     if (p_.problem.sparse()) return whole.keys;
-    const int32_t height = p_.workspace.prefill.rows;
+    const int32_t height = tile_rows();
     const int32_t last_row = lesser(whole.row_count, (tile + 1) * height) - 1;
     const Range tokens{p_.problem.group.quotient(tile * height),
                        p_.problem.group.quotient(last_row) + 1};
@@ -178,7 +209,7 @@ class PrefillPartition {
     const auto longest = static_cast<float>(best);
     // As many works of the longest kind as would hold all keys.
     const float long_works = clamped(rough_ratio(keys_, longest), 1.0F, works_);
-    const auto most_works = static_cast<float>(kPrefillSplitRounds * p_.workspace.prefill.workers);
+    const auto most_works = static_cast<float>(most_split_works());
     if (2 * long_works > most_works) return best;
     const auto split_cost = static_cast<float>(p_.workspace.prefill.prefill_split_cost);
     const float whole_rounds = ceilf(rough_ratio(works_ - 0.5F, all));
@@ -211,10 +242,11 @@ class PrefillPartition {
   int32_t* order_;        // The entries with prefill work,
   int32_t* first_items_;  // the first item of each,
   int32_t count_ = 0;     // and their number.
+  int32_t crew_ = 1;      // The workers that take an item together: one, or a pair.
   int32_t items_ = 0;
   bool has_splits_ = false;
   int32_t longest_ = 0;
-  float keys_ = 0;  // Over all works.
+  float keys_ = 0;  // Over all works, each of which is for one crew.
   float works_ = 0;
 };
 

@@ -11,6 +11,7 @@
 // team         Decode workers that take the same items, each for one KV head.
 // unit         A decode tile with all of its keys, for one team's KV heads, before it is split.
 // work         A prefill item for one KV head. In a sparse plan the item is a whole request.
+// pair         Two prefill workers that take the same works, each for half of their rows.
 #pragma once
 
 #include "kernels/common/problem.h"
@@ -30,6 +31,8 @@ struct Tiling {
   // Where both kernels give it, they run side by side and the schedule divides the SMs by it.
   float key_nanoseconds = 0;
   int32_t saturating_workers = 0;  // Beside prefill, decode takes at most these. 0: any number.
+  // Prefill only: the hundredths of their time that workers save as pairs. 0: they cannot pair up.
+  int32_t pair_percent = 0;
 
   // Sparse prefill only: the lists of blocks that it sorts together, and the memory for that.
   int32_t round_lists = 0;
@@ -70,6 +73,15 @@ struct alignas(16) Item {
   // Keys that hold real data, `keys` among them. In sparse decode, those that its token may see.
   Range stored;
 };
+
+// What worker 0 or 1 of a pair does of an item. It may get no rows, but it reads the same keys.
+ATTN_HD Item half_of(Item item, int32_t worker, int32_t worker_rows) {
+  const int32_t skipped = lesser(worker * worker_rows, item.row_count);
+  item.row_begin += skipped;
+  item.row_count = lesser(item.row_count - skipped, worker_rows);
+  if (item.partial >= 0) item.partial += skipped;
+  return item;
+}
 
 // Where a packed row lies in Q and the output.
 struct QueryRow {
@@ -123,6 +135,7 @@ struct alignas(16) Header {
   // The next prefill work to take. The schedule zeroes it, and so does each run's last taker.
   int32_t prefill_ticket;
   int32_t num_requests;
+  int32_t prefill_pairs;  // Whether its items are for pairs.
   IndexArray q_offsets;
   MaskArrays masks;
   // Where the prefill kernel's code lies, if it has said so since the schedule. The decode kernel

@@ -13,8 +13,8 @@ add_executable(attn_tests
   abi_test.cpp cache_write_test.cpp cache_move_test.cpp capture_test.cpp determinism_test.cpp
   errors_test.cpp faults_test.cpp graph_test.cpp harness_test.cpp layouts_test.cpp
   lists_test.cpp long_context_test.cpp masks_test.cpp merge_test.cpp nan_test.cpp ordering_test.cpp
-  packed_test.cpp random_test.cpp range_test.cpp scores_test.cpp select_test.cpp selection_test.cpp
-  recur_capture_test.cpp select_capture_test.cpp shortcuts_test.cpp sizes_test.cpp
+  packed_test.cpp pairs_test.cpp random_test.cpp range_test.cpp scores_test.cpp select_test.cpp
+  selection_test.cpp recur_capture_test.cpp select_capture_test.cpp shortcuts_test.cpp sizes_test.cpp
   sparse_prompts_test.cpp tuning_test.cpp write_steps_test.cpp)
 if(ATTN_WITH_CUDA)
   target_sources(attn_recur_tests PRIVATE late_copy.cu)

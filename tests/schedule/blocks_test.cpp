@@ -40,7 +40,8 @@ std::vector<std::string> contents(const Call& call) {
   std::vector<std::string> parts;
   for (const Merge& merge : std::span(ws.merges, h.merges)) parts.push_back(bytes_of(&merge, 1));
   std::ranges::sort(parts);  // Threads list merges in any order.
-  for (const int32_t field : {h.token_end, h.section_heads, h.merge_rows, h.merge_splits}) {
+  for (const int32_t field :
+       {h.token_end, h.section_heads, h.prefill_pairs, h.merge_rows, h.merge_splits}) {
     parts.push_back(std::to_string(field));
   }
   for (const Range& items : std::span(ws.team_items, h.decode_teams)) {

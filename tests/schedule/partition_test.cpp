@@ -68,7 +68,10 @@ struct Outcome : Call {
     assert_true(header.prefill_items <= layout.max_prefill_items());
     for (int w = 0; w < header.prefill_items * batch.problem.kv_heads; ++w) {
       const PrefillWork work = prefill_work(header.prefill_items, header.section_heads, w);
-      read_item(ws.prefill_items[work.item], work.head);
+      const Item& item = ws.prefill_items[work.item];
+      const int workers = header.prefill_pairs != 0 ? 2 : 1;
+      assert_true(item.row_count <= workers * ws.prefill.rows);
+      for (int i = 0; i < workers; ++i) read_item(half_of(item, i, ws.prefill.rows), work.head);
     }
   }
 
@@ -161,6 +164,27 @@ void prefill_beside_a_few_decodes_takes_one_head_at_a_time(void**) {
   assert_int_equal(Outcome(b).ws.header->section_heads, 1);
 }
 
+bool pairs_up(int rows, std::initializer_list<std::pair<int, int>> requests, int window = 0) {
+  Batch b = plain_batch(2, 4, 132);
+  b.problem.window = window;
+  b.prefill = {.rows = rows, .keys = 128, .workers = 132, .pair_percent = 3};
+  for (const auto& [q_len, kv_len] : requests) b.add(q_len, kv_len);
+  return Outcome(b).ws.header->prefill_pairs != 0;
+}
+
+void workers_pair_up_where_both_have_rows_and_see_the_same_keys(void**) {
+  for (const int rows : {128, 192}) {
+    // The shapes of tests/contract/pairs_test.cpp.
+    assert_true(pairs_up(rows, {{60, 3001}, {1, 130}, {50, 2500}}));
+    assert_true(pairs_up(rows, {{60, 3001}, {1, 130}, {50, 2500}}, 2222));
+    assert_true(pairs_up(rows, {{2880, 5001}, {10, 40}}));
+
+    assert_false(pairs_up(rows, {{32, 8192}, {32, 8192}}));
+    assert_false(pairs_up(rows, {{384, 384}}));
+    assert_false(pairs_up(rows, {{2880, 5001}}, 512));
+  }
+}
+
 void decode_leaves_prefill_the_workers_that_memory_cannot_feed(void**) {
   Batch b = plain_batch(8, 4, 132);
   b.prefill = {128, 128, 132};
@@ -209,8 +233,9 @@ int main() {
       cmocka_unit_test(a_skewed_batch_gives_every_team_the_same_load),
       cmocka_unit_test(a_uniform_batch_that_fills_the_teams_is_not_split),
       cmocka_unit_test(a_short_chunk_over_a_long_context_fills_the_workers),
-      cmocka_unit_test(decode_leaves_prefill_the_workers_that_memory_cannot_feed),
       cmocka_unit_test(prefill_beside_a_few_decodes_takes_one_head_at_a_time),
+      cmocka_unit_test(workers_pair_up_where_both_have_rows_and_see_the_same_keys),
+      cmocka_unit_test(decode_leaves_prefill_the_workers_that_memory_cannot_feed),
       cmocka_unit_test(an_invariant_plan_has_just_the_partial_rows_that_it_can_need),
       cmocka_unit_test(divisors_are_exact),
   };

@@ -6,9 +6,11 @@
 
 namespace attn::sm90 {
 
+constexpr int kPrefillCodeBytes = 208 << 10;
+
 ATTN_DEVICE void prefetch_for_prefill(const Workspace& ws, const Header& header, const char* code) {
   const int thread = spread_thread();
-  prefetch_code(code);
+  prefetch_code(code, kPrefillCodeBytes);
   prefetch_line(ws.prefill_items + thread,
                 thread < lesser(header.prefill_items, ws.prefill.workers));
 }

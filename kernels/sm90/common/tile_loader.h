@@ -76,35 +76,30 @@ class TileLoader {
   // Starts the prepared tile on its way to L2.
   ATTN_DEVICE void prefetch() const {
     if (maps_.box.value == 1) return;
-    for_each_box([] {}, [](int /*offset*/, const CUtensorMap& map,
-                           const int (&at)[4]) { prefetch_box(map, at); });
+    for_each_box(
+        panels_, [] {},
+        [](int /*offset*/, const CUtensorMap& map, const int (&at)[4]) { prefetch_box(map, at); });
   }
 
   // Fills `tile` with the prepared keys, and arrives once on `full`.
   ATTN_DEVICE void load(TileType& tile, Barrier& full, bool read_once = false) {
-    const int box = maps_.box.value;
     const uint32_t target = shared_address(&tile);
-    const auto copy = [&](int offset, const CUtensorMap& map, const int (&at)[4]) {
-      copy_box(target + offset, map, full, at, read_once);
-    };
-    if (box > 1 && row_boxes() == 0) {
-      for_each_box([&] { full.arrive_expecting(TileType::kRows * panels_.size() * kPanelRow); },
-                   copy);
-    } else {
-      if (box > 1) {
-        const int rows = TileType::kRows - __popc(row_boxes()) * box;
-        if (elect_one()) full.expect_bytes(rows * panels_.size() * kPanelRow);
-        for_any_boxes(copy);
-      }
-      const int height = box > 1 ? box : TileType::kRows;
-      for (unsigned rest = box > 1 ? row_boxes() : 1; rest != 0; rest &= rest - 1) {
-        const int first = (__ffs(static_cast<int>(rest)) - 1) * height;
-        copy_rows(target, {first, first + height});
-      }
-      full.arrive_as_warp();
-    }
-    key_ += step_;
-    lane_ += boxes();
+    fill(target, full, panels_, read_once,
+         [&](int offset, const CUtensorMap& map, const int (&at)[4]) {
+           copy_box(target + offset, map, full, at, read_once);
+         });
+  }
+
+  // `load` for block 0 or 1 of a cluster, when both want the same tile in the same place. Each
+  // copies half of its panels to both, unless some of it goes row by row.
+  ATTN_DEVICE void load_half(TileType& tile, Barrier& full, int block) {
+    const uint32_t target = shared_address(&tile);
+    const int first = block * (TileType::kPanels / 2);
+    const int count = TileType::kPanels / 2 + block * (TileType::kPanels % 2);
+    fill(target, full, {first, first + count}, /*read_once=*/false,
+         [&](int offset, const CUtensorMap& map, const int (&at)[4]) {
+           copy_box_to_both(target + offset, map, full, at);
+         });
   }
 
  private:
@@ -151,26 +146,54 @@ class TileLoader {
     return pages.head_stride == 0 ? 0 : run_.head;
   }
 
+  // If the tile has only whole boxes, `copy` takes those of `own_panels`.
+  template <class Copy>
+  ATTN_DEVICE void fill(uint32_t target, Barrier& full, Range own_panels, bool read_once,
+                        Copy copy) {
+    const int box = maps_.box.value;
+    if (box > 1 && row_boxes() == 0) {
+      for_each_box(
+          own_panels, [&] { full.arrive_expecting(TileType::kRows * panels_.size() * kPanelRow); },
+          copy);
+    } else {
+      if (box > 1) {
+        const int rows = TileType::kRows - __popc(row_boxes()) * box;
+        if (elect_one()) full.expect_bytes(rows * panels_.size() * kPanelRow);
+        for_any_boxes(panels_, [&](int offset, const CUtensorMap& map, const int (&at)[4]) {
+          copy_box(target + offset, map, full, at, read_once);
+        });
+      }
+      const int height = box > 1 ? box : TileType::kRows;
+      for (unsigned rest = box > 1 ? row_boxes() : 1; rest != 0; rest &= rest - 1) {
+        const int first = (__ffs(static_cast<int>(rest)) - 1) * height;
+        copy_rows(target, {first, first + height});
+      }
+      full.arrive_as_warp();
+    }
+    key_ += step_;
+    lane_ += boxes();
+  }
+
   // One lane calls `first`, and then `use` with each TMA box's place in the tile, its map and its
   // coordinates.
   template <class First, class Use>
-  ATTN_DEVICE void for_each_box(First first, Use use) const {
+  ATTN_DEVICE void for_each_box(Range panels, First first, Use use) const {
     if (maps_.box.value == kUsualPage && !has_rope()) {
       if (p_.kv.page_tokens == kUsualPage && p_.problem.paged) {
-        for_boxes_of<kUsualPage, /*kWholePages=*/true>(first, use);
+        for_boxes_of<kUsualPage, /*kWholePages=*/true>(panels, first, use);
       } else {
-        for_boxes_of<kUsualPage, false>(first, use);
+        for_boxes_of<kUsualPage, false>(panels, first, use);
       }
     } else if (maps_.box.value == TileType::kRows && !has_rope()) {
-      for_boxes_of<TileType::kRows, false>(first, use);
+      for_boxes_of<TileType::kRows, false>(panels, first, use);
     } else {
       if (elect_one()) first();
-      for_any_boxes(use);
+      for_any_boxes(panels, use);
     }
   }
 
   template <int kBox, bool kWholePages, class First, class Use>
-  ATTN_DEVICE void for_boxes_of(First first, Use use) const {
+  ATTN_DEVICE void for_boxes_of(Range panels, First first, Use use) const {
     const int head = uniform(head_in(source()));
     Slot slots[TileType::kRows / kBox];
 #pragma unroll
@@ -179,7 +202,7 @@ class TileLoader {
     if (!elect_one()) return;
     first();
 #pragma unroll 1
-    for (int panel = panels_.begin; panel < panels_.end; ++panel) {
+    for (int panel = panels.begin; panel < panels.end; ++panel) {
 #pragma unroll
       for (int b = 0; b < TileType::kRows / kBox; ++b) {
         use(panel * TileType::kPanelBytes + b * kBox * kPanelRow, kIsV ? maps_.v : maps_.k,
@@ -190,9 +213,9 @@ class TileLoader {
 
   // It leaves out those that go row by row.
   template <class Use>
-  ATTN_DEVICE void for_any_boxes(Use use) const {
+  ATTN_DEVICE void for_any_boxes(Range panels, Use use) const {
     const int split =
-        has_rope() ? clamped(first_rope_panel(), panels_.begin, panels_.end) : panels_.end;
+        has_rope() ? clamped(first_rope_panel(), panels.begin, panels.end) : panels.end;
     const int head = uniform(head_in(source()));
     const int rope_head = uniform(head_in(p_.kv.k_rope));
 #pragma unroll 1
@@ -203,12 +226,12 @@ class TileLoader {
         return panel * TileType::kPanelBytes + row * kPanelRow;
       };
 #pragma unroll 1
-      for (int panel = panels_.begin; panel < split; ++panel) {
+      for (int panel = panels.begin; panel < split; ++panel) {
         use(offset(panel), kIsV ? maps_.v : maps_.k,
             {column_at(panel), slot.token, head, slot.page});
       }
 #pragma unroll 1
-      for (int panel = split; panel < panels_.end; ++panel) {
+      for (int panel = split; panel < panels.end; ++panel) {
         use(offset(panel), maps_.k_rope,
             {column_at(panel) - p_.kv.k_dim, slot.token, rope_head, slot.page});
       }

@@ -69,8 +69,8 @@ class ScoreMailbox {
   uint32_t parity_;
 };
 
-// Passes numbers from one thread of the first twin to one of the second, which must never fall
-// kSlots behind.
+// Passes numbers from one thread of a cluster's first block to one of its second, which must never
+// fall kSlots behind.
 template <int kSlots>
 class TwinQueue {
  public:
@@ -79,7 +79,7 @@ class TwinQueue {
     passed_ = 0;
   }
 
-  // Both twins get what the first one's `find` returns.
+  // Both get what the first one's `find` returns.
   template <class Find>
   ATTN_DEVICE int32_t agree_on(Find find) {
     const uint32_t slot = passed_ % kSlots;

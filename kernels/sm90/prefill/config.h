@@ -8,6 +8,7 @@
 #include "kernels/sm90/common/row_loader.h"
 #include "kernels/sm90/common/store.h"
 #include "kernels/sm90/common/twins.h"
+#include "kernels/sm90/prefill/pair.h"
 #include "kernels/sm90/prefill/shape.h"
 
 namespace attn::sm90::prefill {
@@ -18,6 +19,7 @@ template <attn_dtype kQk, attn_dtype kKv, int kPaddedDim, Variant kVariant>
 struct Config {
   static constexpr bool kTwins = kPaddedDim == kTwinDim;
   using Worker = sm90::Worker<kTwins>;
+  static constexpr bool kCanPair = can_pair(kKv, kPaddedDim, kVariant);
   static constexpr int kDim = lesser(kPaddedDim, kMaxDim);
   static constexpr attn_dtype kQkType = kQk;
   static constexpr attn_dtype kPvType = is_fp8(kKv) ? ATTN_DTYPE_F16 : kKv;
@@ -99,8 +101,9 @@ struct Shared {
   std::conditional_t<C::kHasStoreScratch, ScratchTransposer::Memory, char>
       store_scratch[4 * C::kGroups];
   std::conditional_t<C::kTwins, ScoreMailbox<C::kKeys / 2>, char> mailboxes[4 * C::kGroups];
-  // A twin's ring of works keeps it from running far ahead of the other.
-  std::conditional_t<C::kTwins, TwinQueue<2 * kWorkStages>, char> tickets;
+  // A block's ring of works keeps it from running far ahead of the other in its cluster.
+  TwinQueue<2 * kWorkStages> tickets;
+  Handshake<C::kStages> handshakes[2];  // A pair's, for K and for V.
 
   Work works[kWorkStages];
   MaskArrays masks;

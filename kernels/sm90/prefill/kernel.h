@@ -38,18 +38,24 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   }
   if (threadIdx.x == 0) shared.masks = header.masks;
   if (knows_code && header.prefill_code == nullptr) {
-    prefetch_code(own_code(&p));
+    prefetch_code(own_code(&p), kPrefillCodeBytes);
     if (blockIdx.x + threadIdx.x == 0) ws.header->prefill_code = own_code(&p);
   }
+  const bool is_paired = C::kCanPair && header.prefill_pairs != 0;
+  if (is_paired) pair_up(shared, warp);
   __syncthreads();  // Publishes the barriers and the masks.
   if constexpr (C::kTwins) publish_barriers_to_cluster();
 
   if (warp < 4) {
     shrink_registers<C::kLoaderRegisters>();
     if (warp > 0) {
-      load(p, maps, shared, warp);
+      load(p, maps, shared, warp, is_paired);
     } else if (lane_id() == 0) {
-      find_work(p, maps, header, shared);
+      if (is_paired) {
+        find_work<C, true>(p, maps, header, shared);
+      } else {
+        find_work<C, false>(p, maps, header, shared);
+      }
       allow_next_kernel();
       if (blockIdx.x == 0) wait_for_prior_kernel();
     }
@@ -75,15 +81,16 @@ template <attn_dtype kQkType, attn_dtype kKvType, int kDim, Variant kVariant>
 Instance instance() {
   using C = Config<kQkType, kKvType, kDim, kVariant>;
   static_assert(sizeof(Shared<C>) <= 227 * 1024);
-  return {
-      [] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
-      [](const RunParams& p, void* stream) {
-        constexpr auto kLaunch = C::kTwins ? cuda::launch_in_pairs<RunParams, TensorMaps, bool>
-                                           : cuda::launch_dependent<RunParams, TensorMaps, bool>;
-        kLaunch(kernel<C>, p.workspace.prefill.workers * C::Worker::kBlocks, C::kThreads,
-                sizeof(Shared<C>), stream, p,
-                make_tensor_maps(p, C::kKeys, /*with_queries=*/!C::kWidensK), knows_code_address());
-      }};
+  return {[] { cuda::load(kernel<C>, sizeof(Shared<C>)); },
+          [](const RunParams& p, void* stream) {
+            const auto launch = C::kTwins || p.workspace.prefill.pair_percent > 0
+                                    ? cuda::launch_in_pairs<RunParams, TensorMaps, bool>
+                                    : cuda::launch_dependent<RunParams, TensorMaps, bool>;
+            launch(kernel<C>, p.workspace.prefill.workers * C::Worker::kBlocks, C::kThreads,
+                   sizeof(Shared<C>), stream, p,
+                   make_tensor_maps(p, C::kKeys, /*with_queries=*/!C::kWidensK),
+                   knows_code_address());
+          }};
 }
 
 }  // namespace attn::sm90::prefill

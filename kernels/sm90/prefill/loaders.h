@@ -11,13 +11,14 @@ constexpr int kLookahead = 2;
 // Work is taken by ticket, late enough that a block with long work leaves the rest to others.
 // Blocks that start together skip the first ticket. Beside a decode kernel they do not start
 // together.
-template <class C>
+template <class C, bool kPaired>
 ATTN_DEVICE void find_work(const RunParams& p, const TensorMaps& maps, const Header& header,
                            Shared<C>& shared) {
+  using Crew = Worker<C::kTwins || kPaired>;
   const bool beside_decode = header.decode_teams > 0;
   int32_t* ticket = &p.workspace.header->prefill_ticket;
   const int32_t works = header.prefill_items * p.problem.kv_heads;
-  const int32_t blocks = C::Worker::count();
+  const int32_t blocks = Crew::count();
   const int32_t skipped = beside_decode ? 0 : blocks;
   const auto draw_alone = [&] {
     const int32_t drawn = atomicAdd(ticket, 1);
@@ -26,20 +27,21 @@ ATTN_DEVICE void find_work(const RunParams& p, const TensorMaps& maps, const Hea
     return skipped + drawn;
   };
   const auto draw = [&] {
-    if constexpr (C::kTwins) {
+    if constexpr (Crew::kBlocks > 1) {
       return shared.tickets.agree_on(draw_alone);
     } else {
       return draw_alone();
     }
   };
-  int32_t index = beside_decode ? draw() : C::Worker::index();
+  int32_t index = beside_decode ? draw() : Crew::index();
   for (Place<kWorkStages> at;; at.advance()) {
     shared.work_ring.wait_empty(at);
     Work& work = shared.works[at.stage];
     work.run.tiles = 0;
     if (index < works) {
       const PrefillWork next = prefill_work(header.prefill_items, header.section_heads, index);
-      work.item = p.workspace.prefill_items[next.item];
+      const Item& item = p.workspace.prefill_items[next.item];
+      work.item = kPaired ? half_of(item, rank_in_pair(), C::kGroups * kGroupRows) : item;
       work.run = KeyRun(p, maps, work.item, next.head, C::kKeys);
     }
     shared.work_ring.full[at.stage].arrive();
@@ -73,6 +75,24 @@ ATTN_DEVICE void load_keys(const RunParams& p, const TensorMaps& maps, Shared<C>
             }
           }
         });
+  });
+}
+
+template <class C, bool kIsV, class TileType>
+ATTN_DEVICE void load_keys_as_pair(const RunParams& p, const TensorMaps& maps, Shared<C>& shared,
+                                   TileType* tiles, Ring<C::kStages>& ring) {
+  Place<C::kStages> at;
+  for_each_work(shared, [&](const Work& work, int stage) {
+    const int count = uniform(work.run.tiles);
+    TileLoader<TileType, C::kStoredBytes, kIsV> loader(p, maps, work.item, work.run, {});
+    for (int tile = 0; tile < count; ++tile, at.advance()) {
+      if (!kIsV && tile == greater(count - kLookahead, 0))
+        shared.nearly_loaded[stage].arrive_as_warp();
+      loader.prepare();
+      ring.wait_empty(at);
+      shared.handshakes[kIsV ? 1 : 0].meet(at);
+      loader.load_half(tiles[at.stage], ring.full[at.stage], rank_in_pair());
+    }
   });
 }
 

@@ -59,6 +59,11 @@ constexpr int padded_dim(const Problem& problem) {
   return dim <= 192 && problem.dim_v <= 128 && plain_scores ? 192 : 256;
 }
 
+// Whether an instance's blocks can work as pairs: see pair.h. The others would gain nothing.
+constexpr bool can_pair(attn_dtype kv_dtype, int dim, Variant variant) {
+  return variant == Variant::kPlain && !is_fp8(kv_dtype) && dim > 64 && dim <= kMaxDim;
+}
+
 struct TileShape {
   int groups;  // Computing warpgroups.
   int keys;

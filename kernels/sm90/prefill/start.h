@@ -41,9 +41,18 @@ ATTN_DEVICE void set_up(const RunParams& p, const TensorMaps& maps, Shared<C>& s
   shared.warmer.warm(p);
 }
 
+// All threads of both blocks call it.
+template <class C>
+ATTN_DEVICE void pair_up(Shared<C>& shared, int warp) {
+  if (warp < 2 && elect_one()) shared.handshakes[warp].open();
+  if (warp == 2 && elect_one()) shared.tickets.open();
+  publish_barriers_to_cluster();
+}
+
 // Warps 1, 2 and 3 load Q, K and V.
 template <class C>
-ATTN_DEVICE void load(const RunParams& p, const TensorMaps& maps, Shared<C>& shared, int warp) {
+ATTN_DEVICE void load(const RunParams& p, const TensorMaps& maps, Shared<C>& shared, int warp,
+                      bool is_paired = false) {
   if (warp == 1) {
     if (!C::kWidensK && maps.query_box > 0) {
       load_query_boxes(p, maps, shared);
@@ -52,6 +61,10 @@ ATTN_DEVICE void load(const RunParams& p, const TensorMaps& maps, Shared<C>& sha
     }
   } else if (C::kHasCopiers) {
     return;
+  } else if (is_paired && warp == 2) {
+    load_keys_as_pair<C, false>(p, maps, shared, shared.k, shared.k_ring);
+  } else if (is_paired) {
+    load_keys_as_pair<C, true>(p, maps, shared, shared.v, shared.v_ring);
   } else if (warp == 2) {
     if constexpr (C::kWidensK) {
       load_keys<C, false>(p, maps, shared, shared.stored_tiles(false), shared.stored_rings[1]);

@@ -23,7 +23,8 @@ std::vector<int64_t> schedule_shape(const AttentionChoice& choice) {
   }
   shape.push_back(choice.problem().window_keys);
   for (const Tiling& t : {choice.decode_tiling(), choice.prefill_tiling()}) {
-    shape.insert(shape.end(), {t.rows, t.keys, t.workers, t.max_query_len, t.round_lists});
+    shape.insert(shape.end(),
+                 {t.rows, t.keys, t.workers, t.max_query_len, t.pair_percent, t.round_lists});
   }
   return shape;
 }
