@@ -30,6 +30,7 @@ class Case(NamedTuple):
 CASES = {
     "llama-8b": [
         Case("decode-b1-200", "decode", (1, 200), 5, 1.03),
+        Case("decode-b1-750", "decode", (1, 750), 5),
         Case("decode-b1-2000", "decode", (1, 2000), 5, 1.03),
         Case("decode-b1-32000", "decode", (1, 32000), 5, 1.03),
         Case("decode-b64-4096", "decode", (64, 4096), 34, 1.05),
