@@ -1400,7 +1400,7 @@ func Swig_malloc(arg1 int) (_swig_ret uintptr) {
 }
 
 const ATTN_VERSION_MAJOR int = 0
-const ATTN_VERSION_MINOR int = 1
+const ATTN_VERSION_MINOR int = 2
 const ATTN_VERSION_PATCH int = 0
 
 func _swig_getATTN_VERSION() (_swig_ret int) {

@@ -403,7 +403,7 @@ intgo _wrap_ATTN_VERSION_sys_50f64ebb30cd8506() {
   intgo _swig_go_result;
   
   
-  result = (int)((0*10000+1*100+0));
+  result = (int)((0*10000+2*100+0));
   _swig_go_result = result; 
   return _swig_go_result;
 }
