@@ -15,6 +15,8 @@ Call: TypeAlias = Callable[[int], torch.Tensor]
 
 LONGEST_DECODE = 16  # Query tokens in a request.
 MLA_LATENT = 512
+MLA_DIM = 576
+LARGEST_DIM = 256  # Of any other head that a peer serves.
 VLLM_FILES = {
     "fa3": ["vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so"],
     "flashmla": ["vllm/_flashmla_C.abi3.so", "vllm/_flashmla_extension_C.abi3.so"],
@@ -27,7 +29,8 @@ def serves(library: str, work: Workload) -> bool:
     plain = not (work.window or work.softcap or work.sinks)
     if library == "libattn":
         return True
-    if work.shared_prefix or (work.topk_blocks and not decodes):
+    size_fits = work.dim_qk == MLA_DIM if work.mla else work.dim_qk <= LARGEST_DIM
+    if not size_fits or work.shared_prefix or (work.topk_blocks and not decodes):
         return False
     if library == "fa3":
         sinks_fit = work.dim_qk == work.dim_v and work.q_heads <= 64

@@ -59,6 +59,13 @@ def test_floors_and_peers_are_the_published_ones(load, judge):
         assert target["best_peer"] in (serving or {""}), work.name
 
 
+def test_no_peer_is_asked_for_a_head_size_that_it_lacks(load):
+    peers, workload = load("peers", "torch"), load("workload")
+    rows = json.loads(workload.STANDARD.with_name("large-heads.json").read_bytes())
+    for work in map(workload.Workload.parse, rows):
+        assert [name for name in peers.LIBRARIES if peers.serves(name, work)] == ["libattn"]
+
+
 def test_a_row_is_judged_by_its_ratio(judge):
     name = "decode-b64-4k"  # Its target is 1.027x, and its floor on an H200 is 237.9 us.
     assert judge(name, H100, us="1000", fa3_us="1007", cudnn_us="900")["met"] == "yes"
