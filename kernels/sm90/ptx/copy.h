@@ -105,15 +105,16 @@ ATTN_DEVICE void copy_box(uint32_t target, const CUtensorMap& map, Barrier& barr
       : "memory");
 }
 
+constexpr uint16_t kBothBlocks = 0b11;
+
 // To the same place in both blocks of a cluster. Each counts the bytes on its own `barrier`.
 ATTN_DEVICE void copy_box_to_both(uint32_t target, const CUtensorMap& map, Barrier& barrier,
                                   const int (&at)[4]) {
-  constexpr uint16_t kBlocks = 0b11;
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
       "l"(&map), "r"(barrier.address()), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-      "h"(kBlocks)
+      "h"(kBothBlocks)
       : "memory");
 }
 
