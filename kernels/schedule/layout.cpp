@@ -47,6 +47,7 @@ WorkspaceLayout::WorkspaceLayout(const Problem& problem, Tiling decode, Tiling p
   Workspace& ws = constants_;
   ws.decode = decode;
   ws.prefill = prefill;
+  if (!may_pair_prefill(problem, prefill)) ws.prefill.pair_percent = 0;
   ws.team_size = team_size_for(problem.kv_heads, decode.workers);
   ws.teams = decode.workers / ws.team_size;
   ws.decode_cuts = cuts_of(decode);

@@ -49,6 +49,13 @@ ATTN_HD bool may_split_prefill(const Problem& problem) {
   return !problem.batch_invariant && !problem.sparse();
 }
 
+// Whether prefill workers may pair up. That moves the edges of tiles, and so changes a result's
+// bits. And what it wastes is estimated only for causal masks and windows to the left.
+inline bool may_pair_prefill(const Problem& problem, const Tiling& prefill) {
+  return prefill.workers % 2 == 0 && !problem.batch_invariant && !problem.chunked &&
+         problem.window_right == 0;
+}
+
 // A prefix can be shared only where masks and scores treat its keys alike for every query.
 ATTN_HD bool follows_prefix_hints(const Problem& problem, const Workspace& ws) {
   return problem.shared_prefixes && ws.prefill.rows > 0 && problem.paged && !problem.sparse() &&

@@ -108,15 +108,12 @@ Tiling prefill_tiling(const Device& device, const Problem& problem) {
   const sm90::prefill::Variant variant = sm90::prefill::variant_for(problem);
   const auto [groups, keys] =
       sm90::prefill::tile_shape(dim, variant, is_fp8(problem.kv_dtype) && !fp8_scores, fp8_scores);
-  // Pairs move the edges of tiles, and so change a result's bits.
-  const bool pairs = sm90::prefill::can_pair(problem.kv_dtype, dim, variant) &&
-                     !problem.batch_invariant && device.multiprocessors % 2 == 0;
   return {
       .rows = groups * sm90::prefill::kGroupRows,
       .keys = keys,
       .workers = greater(device.multiprocessors / blocks_per_worker(dim), 1),
       .key_nanoseconds = greater(3 + static_cast<float>(lesser(dim, sm90::kMaxDim)) / 14, 10.0F),
-      .pair_percent = pairs ? 3 : 0,
+      .pair_percent = sm90::prefill::can_pair(problem.kv_dtype, dim, variant) ? 3 : 0,
       .prefill_work_cost = dim <= 80 ? 256 : Tiling().prefill_work_cost};
 }
 

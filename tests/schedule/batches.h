@@ -69,7 +69,7 @@ inline Batch random_batch(Dice& dice, std::initializer_list<int> most_requests) 
   if (!p.sparse() && !dice.one_in(4)) {
     b.prefill = {dice.among({64, 128, 192}), dice.among({64, 80, 128}), workers};
     if (dice.one_in(2)) b.decode.key_nanoseconds = b.prefill.key_nanoseconds = 10;
-    if (workers % 2 == 0 && !p.batch_invariant) b.prefill.pair_percent = dice.among({0, 3, 500});
+    b.prefill.pair_percent = dice.among({0, 3, 500});
   }
   if (p.sparse() && dice.one_in(2))
     b.prefill = {.rows = kMaxQueryRows, .keys = 64, .workers = workers, .round_lists = 2048};

@@ -185,6 +185,25 @@ void workers_pair_up_where_both_have_rows_and_see_the_same_keys(void**) {
   }
 }
 
+void some_plans_never_pair_up(void**) {
+  const auto pairs_with = [](void (*change)(Batch&)) {
+    Batch b = plain_batch(16, 1, 132);
+    b.problem.causal = false;
+    b.prefill = {.rows = 128, .keys = 128, .workers = 132, .pair_percent = 3};
+    b.add(512, 512);
+    change(b);
+    return Outcome(b).ws.header->prefill_pairs != 0;
+  };
+  assert_true(pairs_with([](Batch&) {}));
+  assert_false(pairs_with([](Batch& b) { b.prefill.workers = 7; }));
+  assert_false(pairs_with([](Batch& b) { b.problem.batch_invariant = true; }));
+  assert_false(pairs_with([](Batch& b) { b.problem.window_right = 1; }));
+  assert_false(pairs_with([](Batch& b) {
+    b.problem.chunked = true;
+    b.problem.chunk_size = Divisor(128);
+  }));
+}
+
 void decode_leaves_prefill_the_workers_that_memory_cannot_feed(void**) {
   Batch b = plain_batch(8, 4, 132);
   b.prefill = {128, 128, 132};
@@ -235,6 +254,7 @@ int main() {
       cmocka_unit_test(a_short_chunk_over_a_long_context_fills_the_workers),
       cmocka_unit_test(prefill_beside_a_few_decodes_takes_one_head_at_a_time),
       cmocka_unit_test(workers_pair_up_where_both_have_rows_and_see_the_same_keys),
+      cmocka_unit_test(some_plans_never_pair_up),
       cmocka_unit_test(decode_leaves_prefill_the_workers_that_memory_cannot_feed),
       cmocka_unit_test(an_invariant_plan_has_just_the_partial_rows_that_it_can_need),
       cmocka_unit_test(divisors_are_exact),
