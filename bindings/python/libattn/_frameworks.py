@@ -208,15 +208,10 @@ def require_tensor(name: str, value: Any) -> Framework:
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a DLPack tensor")
     tensor_type: type = type(value)
-    return framework_of(tensor_type)
-
-
-def blame_unusable(**arguments: Any) -> None:
-    """After a failure, raises for a tensor that explains it, since frameworks name no argument."""
-    for name, value in arguments.items():
-        value_type: type = type(value)
-        if kind := framework_of(value_type).unusable_kind(value):
-            raise InvalidArgumentError(
-                f"{name} cannot be shared through DLPack: it is a {kind} tensor, but must be a "
-                "dense one that has memory"
-            ) from None
+    framework = framework_of(tensor_type)
+    if kind := framework.unusable_kind(value):
+        raise InvalidArgumentError(
+            f"{name} cannot be shared through DLPack: it is a {kind} tensor, but must be a dense "
+            "one that has memory"
+        )
+    return framework

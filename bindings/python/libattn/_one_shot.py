@@ -6,7 +6,7 @@ from typing import Any
 
 from libattn._cache import Cache
 from libattn._errors import InvalidArgumentError, MetadataError, check_status
-from libattn._frameworks import blame_unusable, require_tensor
+from libattn._frameworks import require_tensor
 from libattn._shared import backend_for, plan_for
 from libattn._tracing import is_tracing, traced
 from libattn._types import Tensor, dtype_name
@@ -112,73 +112,68 @@ def attention(
             block_indices=block_indices,
             return_lse=bool(return_lse),
         )
-    try:
-        framework = require_tensor("q", q)
-        tokens, q_heads, dim_qk = _shape("q", q, "tokens", "heads", "dim")
-        offsets = _integers("q_offsets", q_offsets, q)
-        table = _integers("page_table", page_table, q)
-        blocks = _integers("block_indices", block_indices, q)
-        scales = {
-            "k_scale": _floats("k_scale", k_scale, q),
-            "v_scale": _floats("v_scale", v_scale, q),
-        }
+    framework = require_tensor("q", q)
+    tokens, q_heads, dim_qk = _shape("q", q, "tokens", "heads", "dim")
+    offsets = _integers("q_offsets", q_offsets, q)
+    table = _integers("page_table", page_table, q)
+    blocks = _integers("block_indices", block_indices, q)
+    scales = {
+        "k_scale": _floats("k_scale", k_scale, q),
+        "v_scale": _floats("v_scale", v_scale, q),
+    }
 
-        keys: dict[str, Any]
-        if table is None:
-            dims, when = ("tokens", "kv_heads", "dim"), " when there is no page_table"
-            max_kv_len, kv_heads, _ = _shape("k", k, *dims, when=when)
-            _shape("v", v, *dims, when=when)
-            page_size = 0
-            keys = {"k": k, "v": v, **scales}
-        else:
-            when = " when there is a page_table"
-            _, page_size, kv_heads, _ = _shape(
-                "k", k, "pages", "page_size", "kv_heads", "dim", when=when
-            )
-            max_kv_len = page_size * _shape("page_table", table, "requests", "pages")[1]
-            keys = {"cache": Cache(backend_for(q), k, v, **scales), "page_table": table}
-
-        plan = plan_for(
-            q,
-            q_heads=q_heads,
-            kv_heads=kv_heads,
-            dim_qk=dim_qk,
-            dim_v=v.shape[-1],
-            q_dtype=q.dtype,
-            kv_dtype=k.dtype,
-            page_size=page_size,
-            max_requests=_shape("q_offsets", offsets, "requests + 1")[0] - 1,
-            max_tokens=tokens,
-            max_kv_len=max_kv_len,
-            scale=scale,
-            softcap=softcap,
-            causal=bool(causal),
-            window=window,
-            top_k=0
-            if blocks is None
-            else _shape("block_indices", blocks, "tokens", "kv_heads", "top_k")[2],
+    keys: dict[str, Any]
+    if table is None:
+        dims, when = ("tokens", "kv_heads", "dim"), " when there is no page_table"
+        max_kv_len, kv_heads, _ = _shape("k", k, *dims, when=when)
+        _shape("v", v, *dims, when=when)
+        page_size = 0
+        keys = {"k": k, "v": v, **scales}
+    else:
+        when = " when there is a page_table"
+        _, page_size, kv_heads, _ = _shape(
+            "k", k, "pages", "page_size", "kv_heads", "dim", when=when
         )
+        max_kv_len = page_size * _shape("page_table", table, "requests", "pages")[1]
+        keys = {"cache": Cache(backend_for(q), k, v, **scales), "page_table": table}
 
-        # A run leaves the rows before the first offset alone, so they start as seeing nothing.
-        out = framework.full(q, (tokens, *plan._out_row), plan._out_dtype, 0)
-        lse = framework.full(q, (tokens, q_heads), "float32", -float("inf")) if return_lse else None
-        status = framework.full(q, (1,), "int64", 0)
-        workspace = framework.empty(q, (plan.workspace_size,), "uint8")
-        sinks = _floats("sinks", sinks, q)
-        try:
-            step = plan.schedule(
-                offsets, _integers("kv_lens", kv_lens, q), workspace=workspace, status=status
-            )
-            step.run(q, out=out, lse=lse, sinks=sinks, block_indices=blocks, status=status, **keys)
-        except MetadataError:
-            check_status(status)  # Raises the same fault, with its kind and index.
-            raise
-        if not framework.is_capturing(q):
-            check_status(status)
-    except Exception:
-        blame_unusable(q=q, k=k, v=v, q_offsets=q_offsets)
-        blame_unusable(page_table=page_table, block_indices=block_indices)
+    plan = plan_for(
+        q,
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        dim_qk=dim_qk,
+        dim_v=v.shape[-1],
+        q_dtype=q.dtype,
+        kv_dtype=k.dtype,
+        page_size=page_size,
+        max_requests=_shape("q_offsets", offsets, "requests + 1")[0] - 1,
+        max_tokens=tokens,
+        max_kv_len=max_kv_len,
+        scale=scale,
+        softcap=softcap,
+        causal=bool(causal),
+        window=window,
+        top_k=0
+        if blocks is None
+        else _shape("block_indices", blocks, "tokens", "kv_heads", "top_k")[2],
+    )
+
+    # A run leaves the rows before the first offset alone, so they start as seeing nothing.
+    out = framework.full(q, (tokens, *plan._out_row), plan._out_dtype, 0)
+    lse = framework.full(q, (tokens, q_heads), "float32", -float("inf")) if return_lse else None
+    status = framework.full(q, (1,), "int64", 0)
+    workspace = framework.empty(q, (plan.workspace_size,), "uint8")
+    sinks = _floats("sinks", sinks, q)
+    try:
+        step = plan.schedule(
+            offsets, _integers("kv_lens", kv_lens, q), workspace=workspace, status=status
+        )
+        step.run(q, out=out, lse=lse, sinks=sinks, block_indices=blocks, status=status, **keys)
+    except MetadataError:
+        check_status(status)  # Raises the same fault, with its kind and index.
         raise
+    if not framework.is_capturing(q):
+        check_status(status)
     return (out, lse) if return_lse else out
 
 
@@ -197,14 +192,10 @@ def merge(
     if not outs:
         raise InvalidArgumentError("outs is empty, but a merge needs at least one partial result")
     first = outs[0]
-    try:
-        shape = _shape("outs[0]", first, "tokens", "heads", "dim")
-        framework = require_tensor("outs[0]", first)
-        out = framework.empty(first, shape, dtype_name(first.dtype))
-        lse = framework.empty(first, shape[:2], "float32")
-        sinks = _floats("sinks", sinks, first)
-        backend_for(first).merge(outs, lses, out=out, lse=lse, sinks=sinks)
-    except Exception:
-        blame_unusable(**{"outs[0]": first})
-        raise
+    shape = _shape("outs[0]", first, "tokens", "heads", "dim")
+    framework = require_tensor("outs[0]", first)
+    out = framework.empty(first, shape, dtype_name(first.dtype))
+    lse = framework.empty(first, shape[:2], "float32")
+    sinks = _floats("sinks", sinks, first)
+    backend_for(first).merge(outs, lses, out=out, lse=lse, sinks=sinks)
     return out, lse

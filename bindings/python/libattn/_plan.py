@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from libattn import _capi
 from libattn._backend import Backend, require_backend
 from libattn._cache import Cache
-from libattn._frameworks import blame_unusable, require_tensor
+from libattn._frameworks import require_tensor
 from libattn._keywords import Batch, RunArgs, takes
 from libattn._tracing import enrol, is_tracing, traced
 from libattn._types import DTYPE_NAMES, PlanDesc, Tensor, described, kernel_names, plan_desc
@@ -30,11 +30,7 @@ def schedule_step(plan: Any, kind: type[_Step], batch: dict[str, Any]) -> _Step:
     if batch.get("workspace") is None:
         offsets, size = batch["q_offsets"], plan.workspace_size
         framework = require_tensor("q_offsets", offsets)
-        try:
-            batch["workspace"] = framework.empty(offsets, (size,), "uint8", batch.get("stream"))
-        except Exception:
-            blame_unusable(q_offsets=offsets)
-            raise
+        batch["workspace"] = framework.empty(offsets, (size,), "uint8", batch.get("stream"))
     return kind(plan, batch, _new_step(plan._native.this, batch))
 
 
@@ -121,14 +117,9 @@ class Step(Scheduled):
         if self._pointer is None:
             self._schedule()
         if (out := args.get("out")) is None:
-            try:
-                shape = (*q.shape[:1], *self._plan._out_row) if hasattr(q, "shape") else ()
-                out = require_tensor("q", q).empty(
-                    q, shape, self._plan._out_dtype, args.get("stream")
-                )
-            except Exception:
-                blame_unusable(q=q)
-                raise
+            framework = require_tensor("q", q)
+            shape = (*q.shape[:1], *self._plan._out_row) if hasattr(q, "shape") else ()
+            out = framework.empty(q, shape, self._plan._out_dtype, args.get("stream"))
             keywords["out"] = out
         if cache is not None and not isinstance(cache, Cache):
             raise TypeError(f"cache is a {type(cache).__name__}, but must be a libattn.Cache")

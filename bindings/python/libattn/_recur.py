@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from libattn import _capi
 from libattn._backend import Backend, require_backend
-from libattn._frameworks import blame_unusable, require_tensor
+from libattn._frameworks import require_tensor
 from libattn._keywords import PlainBatch, RecurArgs, takes
 from libattn._plan import Scheduled, schedule_step
 from libattn._tracing import enrol, is_tracing, traced
@@ -111,13 +111,9 @@ class RecurStep(Scheduled):
         if self._pointer is None:
             self._schedule()
         if args.get("out") is None:
-            try:
-                shape = (*v.shape[:1], *self._plan._out_row) if hasattr(v, "shape") else ()
-                framework, dtype = require_tensor("v", v), self._plan._out_dtype
-                keywords["out"] = framework.empty(v, shape, dtype, args.get("stream"))
-            except Exception:
-                blame_unusable(v=v)
-                raise
+            framework, dtype = require_tensor("v", v), self._plan._out_dtype
+            shape = (*v.shape[:1], *self._plan._out_row) if hasattr(v, "shape") else ()
+            keywords["out"] = framework.empty(v, shape, dtype, args.get("stream"))
         plan, drafts = self._plan._native.this, draft_state and draft_state._native.this
         _capi._native.Step_recur(self._pointer, plan, state._native.this, drafts, keywords)
         return keywords["out"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 from libattn import _capi
 from libattn._backend import Backend, require_backend
 from libattn._cache import Cache
-from libattn._frameworks import blame_unusable, require_tensor
+from libattn._frameworks import require_tensor
 from libattn._keywords import PlainBatch, SelectArgs, takes
 from libattn._plan import Scheduled, schedule_step
 from libattn._tracing import enrol, is_tracing, traced
@@ -69,12 +69,8 @@ class SelectStep(Scheduled):
             self._schedule()
         if args.get("indices") is None:
             framework = require_tensor("q", q)
-            try:
-                shape = (*q.shape[:1], *self._plan._lists)
-                keywords["indices"] = framework.empty(q, shape, "int32", args.get("stream"))
-            except Exception:
-                blame_unusable(q=q)
-                raise
+            shape = (*q.shape[:1], *self._plan._lists)
+            keywords["indices"] = framework.empty(q, shape, "int32", args.get("stream"))
         plan = self._plan._native.this
         _capi._native.Step_select(self._pointer, plan, cache._native.this, keywords)
         return keywords["indices"]
