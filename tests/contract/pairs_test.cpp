@@ -51,6 +51,64 @@ ATTN_TEST_THAT_RUNS(kOnGpu, may_leave_one_half_without_rows) {
   }
 }
 
+// Decodes have no prefill work but their prefix, which ends inside a tile.
+ATTN_TEST_THAT_RUNS(kOnGpu, read_shared_prefixes) {
+  for (const int32_t multiprocessors : {2, 132}) {
+    Case c = long_context("one prefix", multiprocessors);
+    c.plan.shared_prefixes = 1;
+    c.requests.assign(60, {1, 2530});
+    c.prefixes = {{60, 2500}};
+    expect_right(target, c);
+    c.name += ", another for drafts, and a prompt";
+    c.requests.insert(c.requests.end(), 17, {3, 3100});
+    c.prefixes.push_back({17, 3001});
+    c.requests.push_back({50, 2500});
+    expect_right(target, c);
+    c.name += ", on the second of two ranks";
+    c.plan.cp_size = 2;
+    c.plan.cp_rank = 1;
+    expect_right(target, c);
+  }
+}
+
+// With runs of 72, rank 1 has keys for only the second half of the last request's pair, and rank 2
+// has none for either.
+ATTN_TEST_THAT_RUNS(kOnGpu, serve_each_context_parallel_rank) {
+  for (const int32_t multiprocessors : {2, 132}) {
+    for (const int32_t interleave : {1, 72}) {
+      for (const int32_t rank : {0, 1, 2}) {
+        Case c = long_context(std::format("rank {} by {}", rank, interleave), multiprocessors);
+        c.requests = {{60, 9001}, {1, 130}, {50, 7500}, {60, 100}};
+        c.plan.cp_size = 3;
+        c.plan.cp_rank = rank;
+        c.plan.cp_interleave = interleave;
+        expect_right(target, c);
+        c.name += ", with a window";
+        c.plan.window = 6666;
+        expect_right(target, c);
+      }
+    }
+  }
+}
+
+ATTN_TEST_THAT_RUNS(kOnGpu, join_the_two_parts_of_k) {
+  for (const int32_t multiprocessors : {2, 132}) {
+    for (const int32_t dim : {96, 128, 256}) {
+      Case c = long_context(std::format("size {}", dim), multiprocessors);
+      c.plan.dim_qk = dim;
+      c.plan.page_size = 0;
+      c.layout.rope_dim = dim == 96 ? 32 : 64;
+      expect_right(target, c);
+    }
+    Case c = long_context("MLA's prefill", multiprocessors);
+    use_mla_prefill(c);
+    c.layout.rope_dim = 64;
+    c.requests = {{250, 4001}, {1, 130}, {200, 3500}};
+    c.plan.max_query_len = c.plan.max_tokens = 0;
+    expect_right(target, c);
+  }
+}
+
 ATTN_TEST_THAT_RUNS(kOnGpu, outlast_a_run_of_bad_pages) {
   Case c = long_context("bad pages", 2);
   Layer layer(target, c);

@@ -164,12 +164,21 @@ void prefill_beside_a_few_decodes_takes_one_head_at_a_time(void**) {
   assert_int_equal(Outcome(b).ws.header->section_heads, 1);
 }
 
-bool pairs_up(int rows, std::initializer_list<std::pair<int, int>> requests, int window = 0) {
-  Batch b = plain_batch(2, 4, 132);
-  b.problem.window = window;
+using Requests = std::initializer_list<std::pair<int, int>>;
+
+Batch on_hopper(int rows, Requests requests, int group = 4) {
+  Batch b = plain_batch(8 / group, group, 132);
   b.prefill = {.rows = rows, .keys = 128, .workers = 132, .pair_percent = 3};
   for (const auto& [q_len, kv_len] : requests) b.add(q_len, kv_len);
-  return Outcome(b).ws.header->prefill_pairs != 0;
+  return b;
+}
+
+bool pairs_up(const Batch& b) { return Outcome(b).ws.header->prefill_pairs != 0; }
+
+bool pairs_up(int rows, Requests requests, int window = 0) {
+  Batch b = on_hopper(rows, requests);
+  b.problem.window = window;
+  return pairs_up(b);
 }
 
 void workers_pair_up_where_both_have_rows_and_see_the_same_keys(void**) {
@@ -185,6 +194,37 @@ void workers_pair_up_where_both_have_rows_and_see_the_same_keys(void**) {
   }
 }
 
+// More shapes of tests/contract/pairs_test.cpp.
+void workers_pair_up_on_prefixes_shards_and_mla_prefill(void**) {
+  Batch shared = on_hopper(128, {});
+  for (int r = 0; r < 60; ++r) shared.add(1, 2530);
+  shared.problem.shared_prefixes = true;
+  assert_false(pairs_up(shared));
+  shared.prefix_offsets = {0, 60};
+  shared.prefix_lens = {2500};
+  assert_true(pairs_up(shared));
+  for (int r = 0; r < 17; ++r) shared.add(3, 3100);
+  shared.prefix_offsets.push_back(77);
+  shared.prefix_lens.push_back(3001);
+  shared.add(50, 2500);
+  assert_true(pairs_up(shared));
+  shared.problem.shard = {Divisor(2), Divisor(1), 1};
+  assert_true(pairs_up(shared));
+
+  Batch sharded = on_hopper(128, {{60, 9001}, {1, 130}, {50, 7500}, {60, 100}});
+  for (const int interleave : {1, 72}) {
+    for (const int rank : {0, 1, 2}) {
+      for (const int window : {0, 6666}) {
+        sharded.problem.shard = {Divisor(3), Divisor(interleave), rank};
+        sharded.problem.window = window;
+        assert_true(pairs_up(sharded));
+      }
+    }
+  }
+
+  assert_true(pairs_up(on_hopper(128, {{250, 4001}, {1, 130}, {200, 3500}}, 1)));
+}
+
 void some_plans_never_pair_up(void**) {
   const auto pairs_with = [](void (*change)(Batch&)) {
     Batch b = plain_batch(16, 1, 132);
@@ -192,7 +232,7 @@ void some_plans_never_pair_up(void**) {
     b.prefill = {.rows = 128, .keys = 128, .workers = 132, .pair_percent = 3};
     b.add(512, 512);
     change(b);
-    return Outcome(b).ws.header->prefill_pairs != 0;
+    return pairs_up(b);
   };
   assert_true(pairs_with([](Batch&) {}));
   assert_false(pairs_with([](Batch& b) { b.prefill.workers = 7; }));
@@ -254,6 +294,7 @@ int main() {
       cmocka_unit_test(a_short_chunk_over_a_long_context_fills_the_workers),
       cmocka_unit_test(prefill_beside_a_few_decodes_takes_one_head_at_a_time),
       cmocka_unit_test(workers_pair_up_where_both_have_rows_and_see_the_same_keys),
+      cmocka_unit_test(workers_pair_up_on_prefixes_shards_and_mla_prefill),
       cmocka_unit_test(some_plans_never_pair_up),
       cmocka_unit_test(decode_leaves_prefill_the_workers_that_memory_cannot_feed),
       cmocka_unit_test(an_invariant_plan_has_just_the_partial_rows_that_it_can_need),
