@@ -49,6 +49,12 @@ SIZED(attn_recur_desc)
 SIZED(attn_select_desc)
 SIZED(attn_fault)
 
+// A path is bytes, since a file's name need not be UTF-8.
+%typemap(in) const char* profile {
+  $1 = PyBytes_AsString($input);
+  if ($1 == nullptr) SWIG_fail;
+}
+
 // Setting a string field copies the string, so the descriptor frees it.
 #pragma SWIG nowarn=451
 %extend attn_backend_desc {

@@ -52,16 +52,14 @@ def _parse_device(device: object) -> tuple[str, int]:
     return device_type, int(index or 0)
 
 
-def _profile_path(profile: Path) -> str:
-    """The text whose UTF-8 is the file's name, since a descriptor takes no bytes."""
+def _profile_path(profile: Path) -> bytes:
     try:
-        return os.fsencode(profile).decode()
+        path = os.fsencode(profile)
     except TypeError:
         raise TypeError(f"profile is a {type(profile).__name__}, but must be a path") from None
-    except UnicodeError:
-        raise InvalidArgumentError(
-            f"profile is {os.fspath(profile)!r}, but must be UTF-8. $ATTN_PROFILE takes any path"
-        ) from None
+    if b"\0" in path:  # C would stop reading there.
+        raise InvalidArgumentError(f"profile is {os.fspath(profile)!r}, but must hold no NUL")
+    return path
 
 
 @dataclass(frozen=True)

@@ -371,8 +371,9 @@ def test_a_path_that_is_not_utf_8(layer, tmp_path, monkeypatch):
     path = tmp_path / os.fsdecode(b"caf\xe9")
     layer.step.run(**layer.arguments, capture=path)
     assert os.listdir(bytes(tmp_path)) == [b"caf\xe9"]
-    with pytest.raises(InvalidArgumentError, match=r"must be UTF-8\. \$ATTN_PROFILE takes"):
-        libattn.Backend("cpu", profile=path)
+    for spelling in (path, str(path), bytes(path)):
+        with pytest.raises(libattn.FileError, match="but a capture"):  # So it was opened.
+            libattn.Backend("cpu", profile=spelling)
     monkeypatch.setenv("ATTN_PROFILE", str(path))
     with pytest.raises(libattn.FileError, match="but a capture"):
         libattn.Backend("cpu")
