@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from results import COLUMNS, PEERS, Row, check_output, read_rows, speed_up, summary
+from results import COLUMNS, PEERS, Row, check_output, compared, read_rows, speed_up, summary
 
 FASTER, SLOWER, INK, FAINT = "#2a78c2", "#d9730d", "#24292f", "#d0d7de"
 
@@ -41,7 +41,7 @@ def draw_panel(axes: Any, rows: list[Row], height: int, limits: tuple[float, flo
 
 def draw(results: list[Row], path: Path) -> None:
     """Draws the rows that have a peer."""
-    rows = [row for row in results if row["best_us"]]
+    rows = compared(results)
     gains = [gain for row in rows if (gain := speed_up(row))]
     cards = {row["gpu"].upper() for row in rows}
     if not gains or len(cards) > 1:

@@ -1,4 +1,4 @@
-"""Times libattn, FlashAttention-3, FlashMLA and cuDNN in one run, and judges each row."""
+"""Times libattn, FlashAttention-3, FlashMLA, cuDNN and vLLM's Triton, and judges each row."""
 
 import argparse
 import csv
@@ -17,20 +17,24 @@ from typing import Any
 import peers
 import timing
 import torch
+import vllm_package
 from inputs import Inputs
 from results import (
     CARDS,
     COLUMNS,
+    OPERATIONS,
     PEERS,
     TARGETS,
     Row,
     as_text,
     check_output,
+    failure,
     judged,
+    print_line,
     speed_up,
     summary,
 )
-from workload import STANDARD, Workload
+from workload import LARGE_HEADS, STANDARD, Workload
 
 DEVICE = "cuda:0"
 ERROR_BOUNDS = {"bf16": 5e-3, "f16": 1e-3, "e4m3": 5e-2}  # libattn's, by the type of Q.
@@ -45,15 +49,16 @@ def inputs_for(work: Workload) -> Inputs:
 def measure(work: Workload, library: str, vllm: Path | None) -> Row:
     """The cells `us` and `error`, or a `message` in place of a time."""
     ours = library == "libattn"
+    runs_dense = work.topk_blocks and library not in ("libattn", "triton")
     try:
-        inputs = inputs_for(work.without_selection() if work.topk_blocks and not ours else work)
+        inputs = inputs_for(work.without_selection() if runs_dense else work)
         if vllm:
             peers.load(library, vllm)
         run = peers.LIBRARIES[library](inputs)
         run(0)
     except Exception as error:
         torch.cuda.synchronize()  # Raises, and so ends this worker, if the GPU is of no more use.
-        return {"message": " ".join(str(error).split())[:200] or repr(error)}
+        return {"message": failure(error)}
     inputs.out[0].fill_(math.nan)
     us, out = timing.in_model_us(run, len(inputs.q))
     distance = inputs.error(out)
@@ -113,10 +118,6 @@ def time_row(worker: Worker, work: Workload, libraries: list[str], vllm: Path | 
     return judged(work, worker.device, times | {"message": "; ".join(messages)})
 
 
-def print_line(name: str, cells: list[str], note: str = "") -> None:
-    print(f"{name:28}", *(f"{cell or '-':>9}" for cell in cells), note, flush=True)
-
-
 def print_row(row: Row) -> None:
     gain = speed_up(row)
     cells = [row["us"], *(row[f"{peer}_us"] for peer in PEERS), f"{gain:.3f}" if gain else ""]
@@ -132,7 +133,7 @@ def chosen_workloads(path: Path, only: str) -> list[Workload]:
 
 
 def check_outputs(options: argparse.Namespace) -> None:
-    used = [options.workloads, STANDARD, CARDS, TARGETS]
+    used = [options.workloads, STANDARD, LARGE_HEADS, CARDS, TARGETS, OPERATIONS]
     if options.csv:
         check_output("--csv", options.csv, used)
         used.append(options.csv)
@@ -144,18 +145,32 @@ def check_outputs(options: argparse.Namespace) -> None:
         chart.check_path(options.chart, used)
 
 
+def missing_file(vllm: Path) -> str | None:
+    files = (file for each in peers.VLLM_FILES.values() for file in each)
+    return next((file for file in files if not (vllm / file).is_file()), None)
+
+
+def skipped_peers(vllm: Path | None) -> dict[str, str]:
+    """The reason for each."""
+    reasons = {} if vllm_package.folder() else {"triton": vllm_package.NOT_INSTALLED}
+    if vllm is None:
+        reasons |= dict.fromkeys(peers.VLLM_FILES, vllm_package.NOT_INSTALLED)
+    elif file := missing_file(vllm):
+        reasons |= dict.fromkeys(peers.VLLM_FILES, f"{vllm} has no {file}")
+    return reasons
+
+
 def parse_options() -> tuple[argparse.Namespace, list[Workload]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", type=Path, default=STANDARD)
     parser.add_argument("--only", default="", metavar="REGEX", help="rows whose name matches")
-    parser.add_argument("--vllm", type=Path, metavar="FOLDER", help="vLLM 0.36's wheel, unpacked")
+    parser.add_argument("--vllm", type=Path, metavar="FOLDER", help="in place of an installed vLLM")
     parser.add_argument("--timeout", type=float, default=60, help="seconds for one measurement")
     parser.add_argument("--csv", type=Path, help="write each row here as it ends")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the chart here")
     options = parser.parse_args()
-    for files in peers.VLLM_FILES.values() if options.vllm else ():
-        if missing := [file for file in files if not (options.vllm / file).is_file()]:
-            parser.error(f"{options.vllm} has no {missing[0]}")
+    if options.vllm and (file := missing_file(options.vllm)):
+        parser.error(f"{options.vllm} has no {file}")
     if importlib.util.find_spec("libattn") is None:
         parser.error("this needs the libattn package: pip install .")
     try:
@@ -177,17 +192,19 @@ def main() -> None:
     worker = Worker(options.timeout)
     if not worker.device:
         sys.exit("This needs a CUDA GPU, and a CUDA build of PyTorch")
-    libraries = [name for name in peers.LIBRARIES if options.vllm or name not in peers.VLLM_FILES]
+    vllm = options.vllm or vllm_package.folder()
+    skipped = skipped_peers(vllm)
+    libraries = [name for name in peers.LIBRARIES if name not in skipped]
     print(f"{worker.device}, PyTorch {torch.__version__}")
-    if not options.vllm:
-        print("Without --vllm, FlashAttention-3 and FlashMLA are not timed.")
+    for peer, reason in skipped.items():
+        print(f"{PEERS[peer]} is skipped: {reason}")
     print_line("times in us", ["libattn", *PEERS.values(), "speed-up", "target", "met"])
     rows = []
     with open(options.csv or os.devnull, "w", buffering=1, encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
         writer.writeheader()
         for work in workloads:
-            rows.append(time_row(worker, work, libraries, options.vllm))
+            rows.append(time_row(worker, work, libraries, vllm))
             writer.writerow(as_text(rows[-1]))
             print_row(rows[-1])
     print(summary(rows))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+import vllm_package
 from inputs import Inputs
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from workload import Workload
@@ -16,7 +17,9 @@ Call: TypeAlias = Callable[[int], torch.Tensor]
 LONGEST_DECODE = 16  # Query tokens in a request.
 MLA_LATENT = 512
 MLA_DIM = 576
-LARGEST_DIM = 256  # Of any other head that a peer serves.
+LARGEST_DIM = 256  # Of any other head, for all peers but Triton.
+TRITON_SPLIT_BLOCKS, TRITON_SPLITS = 128, 16  # vLLM splits the keys of a grid up to this size.
+M3_BLOCK = 128
 VLLM_FILES = {
     "fa3": ["vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so"],
     "flashmla": ["vllm/_flashmla_C.abi3.so", "vllm/_flashmla_extension_C.abi3.so"],
@@ -29,6 +32,13 @@ def serves(library: str, work: Workload) -> bool:
     plain = not (work.window or work.softcap or work.sinks)
     if library == "libattn":
         return True
+    if library == "triton":  # Only where no other peer has a kernel.
+        simple = plain and work.causal and not (work.mla or work.shared_prefix)
+        if not simple or work.dim_qk != work.dim_v or work.q_dtype == "e4m3":
+            return False
+        if work.topk_blocks:
+            return work.page == M3_BLOCK and not decodes
+        return work.page > 0 and work.dim_qk > LARGEST_DIM and work.kv_dtype == work.q_dtype
     size_fits = work.dim_qk == MLA_DIM if work.mla else work.dim_qk <= LARGEST_DIM
     if not size_fits or work.shared_prefix or (work.topk_blocks and not decodes):
         return False
@@ -151,9 +161,61 @@ def cudnn(x: Inputs) -> Call:
     return run
 
 
+def _triton_dense(x: Inputs) -> Call:
+    attend = vllm_package.load("v1.attention.ops.triton_unified_attention").unified_attention
+    work, most_split = x.work, TRITON_SPLIT_BLOCKS // x.work.kv_heads
+    partial_rows = most_split, work.q_heads, TRITON_SPLITS
+    call = functools.partial(
+        attend,
+        cu_seqlens_q=x.q_offsets,
+        max_seqlen_q=max(work.q_lens),
+        seqused_k=x.kv_lens,
+        max_seqlen_k=max(work.kv_lens),
+        softmax_scale=work.scale,
+        causal=True,
+        window_size=(-1, -1),
+        block_table=x.page_table,
+        softcap=0.0,
+        **dict.fromkeys(("q_descale", "k_descale", "v_descale")),
+        seq_threshold_3D=most_split,
+        num_par_softmax_segments=TRITON_SPLITS,
+        softmax_segm_output=torch.empty(
+            *partial_rows, 1 << (work.dim_v - 1).bit_length(), device=x.device
+        ),
+        softmax_segm_max=torch.empty(partial_rows, device=x.device),
+        softmax_segm_expsum=torch.empty(partial_rows, device=x.device),
+    )
+
+    def run(i: int) -> torch.Tensor:
+        call(x.q[i], x.k[i], x.v[i], x.out[i])
+        return x.out[i]
+
+    return run
+
+
+def _triton_blocks(x: Inputs, block_indices: torch.Tensor) -> Call:
+    """MiniMax M3's prefill. It takes K and V as the one tensor that they are views of."""
+    attend, work = vllm_package.load_minimax_m3().minimax_m3_sparse_attn, x.work
+    keys = [k.transpose(1, 2) for k in x.k]
+    caches = [k.as_strided((*k.shape[:3], 2 * work.dim_qk), k.stride()) for k in keys]
+    lists, one = block_indices.transpose(0, 1).contiguous(), torch.ones(1, device=x.device)
+    batch = x.page_table, x.q_offsets, x.kv_lens, x.kv_lens - x.q_offsets.diff(), max(work.q_lens)
+
+    def run(i: int) -> torch.Tensor:
+        attend(x.q[i], caches[i], lists, *batch, work.kv_heads, work.scale, x.out[i], one, one)
+        return x.out[i]
+
+    return run
+
+
+def triton(x: Inputs) -> Call:
+    return _triton_dense(x) if x.block_indices is None else _triton_blocks(x, x.block_indices)
+
+
 LIBRARIES: dict[str, Callable[[Inputs], Call]] = {
     "libattn": libattn,
     "fa3": fa3,
     "flashmla": flashmla,
     "cudnn": cudnn,
+    "triton": triton,
 }

@@ -1,16 +1,19 @@
-"""Times Gated DeltaNet and KDA layers of 32 value heads, as a model calls them."""
+"""Times Gated DeltaNet and KDA layers of 32 value heads, and their peers in vLLM."""
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import beside_peers
+import recur_peers
 import timing
 import torch
+from peer_inputs import Layers
 
 import libattn
 
-V_HEADS, DIM, CONV_WIDTH = 32, 128, 4
+V_HEADS, DIM, CONV_WIDTH, KDA_GATE_BOUND = 32, 128, 4, 5.0
 
 
 @dataclass(frozen=True)
@@ -18,19 +21,18 @@ class Row:
     name: str
     requests: int
     tokens: int  # Of each request.
-    target_us: float  # On an H100.
     conv: bool = False
     drafts: bool = False
 
 
 ROWS = [
-    Row("gdn-decode-b1", 1, 1, 3.5, conv=True),
-    Row("gdn-decode-b64", 64, 1, 94, conv=True),
-    Row("gdn-decode-b32-q4", 32, 4, 122, conv=True, drafts=True),
-    Row("gdn-prefill-8k", 1, 8192, 330),
-    Row("gdn-prefill-8x1k", 8, 1024, 240),
-    Row("kda-prefill-8k", 1, 8192, 440),
-    Row("kda-prefill-8x1k", 8, 1024, 275),
+    Row("gdn-decode-b1", 1, 1, conv=True),
+    Row("gdn-decode-b64", 64, 1, conv=True),
+    Row("gdn-decode-b32-q4", 32, 4, conv=True, drafts=True),
+    Row("gdn-prefill-8k", 1, 8192),
+    Row("gdn-prefill-8x1k", 8, 1024),
+    Row("kda-prefill-8k", 1, 8192),
+    Row("kda-prefill-8x1k", 8, 1024),
 ]
 
 
@@ -56,7 +58,7 @@ def recur_us(backend: libattn.Backend, row: Row) -> float:
         max_draft_len=columns if row.drafts else 0,
         conv_width=CONV_WIDTH if row.conv else 0,
         channel_gates=is_kda,
-        gate_bound=5.0 if is_kda else 0.0,
+        gate_bound=KDA_GATE_BOUND if is_kda else 0.0,
     )
     step = plan.schedule(indices(torch.arange(row.requests + 1) * row.tokens))
     num_slots = row.requests * columns
@@ -91,12 +93,18 @@ def recur_us(backend: libattn.Backend, row: Row) -> float:
     return us
 
 
+def peer(_: libattn.Backend, row: Row) -> Layers:
+    if row.name.startswith("kda"):
+        return recur_peers.kda_prefill(row.requests, row.tokens, V_HEADS, KDA_GATE_BOUND)
+    heads = V_HEADS // 2, V_HEADS
+    if row.tokens == 1:
+        return recur_peers.gdn_decode(row.requests, *heads)
+    kernel = recur_peers.gdn_drafts if row.drafts else recur_peers.gdn_prefill
+    return kernel(row.requests, row.tokens, *heads)
+
+
 def main() -> None:
-    backend = libattn.Backend("cuda")
-    print(f"Time of one call in us, on {backend.name}")
-    print(f"{'':20}{'libattn':>10}{'target':>10}")
-    for row in ROWS:
-        print(f"{row.name:20}{recur_us(backend, row):10.2f}{row.target_us:10.2f}", flush=True)
+    beside_peers.main(__doc__, {row.name: row for row in ROWS}, recur_us, peer)
 
 
 if __name__ == "__main__":

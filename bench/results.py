@@ -13,14 +13,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
-from workload import Workload, standard_workloads
+from workload import LARGE_HEADS, STANDARD, Workload, workloads_of
 
 Row: TypeAlias = dict[str, str]
 
-PEERS = {"fa3": "FA3", "flashmla": "FlashMLA", "cudnn": "cuDNN"}
+PEERS = {"fa3": "FA3", "flashmla": "FlashMLA", "cudnn": "cuDNN", "triton": "Triton"}
 COLUMNS = ["gpu", "workload", "us", "error", "floor_us", "best_peer", "best_us", "target_speedup"]
 COLUMNS += ["met", *(f"{peer}_{what}" for peer in PEERS for what in ("us", "error")), "message"]
 CARDS, TARGETS = Path(__file__).with_name("cards.csv"), Path(__file__).with_name("targets.csv")
+OPERATIONS = Path(__file__).with_name("operations.csv")
 SLACK = 0.02
 NEAREST_FLOOR = 0.97  # No target on an H200 asks for more than this share of the floor's speed.
 
@@ -102,8 +103,31 @@ def _table(path: Path, key: str) -> dict[str, Row]:
     return {row[key]: row for row in read_rows(path, (key,))}
 
 
+def operation_targets() -> dict[str, Row]:
+    return _table(OPERATIONS, "workload")
+
+
+def meets(gain: float, wanted: float) -> bool:
+    return gain >= wanted * (1 - SLACK)
+
+
+def failure(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or repr(error)
+
+
+def print_line(name: str, cells: list[str], note: str = "") -> None:
+    print(f"{name:28}", *(f"{cell or '-':>9}" for cell in cells), note, flush=True)
+
+
 def speed_up(row: Row, column: str = "best_us") -> float | None:
     return float(row[column]) / float(row["us"]) if row.get(column) and row["us"] else None
+
+
+def _target(work: Workload, timed: list[str]) -> Row | None:
+    is_standard = work in workloads_of(STANDARD)
+    if "triton" in timed and (is_standard or work in workloads_of(LARGE_HEADS)):
+        return operation_targets()[work.name] | {"best_peer": "triton"}
+    return _table(TARGETS, "workload")[work.name] if is_standard else None
 
 
 def judged(work: Workload, device: str, times: Row) -> Row:
@@ -124,24 +148,29 @@ def judged(work: Workload, device: str, times: Row) -> Row:
     floor = max(moved / float(card["read_gbs"]) / 1e3, flops / tflops / 1e6)
     floor += float(card["launch_us"])
     row["floor_us"] = f"{floor:.1f}"
-    if work not in standard_workloads():
+    target, met = _target(work, timed), None
+    if target is None:
         return row
-
-    target, met = _table(TARGETS, "workload")[work.name], None
     if target["best_peer"] in timed:  # Or else the ratio could flatter libattn.
         wanted = float(target["target_speedup"])
         if row["gpu"] != "h100":
             wanted = min(wanted, NEAREST_FLOOR * float(row["best_us"]) / floor)
         row["target_speedup"] = f"{wanted:.3f}"
-        met = (speed_up(row) or 0) >= wanted * (1 - SLACK)
+        met = meets(speed_up(row) or 0, wanted)
     elif not target["best_peer"] and row["gpu"] == "h100":
         met = float(row["us"] or "inf") <= float(target["target_us"]) * (1 + SLACK)
     row["met"] = {None: "", True: "yes", False: "no"}[met]
     return row
 
 
+def compared(rows: list[Row]) -> list[Row]:
+    """The rows of a mean or a chart. Among other peers' rows, Triton's would flatter libattn."""
+    with_peer = [row for row in rows if row.get("best_us")]
+    return [row for row in with_peer if row["best_peer"] != "triton"] or with_peer
+
+
 def summary(rows: list[Row]) -> str:
-    gains = {row["workload"]: gain for row in rows if (gain := speed_up(row))}
+    gains = {row["workload"]: gain for row in compared(rows) if (gain := speed_up(row))}
     if not gains:
         return "No row has a time of both libattn and a peer."
     worst, verdicts = min(gains, key=gains.__getitem__), [row.get("met") for row in rows]

@@ -1,9 +1,12 @@
-"""Times the indexers of DeepSeek V3.2, GLM-5 and MiniMax M3, as a model calls them."""
+"""Times the indexers of DeepSeek V3.2, GLM-5 and MiniMax M3, and their peers in vLLM."""
 
 from dataclasses import dataclass
 
+import beside_peers
+import select_peers
 import timing
 import torch
+from peer_inputs import Layers
 
 import libattn
 
@@ -24,19 +27,18 @@ class Row:
     tokens: int  # Of each request, as are the keys.
     keys: int
     heads: int
-    target_us: float  # On an H100.
 
 
 ROWS = [
-    Row("index-decode-b1-32k", 1, 1, 32768, 64, 11),
-    Row("index-decode-b1-128k", 1, 1, 131072, 64, 17),
-    Row("index-decode-b16-32k", 16, 1, 32768, 64, 35),
-    Row("index-decode-b64-q2-16k", 64, 2, 16384, 32, 62),
-    Row("index-prefill-4k-of-32k", 1, 4096, 32768, 64, 2200),
-    Row("index-prefill-4k-of-64k", 1, 4096, 65536, 32, 2700),
-    Row("m3-index-b16-64k", 16, 1, 65536, 1, 93),
-    Row("m3-index-b64-q4-64k", 64, 4, 65536, 1, 356),
-    Row("m3-index-prefill-2k-of-32k", 1, 2048, 32768, 1, 52),
+    Row("index-decode-b1-32k", 1, 1, 32768, 64),
+    Row("index-decode-b1-128k", 1, 1, 131072, 64),
+    Row("index-decode-b16-32k", 16, 1, 32768, 64),
+    Row("index-decode-b64-q2-16k", 64, 2, 16384, 32),
+    Row("index-prefill-4k-of-32k", 1, 4096, 32768, 64),
+    Row("index-prefill-4k-of-64k", 1, 4096, 65536, 32),
+    Row("m3-index-b16-64k", 16, 1, 65536, 1),
+    Row("m3-index-b64-q4-64k", 64, 4, 65536, 1),
+    Row("m3-index-prefill-2k-of-32k", 1, 2048, 32768, 1),
 ]
 
 
@@ -77,12 +79,15 @@ def select_us(backend: libattn.Backend, row: Row) -> float:
     return us
 
 
+def peer(backend: libattn.Backend, row: Row) -> Layers:
+    shape = row.requests, row.tokens, row.keys, row.heads
+    if row.name.startswith("index"):
+        return select_peers.lightning(*shape, backend.multiprocessors)
+    return select_peers.minimax_m3(*shape)
+
+
 def main() -> None:
-    backend = libattn.Backend("cuda")
-    print(f"Time of one call in us, on {backend.name}")
-    print(f"{'':28}{'libattn':>10}{'target':>10}")
-    for row in ROWS:
-        print(f"{row.name:28}{select_us(backend, row):10.1f}{row.target_us:10.1f}", flush=True)
+    beside_peers.main(__doc__, {row.name: row for row in ROWS}, select_us, peer)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
-"""Times the rows of sparse-mla.json between PyTorch's products, as their peer is timed."""
+"""Times the rows of sparse-mla.json, and FlashMLA on those that have a target."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+import beside_peers
+import sparse_mla_peers
 import timing
 import torch
+from peer_inputs import Layers
 
 import libattn
 
@@ -82,11 +85,18 @@ def sparse_us(backend: libattn.Backend, row: dict[str, Any]) -> float:
     return us
 
 
+def peer(_: libattn.Backend, row: dict[str, Any]) -> Layers:
+    [(requests, queries, keys)], heads, top_k = row["requests"], row["q_heads"], row["topk_blocks"]
+    if ratio := row.get("extra_ratio"):
+        return sparse_mla_peers.over_two_caches(
+            requests, queries, keys // ratio, heads, top_k, row["window"]
+        )
+    kernel = sparse_mla_peers.over_fp8 if "row_format" in row else sparse_mla_peers.over_bf16
+    return kernel(requests, queries, keys, heads, top_k)
+
+
 def main() -> None:
-    backend = libattn.Backend("cuda")
-    print(f"Time of one call in us, on {backend.name}")
-    for row in ROWS:
-        print(f"{row['name']:28}{sparse_us(backend, row):10.2f}", flush=True)
+    beside_peers.main(__doc__, {row["name"]: row for row in ROWS}, sparse_us, peer)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 STANDARD = Path(__file__).with_name("workloads.json")
+LARGE_HEADS = Path(__file__).with_name("large-heads.json")
 DTYPE_BYTES = {"bf16": 2, "f16": 2, "e4m3": 1}
 
 
@@ -94,5 +95,5 @@ class Workload:
 
 
 @functools.cache
-def standard_workloads() -> list[Workload]:
-    return [Workload.parse(row) for row in json.loads(STANDARD.read_bytes())]
+def workloads_of(path: Path) -> list[Workload]:
+    return [Workload.parse(row) for row in json.loads(path.read_bytes())]

@@ -21,8 +21,8 @@ SMALL = {"name": "a", "q_heads": 4, "kv_heads": 2, "dim_qk": 64, "page": 16}
 
 # compare.py, with a clock that says 5 us, and a peer that goes wrong as each row's name says.
 ON_THE_CPU = f"""
-import os, time, torch, compare, peers, timing
-compare.DEVICE = "cpu"
+import os, time, torch, compare, peers, timing, vllm_package
+compare.DEVICE, vllm_package.folder = "cpu", lambda: None
 torch.cuda.is_available, torch.cuda.synchronize = lambda: True, lambda: None
 torch.cuda.get_device_name = lambda device: "{H100}"
 timing.layers_for, timing.in_model_us = lambda work: 2, lambda run, layers: (5.0, run(0))
@@ -46,24 +46,53 @@ def load(monkeypatch):
 
 
 @pytest.fixture
-def judge(load):
-    works = {work.name: work for work in load("workload").standard_workloads()}
+def standard(load):
+    return load("workload").workloads_of(BENCH / "workloads.json")
+
+
+@pytest.fixture
+def large_heads(load):
+    return load("workload").workloads_of(BENCH / "large-heads.json")
+
+
+@pytest.fixture
+def judge(load, standard, large_heads):
+    works = {work.name: work for work in standard + large_heads}
     return lambda name, device, **times: load("results").judged(works[name], device, times)
 
 
-def test_floors_and_peers_are_the_published_ones(load, judge):
+def test_floors_and_peers_are_the_published_ones(load, judge, standard):
     peers = load("peers", "torch")
-    for work, target in zip(load("workload").standard_workloads(), TARGETS, strict=True):
+    for work, target in zip(standard, TARGETS, strict=True):
         assert target["floor_us"] in ("", judge(work.name, H100)["floor_us"])
         serving = {peer for peer in load("results").PEERS if peers.serves(peer, work)}
-        assert target["best_peer"] in (serving or {""}), work.name
+        assert target["best_peer"] in (serving - {"triton"} or {""}), work.name
 
 
-def test_no_peer_is_asked_for_a_head_size_that_it_lacks(load):
-    peers, workload = load("peers", "torch"), load("workload")
-    rows = json.loads(workload.STANDARD.with_name("large-heads.json").read_bytes())
-    for work in map(workload.Workload.parse, rows):
-        assert [name for name in peers.LIBRARIES if peers.serves(name, work)] == ["libattn"]
+def test_no_peer_is_asked_for_a_head_size_that_it_lacks(load, large_heads):
+    peers = load("peers", "torch")
+    serving = {name for name in peers.LIBRARIES for work in large_heads if peers.serves(name, work)}
+    assert serving == {"libattn", "triton"}
+
+
+def test_each_operations_target_has_a_script(load, standard, large_heads):
+    peers = load("peers", "torch")
+    names = {work.name for work in standard + large_heads if peers.serves("triton", work)}
+    names |= {row.name for script in ("select_time", "recur_time") for row in load(script).ROWS}
+    targets = load("results").operation_targets().keys()
+    assert names <= targets <= names | {row["name"] for row in load("sparse_mla_time").ROWS}
+
+
+def test_triton_judges_its_rows_and_stays_out_of_the_others_mean(load, judge):
+    blocks = judge("sparse-prefill-2k", H100, us="100", triton_us="390")
+    heads = judge("dim512-prefill-8k", H100, us="1000", triton_us="6000")
+    assert (blocks["target_speedup"], blocks["met"]) == ("4.040", "no")
+    assert (heads["target_speedup"], heads["met"]) == ("5.950", "yes")
+    assert judge("sparse-prefill-2k", H100, us="100")["met"] == "yes"
+    assert judge("dim512-prefill-8k", H100, us="1000")["met"] == ""
+    summary = load("results").summary
+    assert summary([heads]).startswith("6.00x")
+    assert summary([blocks, judge("decode-b1-2k", H100, us="4", fa3_us="8")]).startswith("2.00x")
 
 
 def test_a_row_is_judged_by_its_ratio(judge):
@@ -136,6 +165,7 @@ def test_a_run_outlives_its_peers(load, tmp_path):
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.stderr.endswith("A library failed on exits, raises, idles\n")
     assert "Traceback" not in done.stderr
+    assert "Triton is skipped: vLLM is not installed" in done.stdout
     assert "1.00x the best peer's speed in geometric mean over 1 rows" in done.stdout
     assert ",'=1+1," in written.read_text()
     assert [(r["workload"], r["us"], r["message"]) for r in results.read_rows(written)] == [
@@ -255,3 +285,37 @@ def test_each_kind_of_sparse_mla_row_runs(load, cpu, outs):
     for row in {row.get("row_format"): row for row in script.ROWS}.values():
         small = row | {"q_heads": 2, "topk_blocks": 8, "requests": [[2, 2, 256]]}
         assert script.sparse_us(cpu, small) == 5.0 and outs.pop().any()
+
+
+def test_a_peer_is_timed_skipped_or_reported(load, monkeypatch, capsys, outs):
+    beside, inputs = load("beside_peers", "torch"), load("peer_inputs")
+    monkeypatch.setattr(beside, "DEVICE", "cpu")
+    monkeypatch.setattr(beside.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(load("vllm_package"), "folder", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["script", "--only", r"\w-"])
+    rows = {
+        "gdn-decode-b1": lambda: inputs.Layers(str),
+        "gdn-decode-b64": lambda: inputs.Layers(lambda layer: 1 / layer),
+        "gdn-prefill-8k": lambda: inputs.Layers(str),
+        "kda-prefill-8k": lambda: load("recur_peers").kda_prefill(1, 1, 1, 5.0),
+        "no-target": None,
+        "unchosen": None,
+    }
+    with pytest.raises(SystemExit, match=r"A peer failed on gdn-decode-b64$"):
+        beside.main("", rows, lambda backend, row: 4.0, lambda backend, row: row())
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[2:]] == [
+        "gdn-decode-b1 4.00 5.00 1.250 0.74 yes vLLM Triton",
+        "gdn-decode-b64 4.00 - - 1.02 - vLLM Triton failed: division by zero",
+        "gdn-prefill-8k 4.00 5.00 1.250 1.99 no flash-linear-attention",
+        "kda-prefill-8k 4.00 - - 1.15 - FlashKDA is skipped: vLLM is not installed: "
+        "pip install vllm==0.36.0",
+        "no-target 4.00 - - - -",
+    ]
+
+
+def test_flashmla_gets_distinct_slots_in_each_requests_own_pages(load, monkeypatch):
+    monkeypatch.setattr(load("peer_inputs", "torch"), "DEVICE", "cpu")
+    slots = load("sparse_mla_peers")._slots(3, 2, 256, 200)
+    assert all(len(each.unique()) == 200 for each in slots.flatten(0, 1))
+    pages = [(request // 64).unique().tolist() for request in slots]
+    assert sorted(sum(pages, [])) == list(range(12)) and {len(own) for own in pages} == {4}
