@@ -7,10 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import engine_media
 import engine_models
 import numpy as np
 import torch
 import vllm
+from vllm.compilation.passes.vllm_inductor_pass import get_match_table
+from vllm.config import PoolerConfig
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -29,12 +32,15 @@ class Engine:
     """The options are those of `vllm.LLM`. With `load_format="random"` it needs no weights."""
 
     def __init__(self, **options: Any) -> None:
+        if "pooler_config" in options:
+            options["pooler_config"] = PoolerConfig(**options["pooler_config"])
         self._llm = vllm.LLM(**options)
         self._engine = self._llm.llm_engine
         self._config = self._engine.vllm_config
         self._names = map(str, itertools.count())
         self._profiler: Any = None
         self._seconds = 0.0
+        self._least_cached = 0
 
     def describe(self) -> dict[str, Any]:
         """Also raises if libattn has met bad metadata."""
@@ -61,28 +67,60 @@ class Engine:
                     getattr(layer, name).data.fill_(scale)
                     setattr(layer, f"{name}_float", scale)
 
-    def counter(self, name: str) -> int:
-        return int(sum(each.value for each in self._llm.get_metrics() if each.name == name))
+    def counts(self) -> dict[str, int]:
+        """Of drafts, of layers that write FP8, and of the tokens that any last prompt found."""
+        metrics = self._llm.get_metrics()
+
+        def drafts(kind: str) -> int:
+            name = f"vllm:spec_decode_num_{kind}_tokens"
+            return int(sum(each.value for each in metrics if each.name == name))
+
+        return {
+            "drafted": drafts("draft"),
+            "accepted": drafts("accepted"),
+            "quantised_layers": get_match_table().get("attn_quant_fusion", 0),
+            "least_cached": self._least_cached,
+        }
+
+    def embeddings(self, lengths: Sequence[int], together: bool) -> list[Any]:
+        """For a prompt of each length, a row for each token."""
+        inputs = [{"prompt_token_ids": self._prompt(length)} for length in lengths]
+        return [
+            out.outputs.data.float().numpy()
+            for batch in _batches(inputs, together)
+            for out in self._llm.encode(batch, pooling_task="token_embed", use_tqdm=False)
+        ]
 
     def log_probabilities(
-        self, lengths: Sequence[int], steps: int, together: bool, choices: list[int] | None = None
+        self,
+        lengths: Sequence[int],
+        steps: int,
+        together: bool,
+        choices: list[int] | None = None,
+        prefix: int = 0,
     ) -> list[list[tuple[int, dict[int, float]]]]:
         """For a prompt of each length, each greedy step's token and its 20 likeliest.
 
         `choices` are the only tokens that a step may pick. They do not change the probabilities.
+        The same `prefix` tokens go before each prompt, once they have been sent alone.
         """
         self._llm.reset_prefix_cache()
+        if start := self._prompt(prefix, 1):
+            self._llm.generate({"prompt_token_ids": start}, self._greedy(1), use_tqdm=False)
         prompts = [self._prompt(length) for length in lengths]
         # One more finds its first pages in the prefix cache.
         longest = max(prompts, key=len)
         prompts.append(longest[: len(longest) // 2] + self._prompt(7))
+        config = self._config.model_config.hf_config
+        inputs = [engine_media.request(start + prompt, config) for prompt in prompts]
         greedy = self._greedy(steps, logprobs=20, allowed_token_ids=choices)
-        answers = []
-        for batch in [prompts] if together else [[prompt] for prompt in prompts]:
-            inputs = [{"prompt_token_ids": prompt} for prompt in batch]
-            answers += [
-                out.outputs[0] for out in self._llm.generate(inputs, greedy, use_tqdm=False)
-            ]
+        outputs = [
+            out
+            for batch in _batches(inputs, together)
+            for out in self._llm.generate(batch, greedy, use_tqdm=False)
+        ]
+        self._least_cached = min(out.num_cached_tokens or 0 for out in outputs)
+        answers = [out.outputs[0] for out in outputs]
         return [
             [
                 (token, {other: entry.logprob for other, entry in likeliest.items()})
@@ -183,3 +221,7 @@ class Engine:
         name = next(self._names)
         self._engine.add_request(name, {"prompt_token_ids": prompt}, self._greedy(tokens))
         return name
+
+
+def _batches(inputs: list[Any], together: bool) -> list[list[Any]]:
+    return [inputs] if together else [[each] for each in inputs]

@@ -9,7 +9,11 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import engine_media
+
 Config = dict[str, Any]
+
+_FP8_SCALE = 0.06  # Of FP8 weights, and of their inputs.
 
 LLAMA_8B: Config = {
     "architectures": ["LlamaForCausalLM"],
@@ -66,11 +70,17 @@ def write(config: Config, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     defaults = {"dtype": "bfloat16", "max_position_embeddings": 131072, "rms_norm_eps": 1e-5}
     (folder / "config.json").write_text(json.dumps(defaults | config))
-    vocabulary = {f"w{token}": token for token in range(config["vocab_size"])}
+    special, fields = engine_media.tokenizer_parts(config)
+    size = config.get("text_config", config)["vocab_size"]
+    vocabulary = {special.get(token, f"w{token}"): token for token in range(size)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_tokens(list(special.values()))
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    fields |= {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(fields))
+    if preprocessor := engine_media.preprocessor(config):
+        (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
 
 
 def draw_weights(model: Any, config: Any) -> None:
@@ -78,12 +88,19 @@ def draw_weights(model: Any, config: Any) -> None:
     import torch
 
     for name, weight in model.named_parameters():
-        if weight.dtype in (torch.bfloat16, torch.float16, torch.float32):
+        if name == "model.fc.weight":  # An EAGLE drafter then reads the token alone.
+            torch.nn.init.eye_(weight.data)
+        elif name.endswith((".weight_scale", ".input_scale")):
+            weight.data.fill_(_FP8_SCALE)
+        elif weight.dim() == 0:  # The scales of a cache.
+            weight.data.fill_(1)
+        elif weight.dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn):
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             mean, deviation = _distribution(name, weight.shape, config)
             # In bf16, so that an engine in a wider type has the same model.
             drawn = torch.empty_like(weight.data, dtype=torch.bfloat16)
-            weight.data.copy_(drawn.normal_(mean, deviation, generator=seeded))
+            drawn.normal_(mean, deviation, generator=seeded)
+            weight.data.copy_(drawn / _FP8_SCALE if weight.element_size() == 1 else drawn)
 
 
 def _distribution(name: str, shape: tuple[int, ...], config: Any) -> tuple[float, float]:
@@ -91,16 +108,19 @@ def _distribution(name: str, shape: tuple[int, ...], config: Any) -> tuple[float
         return 2, 2
     if "k_norm" in name and config.model_type.startswith("gemma4"):
         return 0.1, 0.01  # Its scores have no other scale.
-    if "norm" in name:
-        adds_1 = config.model_type.startswith(("gemma3", "qwen3_5", "minimax_m3"))
-        is_offset = "bias" in name or (adds_1 and "linear_attn" not in name)
-        return (0 if is_offset else 1), 0.1
+    if "norm" in name.lower() or "ln_f" in name:
+        adds_1 = config.model_type.startswith(("gemma2", "gemma3", "qwen3_5", "minimax_m3"))
+        is_plain = "linear_attn" in name or "vision_tower" in name
+        is_offset = "bias" in name or (adds_1 and not is_plain)
+        return (0 if is_offset else 1), (0 if getattr(config, "has_unit_norms", False) else 0.1)
     if "dt_bias" in name:
         return -4, 1.5  # Memories of a few tokens to a thousand.
     if "embed_tokens" in name:
         return 0, (0.02 if config.tie_word_embeddings else 1)
     if "bias" in name or len(shape) == 1:
         return 0, 0.02
+    if "encoder.conv" in name:
+        return 0, 1.25 / (shape[1] * shape[2]) ** 0.5
     return 0, 1.25 / shape[-1] ** 0.5
 
 

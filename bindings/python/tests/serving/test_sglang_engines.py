@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from test_vllm_engines import BENCH, DEEPSEEK_V3, FEWER_EXPERTS, LENGTHS, SMALL, STEPS, distance
+from test_vllm_engines import BENCH, distance
+from vllm_cases import LENGTHS, STEPS
+from vllm_models import DEEPSEEK_V3, FEWER_EXPERTS, SMALL
 
 import libattn
 
