@@ -119,6 +119,8 @@ def _distribution(name: str, shape: tuple[int, ...], config: Any) -> tuple[float
         return 0, (0.02 if config.tie_word_embeddings else 1)
     if "bias" in name or len(shape) == 1:
         return 0, 0.02
+    if "encoder_attn.q_proj" in name:  # Else each query would get about the mean of 1,500 values.
+        return 0, 5 / shape[1] ** 0.5
     if "encoder.conv" in name:
         return 0, 1.25 / (shape[1] * shape[2]) ** 0.5
     return 0, 1.25 / shape[-1] ** 0.5

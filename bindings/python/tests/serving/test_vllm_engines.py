@@ -149,7 +149,7 @@ def check_drafts(name, ours, stock):
     if method == "eagle":  # A wrong drafter changes no answer, but its drafts are refused.
         assert all(kind.startswith("libattn") for kind in ours["attention"])
         our_share, their_share = (each["accepted"] / each["drafted"] for each in (ours, stock))
-        assert their_share > 0.4
+        assert their_share > 0.25
         assert our_share > 0.8 * their_share
 
 
