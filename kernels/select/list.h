@@ -52,7 +52,9 @@ class List {
  private:
   ATTN_HD int32_t name_of(int32_t candidate) const {
     if (!problem_.indices_are_slots) return candidate;
-    const Slot slot = find_key(p_, request_, candidate);
+    int32_t request = request_;
+    settle(request);  // Or each thread would find its table's row first, even for positions.
+    const Slot slot = find_key(p_, request, candidate);
     return slot.valid() ? slot.page * problem_.page_size.value + slot.token : -1;
   }
 

@@ -90,6 +90,7 @@ struct alignas(16) Share {
 // attention.
 using Rank = uint32_t;
 constexpr Rank kForced = ~Rank{0};
+constexpr int32_t kLineRanks = 32;  // Each list starts a line of memory.
 
 ATTN_HD Rank rank_of(float score) {
   constexpr uint32_t kSign = 1U << 31;

@@ -109,6 +109,33 @@ ATTN_TEST(long_lists_of_tied_or_ordered_scores) {
   }
 }
 
+// With so many lists, one block has each, and keeps more than its shared memory holds at once.
+ATTN_TEST_THAT_RUNS(kUnsanitized, many_lists_that_keep_most_keys) {
+  for (const int32_t tokens : {target.is_cuda() ? 70 : 1, target.is_cuda() ? 140 : 2}) {
+    SelectCase c{.requests = {{tokens, 17000}}};
+    c.plan.q_heads = 3;
+    c.plan.dim = 16;
+    c.plan.row_format = ATTN_ROW_PLAIN;
+    c.plan.top_k = 12000;
+    expect_right(target, c);
+  }
+}
+
+// A GPU drops the scores from its cache by whole lines, which must hold nothing else.
+ATTN_TEST(a_workspace_may_start_inside_a_line) {
+  for_each_model(target, [&](SelectCase c) {
+    c.requests = {{3, 4096}};
+    c.plan.max_kv_len = 4096;
+    Indexer indexer(target, c);
+    const Array workspace(target, "workspace", ATTN_DTYPE_I32, indexer.workspace.size() + 4, 1);
+    workspace.bind(indexer.args.workspace, indexer.args.workspace_bytes, 4);
+    indexer.step();
+    require(indexer.select(target.stream()));
+    indexer.download();
+    expect_lists_right(indexer);
+  });
+}
+
 // A block that cannot hold its part of a list samples it, four neighbours at a time.
 ATTN_TEST_THAT_RUNS(kUnsanitized, samples_that_mislead) {
   const std::pair<const char*, std::function<int32_t(int32_t)>> kSizes[] = {

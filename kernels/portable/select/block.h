@@ -17,6 +17,8 @@ ATTN_DEVICE int count_bits(uint32_t bits) {
 #endif
 }
 
+ATTN_DEVICE int lowest_bit(uint32_t bits) { return count_bits(~bits & (bits - 1)); }
+
 // The lowest `count` of those that are set.
 ATTN_DEVICE uint32_t first_bits(uint32_t bits, int32_t count) {
   if (count >= count_bits(bits)) return bits;
@@ -26,14 +28,12 @@ ATTN_DEVICE uint32_t first_bits(uint32_t bits, int32_t count) {
   return bits & ~rest;
 }
 
-// The blocks along a grid's y. Only sm_90 and later have more than one. Each thread can hold kRuns
-// runs of ranks.
-template <int kBlockCount, int kThreadCount, int kRunCount>
+// The blocks along a grid's y. Only sm_90 and later have more than one.
+template <int kBlockCount, int kThreadCount>
 struct Cluster {
   static constexpr int kBlocks = kBlockCount;
   static constexpr int kThreads = kThreadCount;
   static constexpr int kWarps = kThreads / kLanes;
-  static constexpr int kRuns = kRunCount;
 
   ATTN_DEVICE static int rank() { return kBlocks > 1 ? static_cast<int>(blockIdx.y) : 0; }
 

@@ -8,18 +8,28 @@
 
 namespace attn::select {
 
-// Some ranks of a segment, a bit for each.
+// Some of a thread's neighbouring ranks, a bit for each. Later threads have later ones.
 struct Subset {
-  uint32_t held;     // At least those among the thread's own.
-  uint32_t ordered;  // Lane l has the lth 32 of its warp's stretch.
+  int32_t first;  // The index of bit 0.
+  uint32_t bits;
+
+  ATTN_DEVICE int32_t size() const { return count_bits(bits); }
+
+  // Moves their indices to `list`, from `place` on, for as long as it has room.
+  template <int kRoom>
+  ATTN_DEVICE void move_to(int32_t (&list)[kRoom], int32_t& place) {
+    ATTN_ROLLED
+    for (; bits != 0 && place < kRoom; bits &= bits - 1) list[place++] = first + lowest_bit(bits);
+  }
 };
 
 constexpr int kRun = 4;
+constexpr int kRuns = 8;  // That a thread can hold.
 
 template <class C>
 class Ranks {
  public:
-  static constexpr int32_t kMostHeld = C::kThreads * C::kRuns * kRun;
+  static constexpr int32_t kMostHeld = C::kThreads * kRuns * kRun;
 
   // Runs start `step` apart. They are read again for each pass, unless they are all one segment.
   ATTN_DEVICE Ranks(const Rank* source, int32_t count, int32_t step)
@@ -52,13 +62,12 @@ class Ranks {
   }
 
   ATTN_DEVICE Subset reaching(Rank bound) const {
-    uint32_t held = 0;
+    uint32_t bits = 0;
     for_each_run([&](int i, int32_t /*index*/) {
-      for (int n = 0; n < kRun; ++n) held |= runs_[i].part[n] >= bound ? 1U << (i * kRun + n) : 0;
+      for (int n = 0; n < kRun; ++n) bits |= runs_[i].part[n] >= bound ? 1U << (i * kRun + n) : 0;
     });
     // Each eight lanes transpose their runs' bits, which leaves each with neighbouring ones.
     constexpr uint32_t kLower[] = {0x0F0F0F0F, 0x00FF00FF, 0x0000FFFF};
-    uint32_t bits = held;
 #pragma unroll
     for (int step = 0; step < 3; ++step) {
       const uint32_t other = from_lane_xor(bits, 1 << step);
@@ -66,29 +75,16 @@ class Ranks {
       bits = (lane() >> step & 1) == 0 ? (bits & lower) | (other & lower) << (kRun << step)
                                        : (bits & ~lower) | (other & ~lower) >> (kRun << step);
     }
-    bits = from_lane(bits, lane() % kRun * (kLanes / kRun) + lane() / kRun);
-    return {held, bits & low_bits(count_ - warp_first() - lane() * kLanes)};
-  }
-
-  // Calls visit(place, index) for each. This lane's ordered ones have the places from `place` on.
-  template <class Visitor>
-  ATTN_DEVICE void number(Subset subset, int32_t place, const Visitor& visit) const {
-    uint32_t left = subset.held;
-    ATTN_ROLLED
-    for (uint32_t turns = largest_over_lanes(count_bits(left)); turns > 0;
-         --turns, left &= left - 1) {
-      const unsigned held = count_bits(~left & (left - 1)) % (kRuns * kRun);
-      const int32_t index = held / kRun * kRow + lane() * kRun + held % kRun;
-      const uint32_t word = from_lane(subset.ordered, index / kLanes);
-      const int32_t first = from_lane(place, index / kLanes);
-      const uint32_t bit = 1U << index % kLanes;
-      if (left != 0 && (word & bit) != 0)
-        visit(first + count_bits(word & (bit - 1)), warp_first() + index);
-    }
+    // All lanes get some of a short stretch too.
+    const int width = stretch_ > 4 * kRow ? 32 : stretch_ > 2 * kRow ? 16 : 8;
+    const unsigned offset = lane() * width;
+    const unsigned word = offset / kLanes;
+    bits = from_lane(bits, word % kRun * (kLanes / kRun) + word / kRun) >> offset % kLanes;
+    const int32_t first = warp_first() + offset;
+    return {first, bits & low_bits(lesser(count_ - first, width))};
   }
 
  private:
-  static constexpr int kRuns = C::kRuns;
   static constexpr int kRow = kLanes * kRun;  // A run of each lane.
   using Run = Packed<Rank, kRun>;
 

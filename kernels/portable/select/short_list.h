@@ -91,7 +91,7 @@ class ShortList {
       const int32_t through = sum_through_lane(count_bits(bits));
       ATTN_ROLLED
       for (int32_t place = kept + through - count_bits(bits); bits != 0; bits &= bits - 1)
-        list_.keep(place++, first + lane() * kOwn + count_bits(~bits & (bits - 1)));
+        list_.keep(place++, first + lane() * kOwn + lowest_bit(bits));
       kept += from_lane(through, kLanes - 1);
     });
   }

@@ -16,9 +16,8 @@ namespace {
 
 using namespace attn::sm90;
 
-constexpr int kGroupRows = 64;
 constexpr int kMostThreads = (1 + kBlockRows / kGroupRows) * kWarpgroup;
-constexpr int kStages = 6;
+constexpr int kStages = 3;
 constexpr int kRowChunks = 2 * kMaxDim / kChunk;
 
 using KeyTile = Tile<kBlockStep, 2 * kMaxDim>;

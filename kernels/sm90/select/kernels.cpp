@@ -39,7 +39,10 @@ void supports_blocks(const Problem& problem, Reasons& reasons) {
 }
 
 Tiling block_tiling(const Device& device, const Problem& problem) {
-  return {sm90::kBlockRows / problem.heads, 1, device.multiprocessors, /*group_cost=*/3};
+  // Where one warpgroup has all rows, two blocks fit on an SM, and one reads while the other
+  // scores.
+  const int32_t blocks = problem.max_query_len <= sm90::kGroupRows / problem.heads ? 2 : 1;
+  return {sm90::kBlockRows / problem.heads, 1, blocks * device.multiprocessors, /*group_cost=*/3};
 }
 
 bool is_built(const Device& /*device*/) { return ATTN_WITH_SM90 != 0; }

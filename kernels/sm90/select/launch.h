@@ -19,6 +19,7 @@ void launch_score(const RunParams& params, void* stream);
 // Scores of blocks.
 constexpr int kBlockStep = 64;   // Divides a block's keys.
 constexpr int kBlockRows = 256;  // A group's tokens times their heads.
+constexpr int kGroupRows = 64;   // Of a warpgroup.
 
 void load_block_score();
 void launch_block_score(const RunParams& params, void* stream);

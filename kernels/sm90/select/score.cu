@@ -18,29 +18,21 @@ namespace {
 
 using namespace attn::sm90;
 
-constexpr int kRegisters = 128;
-constexpr int kStages = 3;  // More would leave no room for the next kernel.
-
-// Three warpgroups leave room on the SM for a block of the next kernel. Four are faster on prompts.
-template <int kHeadCount, int kGroupCount>
-struct Config {
-  static constexpr int kHeads = kHeadCount;
-  static constexpr int kGroups = kGroupCount;
-  static constexpr int kThreads = kGroups * kWarpgroup;
-};
+constexpr int kGroups = 4;
+constexpr int kThreads = kGroups * kWarpgroup;
+constexpr int kWarps = kThreads / kLanes;
+constexpr int kStages = 2;  // With more reads in its queues, memory is slower.
 
 using QueryTile = Tile<kSetRows, kMaxDim>;
-
 using KeyTile = Tile<kWarpKeys, kMaxDim>;
 
-template <class C>
 struct Shared {
   QueryTile sets[kMaxSets];
-  KeyTile keys[kStages][C::kThreads / kLanes];
-  float scales[kStages][C::kThreads / kLanes][kWarpKeys];
+  KeyTile keys[kStages][kWarps];
+  float scales[kStages][kWarps][kWarpKeys];
   // For each lane of four, the weights of its columns. The padding spreads them over banks.
   float4 weights[kMaxSets][4][kSetRows / 16 + 1];
-  ParameterWarmer<C::kThreads / kLanes> warmer;
+  ParameterWarmer<kWarps> warmer;
 };
 
 // Four lanes share a set's columns. With four tokens or more, each lane gets all heads of one,
@@ -48,27 +40,27 @@ struct Shared {
 ATTN_HD constexpr bool has_lane_tokens(int heads, int sets) { return sets * kSetRows >= 4 * heads; }
 
 // Of a row of the sets. Tokens past the group's last repeat it.
-template <class C>
+template <int kHeads>
 ATTN_DEVICE QueryRow query_at(const Group& group, int sets, unsigned row) {
-  const bool by_lanes = has_lane_tokens(C::kHeads, sets);
-  const int token = by_lanes ? row / (4 * C::kHeads) * 4 + row % 8 / 2 : row / C::kHeads;
-  const int head = by_lanes ? row % (4 * C::kHeads) / 8 * 2 + row % 2 : row % C::kHeads;
+  const bool by_lanes = has_lane_tokens(kHeads, sets);
+  const int token = by_lanes ? row / (4 * kHeads) * 4 + row % 8 / 2 : row / kHeads;
+  const int head = by_lanes ? row % (4 * kHeads) / 8 * 2 + row % 2 : row % kHeads;
   return {group.first_token + lesser(token, group.tokens - 1), head};
 }
 
 // Starts to copy them and their weights, as one commit.
-template <class C>
-ATTN_DEVICE void load_queries(const RunParams& p, const Group& group, int sets, Shared<C>& shared) {
+template <int kHeads>
+ATTN_DEVICE void load_queries(const RunParams& p, const Group& group, int sets, Shared& shared) {
 #pragma unroll 1
-  for (int i = thread_id(); i < 8 * sets * kSetRows; i += C::kThreads) {
+  for (int i = thread_id(); i < 8 * sets * kSetRows; i += kThreads) {
     const int row = i / 8;
-    const auto [token, head] = query_at<C>(group, sets, row);
+    const auto [token, head] = query_at<kHeads>(group, sets, row);
     copy_chunk(shared_address(shared.sets) + QueryTile::offset(row, i % 8),
                p.q.at(token, head) + i % 8 * kChunk, true);
   }
 #pragma unroll 1
-  for (int row = thread_id(); row < sets * kSetRows; row += C::kThreads) {
-    const auto [token, head] = query_at<C>(group, sets, row);
+  for (int row = thread_id(); row < sets * kSetRows; row += kThreads) {
+    const auto [token, head] = query_at<kHeads>(group, sets, row);
     const int column = row % kSetRows;
     auto* weights = reinterpret_cast<float*>(shared.weights[row / kSetRows][column % 8 / 2]);
     copy_word<4>(weights + column / 8 * 2 + column % 2, p.weights.at(token, head), true);
@@ -83,10 +75,9 @@ struct Keys {
 };
 
 // Streams a warp's keys of every kGroups-th tile. Each lane looks up the page of one tile.
-template <class C>
 class KeyStream {
  public:
-  ATTN_DEVICE KeyStream(const RunParams& p, const Group& group, Range tiles, Shared<C>& shared)
+  ATTN_DEVICE KeyStream(const RunParams& p, const Group& group, Range tiles, Shared& shared)
       : p_(p),
         shared_(shared),
         request_(group.request),
@@ -111,7 +102,7 @@ class KeyStream {
   }
 
  private:
-  static constexpr int kStep = C::kGroups * kTileKeys;
+  static constexpr int kStep = kGroups * kTileKeys;
 
   ATTN_DEVICE uint32_t tile() const {
     return shared_address(&shared_.keys[copied_ % kStages][thread_id() / kLanes]);
@@ -145,7 +136,7 @@ class KeyStream {
   }
 
   const RunParams& p_;
-  Shared<C>& shared_;
+  Shared& shared_;
   int32_t request_;
   int key_;  // The warp's first.
   int end_;
@@ -183,8 +174,8 @@ ATTN_DEVICE void add_heads(const Products& products, const Weights& weights, con
 }
 
 // `ranks` are those of the lane's first token and key. It has `tokens` in all.
-template <class C, int kSets>
-ATTN_DEVICE void score_tile(const RunParams& p, const Shared<C>& shared, Operand queries, Keys keys,
+template <int kHeads, int kSets>
+ATTN_DEVICE void score_tile(const RunParams& p, const Shared& shared, Operand queries, Keys keys,
                             Rank* ranks, int tokens) {
   auto& a = keys.operands;
   Products products[2];
@@ -213,11 +204,11 @@ ATTN_DEVICE void score_tile(const RunParams& p, const Shared<C>& shared, Operand
     }
     pin(products[set % 2]);
     add_heads(products[set % 2], weights, [&](int eight, int h) -> float& {
-      return sums[has_lane_tokens(C::kHeads, kSets) ? eight % 4
-                                                    : (set * kSetRows + 8 * eight) / C::kHeads][h];
+      return sums[has_lane_tokens(kHeads, kSets) ? eight % 4
+                                                 : (set * kSetRows + 8 * eight) / kHeads][h];
     });
-    if (!has_lane_tokens(C::kHeads, kSets) || (set + 1) * 16 % C::kHeads != 0) continue;
-    const int token = set * 16 / C::kHeads;
+    if (!has_lane_tokens(kHeads, kSets) || (set + 1) * 16 % kHeads != 0) continue;
+    const int token = set * 16 / kHeads;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float total = (sums[0][h] + sums[1][h]) + (sums[2][h] + sums[3][h]);
@@ -227,7 +218,7 @@ ATTN_DEVICE void score_tile(const RunParams& p, const Shared<C>& shared, Operand
     }
   }
   pin(a);
-  if constexpr (!has_lane_tokens(C::kHeads, kSets)) {
+  if constexpr (!has_lane_tokens(kHeads, kSets)) {
     const bool second = threadIdx.x % 2 != 0;
     const float total = transposed_total({sums[0][0], sums[0][1], sums[1][0], sums[1][1]});
     const Rank rank = rank_of((second ? keys.scales[1] : keys.scales[0]) * (0.5F * total));
@@ -235,80 +226,62 @@ ATTN_DEVICE void score_tile(const RunParams& p, const Shared<C>& shared, Operand
   }
 }
 
-template <class C, int kSets>
+template <int kHeads, int kSets>
 ATTN_DEVICE void score_tiles(const RunParams& p, const Group& group, Range tiles,
-                             const Shared<C>& shared, KeyStream<C>& stream) {
-  const int own_token = has_lane_tokens(C::kHeads, kSets) ? lane_id() % 4 : lane_id() % 4 / 2;
+                             const Shared& shared, KeyStream& stream) {
+  const int own_token = has_lane_tokens(kHeads, kSets) ? lane_id() % 4 : lane_id() % 4 / 2;
   Rank* const ranks =
       p.ranks_of(group.first_token + own_token, 0) + warp_id() % 4 * kWarpKeys + lane_id() / 4;
   const int tokens = (group.tokens + 3 - own_token) / 4;
   const int end = uniform(tiles.end);
 #pragma unroll 1
-  for (int tile = uniform(tiles.begin) + warp_id() / 4; tile < end; tile += C::kGroups) {
+  for (int tile = uniform(tiles.begin) + warp_id() / 4; tile < end; tile += kGroups) {
     const Keys keys = stream.read(/*read_once=*/kSets < kMaxSets);  // A prompt's groups are full.
     // An offset that the compiler cannot see through, or it would keep every descriptor at hand.
     const Operand queries = Operand(shared.sets[0]) + (tile >> 31);
-    score_tile<C, kSets>(p, shared, queries, keys, ranks + tile * kTileKeys, tokens);
+    score_tile<kHeads, kSets>(p, shared, queries, keys, ranks + tile * kTileKeys, tokens);
   }
 }
 
-template <class C>
-__global__ void __maxnreg__(kRegisters)
+template <int kHeads>
+__global__ void __launch_bounds__(kThreads, 1)
     score_kernel(const __grid_constant__ RunParams p, const bool knows_code) {
   extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
+  auto& shared = *reinterpret_cast<Shared*>(memory);
   if (knows_code) prefetch_code(own_code(&p), kCodeBytes);
   shared.warmer.warm(p);
   for_each_group(p, static_cast<int32_t>(blockIdx.x), [&](const Group& group, Range tiles) {
-    const int needed = uniform(ceil_div(group.tokens * C::kHeads, kSetRows));
+    const int needed = uniform(ceil_div(group.tokens * kHeads, kSetRows));
     const int sets = needed <= 2 ? needed : needed <= 4 ? 4 : kMaxSets;
     wait_for_prior_kernel();
     allow_next_kernel();
     wait_for_copies();
     __syncthreads();  // All are done with the last group's queries.
-    load_queries<C>(p, group, sets, shared);
-    KeyStream<C> stream(p, group, tiles, shared);
+    load_queries<kHeads>(p, group, sets, shared);
+    KeyStream stream(p, group, tiles, shared);
     wait_for_commits<kStages>();
     fence_async_proxy();  // Before wgmma reads the queries.
     __syncthreads();
-    if (sets == 1) score_tiles<C, 1>(p, group, tiles, shared, stream);
-    if (sets == 2) score_tiles<C, 2>(p, group, tiles, shared, stream);
-    if (sets == 4) score_tiles<C, 4>(p, group, tiles, shared, stream);
-    if (sets == kMaxSets) score_tiles<C, kMaxSets>(p, group, tiles, shared, stream);
+    if (sets == 1) score_tiles<kHeads, 1>(p, group, tiles, shared, stream);
+    if (sets == 2) score_tiles<kHeads, 2>(p, group, tiles, shared, stream);
+    if (sets == 4) score_tiles<kHeads, 4>(p, group, tiles, shared, stream);
+    if (sets == kMaxSets) score_tiles<kHeads, kMaxSets>(p, group, tiles, shared, stream);
   });
   wait_for_prior_kernel();  // Even without work.
   wait_for_copies();
 }
 
-template <class C>
-void load() {
-  cuda::load(score_kernel<C>, sizeof(Shared<C>));
-}
-
-template <class C>
-void launch(const RunParams& p, void* stream) {
-  cuda::launch_dependent(score_kernel<C>, p.workspace.tiling.workers, C::kThreads,
-                         sizeof(Shared<C>), stream, p, knows_code_address());
-}
-
-template <int kHeads>
-void launch_for(const RunParams& p, void* stream) {
-  constexpr int32_t kManyTokens = 64;  // Past this, top-k's blocks are too large to wait beside it.
-  (p.tokens().size() > kManyTokens ? launch<Config<kHeads, 4>> : launch<Config<kHeads, 3>>)(p,
-                                                                                            stream);
-}
-
 }  // namespace
 
 void load_score() {
-  load<Config<32, 3>>();
-  load<Config<32, 4>>();
-  load<Config<64, 3>>();
-  load<Config<64, 4>>();
+  cuda::load(score_kernel<32>, sizeof(Shared));
+  cuda::load(score_kernel<64>, sizeof(Shared));
 }
 
 void launch_score(const RunParams& p, void* stream) {
-  (p.problem.heads == 32 ? launch_for<32> : launch_for<64>)(p, stream);
+  cuda::launch_dependent(p.problem.heads == 32 ? score_kernel<32> : score_kernel<64>,
+                         p.workspace.tiling.workers, kThreads, sizeof(Shared), stream, p,
+                         knows_code_address());
 }
 
 }  // namespace attn::select::sm90

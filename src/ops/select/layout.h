@@ -11,7 +11,6 @@ class Layout {
     // Longer rounds would save few launches. The limit keeps a round's schedule quick.
     constexpr int64_t kRankBytes = 256 << 20;
     constexpr int64_t kMaxRoundTokens = 2048;
-    constexpr int32_t kLineRanks = 32;
     const int32_t candidates = greater(problem.candidates_at(problem.max_kv_len - 1), 1);
     sizes_.tiling = tiling;
     sizes_.list_stride = round_up(round_up(candidates, tiling.candidates), kLineRanks);
