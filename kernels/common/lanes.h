@@ -30,6 +30,14 @@ ATTN_DEVICE T from_lane_xor(T value, int mask) {
 #endif
 }
 
+ATTN_DEVICE int count_bits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 // Orders the lanes' accesses to memory. On AMD they run in step.
 ATTN_DEVICE void sync_lanes() {
 #ifdef __CUDA_ARCH__

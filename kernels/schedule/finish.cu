@@ -1,8 +1,10 @@
 // The finish kernel. It is bound by latency, so it finds its first task while the attention kernel
-// still runs, and it is small enough to wait beside a decode block on one SM.
+// still runs, and it is small enough to wait beside a decode block on one SM. An MLA block leaves
+// it no room, and then the time that it takes to start counts too.
 #include "kernels/common/dependent_launch.h"
 #include "kernels/common/lanes.h"
 #include "kernels/common/shared_memory.h"
+#include "kernels/common/warmer.h"
 #include "kernels/schedule/finish.h"
 #include "kernels/schedule/padding.h"
 #include "kernels/schedule/schedule.h"
@@ -17,6 +19,7 @@ constexpr int kBlocks = 128;  // Each further 128 would add 0.15 us to every run
 // blocks, in pairs, leave the turn as they found it beside a decode kernel that fills 128 SMs.
 constexpr int kNeutralBlocks = 68;
 constexpr int kFewTokens = 16;
+constexpr int kMinThreads = 128;
 constexpr int kMaxThreads = 512;
 constexpr int kMinWays = 4;  // Where there are several.
 constexpr int kMaxWays = 32;
@@ -79,15 +82,16 @@ ATTN_DEVICE void merge_splits(const RunParams& p, const Header& header) {
   const int ways = ways_for(p, header, rows * (p.problem.dim_v / 4));
   const int row_threads = row_threads_for(p, rows, ways);
   const int64_t tasks = rows * row_threads;
-  const int block_tasks = static_cast<int>(blockDim.x) / ways;
-  const int way = static_cast<int>(threadIdx.x) / block_tasks;
+  // These are powers of two, and a division would be slow.
+  const int block_tasks = static_cast<int>(blockDim.x) >> count_bits(ways - 1);
+  const int way = static_cast<int>(threadIdx.x) >> count_bits(block_tasks - 1);
   // Neighbouring lanes must be the only readers of each line.
   const bool discards =
       (row_threads | block_tasks) % kLineTasks == 0 &&
       reinterpret_cast<uintptr_t>(p.workspace.partial_out) % (4 * kLineFloats) == 0;
   for (int64_t first = int64_t{blockIdx.x} * block_tasks; first < tasks;
        first += int64_t{gridDim.x} * block_tasks) {
-    const int64_t wanted = first + threadIdx.x % block_tasks;
+    const int64_t wanted = first + (threadIdx.x & (block_tasks - 1));
     const int64_t task = lesser(wanted, tasks - 1);
     const int64_t row_index = divided<int64_t>(task, row_threads);
     const SplitRow row(p, header, static_cast<int32_t>(row_index));
@@ -119,6 +123,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     finish_kernel(const ATTN_GRID_CONSTANT RunParams p) {
   allow_next_kernel();
   const Header header = *p.workspace.header;
+  __shared__ ParameterWarmer<kMinThreads / kLanes> warmer;
+  if (threadIdx.x < kMinThreads) warmer.warm(p);
   const auto thread = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
   const auto threads = static_cast<int>(gridDim.x * blockDim.x);
   const bool usable = p.can_follow(header);
@@ -154,10 +160,10 @@ void launch_finish(const RunParams& params, void* stream) {
   const bool large = floats > kLargeMergeFloats;
   const int threads = params.workspace.prefill.rows > 0 ? kMaxThreads / 2
                       : large                           ? kMaxThreads
-                                                        : kMaxThreads / 4;
+                                                        : kMinThreads;
   const auto kernel = params.problem.shared_prefixes ? finish_kernel<true> : finish_kernel<false>;
   const size_t bytes = size_t{kThreadBytes} * threads;
-  if (threads == kMaxThreads / 4 && params.num_tokens <= kFewTokens && gpu::has_clusters()) {
+  if (threads == kMinThreads && params.num_tokens <= kFewTokens && gpu::has_clusters()) {
     gpu::launch_in_pairs(kernel, kNeutralBlocks, threads, bytes, stream, params);
   } else {
     gpu::launch_dependent(kernel, blocks_for(params), threads, bytes, stream, params);

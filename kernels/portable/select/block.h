@@ -9,14 +9,6 @@ ATTN_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
 ATTN_DEVICE int warp() { return static_cast<int>(threadIdx.x / kLanes); }
 ATTN_DEVICE int lane() { return thread() & (kLanes - 1); }
 
-ATTN_DEVICE int count_bits(uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  return __popc(bits);
-#else
-  return __builtin_popcount(bits);
-#endif
-}
-
 ATTN_DEVICE int lowest_bit(uint32_t bits) { return count_bits(~bits & (bits - 1)); }
 
 // The lowest `count` of those that are set.

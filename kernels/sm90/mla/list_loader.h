@@ -14,19 +14,18 @@ class ListLoader {
 
   ATTN_DEVICE void load(const Item& item, int head) {
     Finder finder(p_, item, head);
-    const char* row = nullptr;
-    const char* next_row = finder.bytes_of(finder.next());
+    const char* row = finder.bytes_of(finder.next());
 #pragma unroll 1
     for (int tile = 0; tile < finder.tiles(); ++tile) {
       const int stage = tile % 2;
-      if (stage == 0) row = next_row;
 #pragma unroll
       for (int n = 0; n < kRows; ++n) rows_[n] = Finder::of_row(row, tile, n);
       shared_.empty[stage][kOwn].wait(parities_ >> stage & 1);
       if (Finder::finds(tile)) shared_.listed[stage].set(Finder::own_row(), row != nullptr);
       copy(stage, kOwn);
-      // That takes a microsecond, which only the lent part can spare.
-      if (stage == 0 && tile + 2 < finder.tiles()) next_row = finder.bytes_of(finder.next());
+      // Only the lent part can spare the time for these.
+      if (stage == 0 && tile + 2 < finder.tiles()) finder.look_ahead();
+      if (stage == 1 && tile + 1 < finder.tiles()) row = finder.bytes_of(finder.next());
       shared_.empty[stage][kLent].wait(parities_ >> stage & 1);
       copy(stage, kLent);
       parities_ ^= 1 << stage;

@@ -44,15 +44,22 @@ class RowFinder {
   ATTN_DEVICE int tiles() const { return tiles_; }
 
   // This lane's row in the next two tiles. It reports a bad one.
-  ATTN_DEVICE ListedRow next() {
-    ListedRow found;
+  ATTN_DEVICE ListedRow next() const {
+    if constexpr (kSparse) return KeyList::row(p_, item_, lookup_);
+    if (lookup_.key < 0) return {};
+    return {slot_in(p_, item_.request, table_, lookup_.key, lookup_.entry.page())};
+  }
+
+  // Moves on by two tiles. It is slow, so a caller first starts the copies that others wait for.
+  ATTN_DEVICE void look_ahead() {
     if constexpr (kSparse) {
-      found = KeyList::row(p_, item_, lookup_);
-    } else if (lookup_.key >= 0) {
-      found.slot = slot_in(p_, item_.request, table_, lookup_.key, lookup_.entry.page());
+      lookup_ = KeyList::look_up(p_, item_, place_, entry_);
+    } else {
+      lookup_.key = entry_;
+      if (entry_ >= 0) lookup_.entry = PendingEntry(p_, table_, entry_);
     }
-    look_ahead();
-    return found;
+    place_ += 2 * kKeys;
+    entry_ = entry_at(place_);  // Last, or ptxas would wait for it along with the entry before.
   }
 
   // Null if there is no such row.
@@ -64,17 +71,6 @@ class RowFinder {
   ATTN_DEVICE int32_t entry_at(int place) const {
     if constexpr (kSparse) return list_.entry(p_, item_, place);
     return place < item_.keys.end ? place : -1;
-  }
-
-  ATTN_DEVICE void look_ahead() {
-    if constexpr (kSparse) {
-      lookup_ = KeyList::look_up(p_, item_, place_, entry_);
-    } else {
-      lookup_.key = entry_;
-      if (entry_ >= 0) lookup_.entry = PendingEntry(p_, table_, entry_);
-    }
-    place_ += 2 * kKeys;
-    entry_ = entry_at(place_);  // Last, or ptxas would wait for it along with the entry before.
   }
 
   const RunParams& p_;

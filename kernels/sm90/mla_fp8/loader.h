@@ -34,6 +34,7 @@ class Loader {
       __syncwarp();
       if (Finder::finds(tile)) fill(row, rest);
       shared_.ring.publish(place_);
+      if (tile % 2 == 0 && tile + 2 < finder.tiles()) finder.look_ahead();
     }
   }
 
