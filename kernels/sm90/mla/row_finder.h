@@ -45,12 +45,16 @@ class RowFinder {
 
   // This lane's row in the next two tiles. It reports a bad one.
   ATTN_DEVICE ListedRow next() const {
-    if constexpr (kSparse) return KeyList::row(p_, item_, lookup_);
-    if (lookup_.key < 0) return {};
-    return {slot_in(p_, item_.request, table_, lookup_.key, lookup_.entry.page())};
+    ListedRow found;
+    if constexpr (kSparse) {
+      found = KeyList::row(p_, item_, lookup_);
+    } else if (lookup_.key >= 0) {
+      found.slot = slot_in(p_, item_.request, table_, lookup_.key, lookup_.entry.page());
+    }
+    return found;
   }
 
-  // Moves on by two tiles. It is slow, so a caller first starts the copies that others wait for.
+  // Moves on by two tiles. In a list that is slow, so a caller first starts the awaited copies.
   ATTN_DEVICE void look_ahead() {
     if constexpr (kSparse) {
       lookup_ = KeyList::look_up(p_, item_, place_, entry_);

@@ -25,6 +25,7 @@ class Loader {
     for (int tile = 0; tile < finder.tiles(); ++tile) {
       if (tile % 2 == 0) {
         const ListedRow found = finder.next();
+        if constexpr (!C::kSparse) finder.look_ahead();
         row = finder.bytes_of(found);
         rest = row != nullptr ? rest_of(found, head, row) : nullptr;
       }
@@ -34,7 +35,7 @@ class Loader {
       __syncwarp();
       if (Finder::finds(tile)) fill(row, rest);
       shared_.ring.publish(place_);
-      if (tile % 2 == 0 && tile + 2 < finder.tiles()) finder.look_ahead();
+      if (C::kSparse && tile % 2 == 0 && tile + 2 < finder.tiles()) finder.look_ahead();
     }
   }
 
