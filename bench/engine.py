@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import engine_float64
 import engine_media
 import engine_models
 import numpy as np
@@ -31,7 +32,9 @@ class RandomLoader(DummyModelLoader):
 class Engine:
     """The options are those of `vllm.LLM`. With `load_format="random"` it needs no weights."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, float64_attention: bool = False, **options: Any) -> None:
+        if float64_attention:
+            engine_float64.replace_flash_attention()
         if "pooler_config" in options:
             options["pooler_config"] = PoolerConfig(**options["pooler_config"])
         self._llm = vllm.LLM(**options)

@@ -319,3 +319,27 @@ def test_flashmla_gets_distinct_slots_in_each_requests_own_pages(load, monkeypat
     assert all(len(each.unique()) == 200 for each in slots.flatten(0, 1))
     pages = [(request // 64).unique().tolist() for request in slots]
     assert sorted(sum(pages, [])) == list(range(12)) and {len(own) for own in pages} == {4}
+
+
+@pytest.mark.parametrize("window", [-1, 99])
+def test_the_float64_control_is_exact(load, window):
+    control, torch = load("engine_float64", "torch"), pytest.importorskip("torch")
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(605, 4, 8).double(), torch.randn(2, 80, 16, 2, 8)
+    out, table = torch.zeros_like(q), torch.randperm(80).view(2, 40).int()
+    control.attend(
+        q=q,
+        k=k,
+        v=v,
+        out=out,
+        cu_seqlens_q=torch.tensor([0, 5, 605]),
+        seqused_k=torch.tensor([9, 630]),
+        block_table=table,
+        softmax_scale=0.3,
+        causal=True,
+        window_size=[window, 0],
+    )
+    for row, request, position in [(0, 0, 4), (5, 1, 30), (604, 1, 629)]:
+        seen = slice(max(position - window, 0) if window >= 0 else 0, position + 1)
+        keys, values = (cache[table[request]].flatten(0, 1)[seen, 1].double() for cache in (k, v))
+        assert torch.allclose(out[row, 3], (keys @ q[row, 3] * 0.3).softmax(0) @ values)

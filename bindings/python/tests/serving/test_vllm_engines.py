@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from vllm_cases import CASES, ENGINE, FINER, GRAPHS, STEPS
+from vllm_cases import CASES, CONTROLS, ENGINE, FINER, GRAPHS, STEPS
 from vllm_models import config_of
 from vllm_times import print_times
 
@@ -83,7 +83,7 @@ def start_engines(name, request, folder, stack):
     if case.finer:
         changes["finer"] = FINER | case.finer
     if case.control:
-        changes["control"] = {"attention_backend": case.control}
+        changes["control"] = CONTROLS[case.control]
     if case.without:
         model = model_options(case.model, request, folder / "without" / "model", case.without)
         changes["without"] = FINER | changes["ours"] | model

@@ -32,6 +32,15 @@ FINER = {
     "compilation_config": {},
     "speculative_config": None,
 }
+# Other attention than the stock backend's, to which the rule is applied for comparison.
+CONTROLS = {
+    "TRITON_ATTN": {"attention_backend": "TRITON_ATTN"},
+    "float64": {
+        "attention_backend": "FLASH_ATTN",
+        "float64_attention": True,
+        "compilation_config": GRAPHS | {"cudagraph_mode": "PIECEWISE"},
+    },
+}
 FP16 = {"dtype": "float16"}
 FINER_MLA = FP16 | {"attention_backend": "TRITON_MLA"}
 N_GRAMS = {
@@ -67,16 +76,14 @@ class Case(NamedTuple):
     takes_over: str = ""  # What libattn says that it serves, beside attention.
     is_timed: bool = False
     lengths: tuple = LENGTHS
-    prefix: int = (
-        0  # The length of a start that all prompts share, which is sent alone before them.
-    )
+    prefix: int = 0  # The tokens that all prompts start with. They are sent alone first.
     graphs: str = "FULL"  # A part of the name of the mode that vLLM must settle on.
     is_invariant: bool = False  # Whether batched and single runs must give the same bits.
     # Changes to the model's config that turn a feature off. Such an engine must fail the test.
     without: dict = {}
     # A model that may pick only two tokens repeats itself, so some drafts are right and some wrong.
     choices: list | None = None
-    control: str = ""  # Another of vLLM's backends. Its ratio is printed, and decides nothing.
+    control: str = ""  # One of CONTROLS. Its ratio is printed, and decides nothing.
 
 
 CASES = {
@@ -92,12 +99,13 @@ CASES = {
         "llama", options={"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
     ),
     "gpt-oss": Case("gpt-oss"),
-    "gemma-3": Case("gemma-3", normed_layers=6, finer={"dtype": "float32"}, control="TRITON_ATTN"),
+    "gemma-3": Case("gemma-3", normed_layers=6, finer={"dtype": "float32"}, control="float64"),
     "gemma-3-n-grams": Case(
         "gemma-3",
         normed_layers=6,
         options={"speculative_config": N_GRAMS},
         finer={"dtype": "float32"},
+        control="float64",
     ),
     "gemma-4": Case("gemma-4", "TRITON_ATTN", fused_layers=4, normed_layers=4, finer=FP16),
     "qwen3": Case("qwen3", normed_layers=6, finer=FP16),
@@ -148,7 +156,7 @@ CASES = {
         is_timed=True,
         lengths=LONG_LENGTHS,
     ),
-    "smollm2": Case("smollm2", fused_layers=30, finer={"dtype": "float32"}, control="TRITON_ATTN"),
+    "smollm2": Case("smollm2", fused_layers=30, finer={"dtype": "float32"}, control="float64"),
     "bert": Case("bert", fused_layers=0, options=POOLING, finer=FP16, graphs="PIECEWISE"),
     "modern-bert": Case(
         "modern-bert",
