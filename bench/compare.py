@@ -164,7 +164,9 @@ def parse_options() -> tuple[argparse.Namespace, list[Workload]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", type=Path, default=STANDARD)
     parser.add_argument("--only", default="", metavar="REGEX", help="rows whose name matches")
-    parser.add_argument("--vllm", type=Path, metavar="FOLDER", help="in place of an installed vLLM")
+    parser.add_argument(
+        "--vllm", type=Path, metavar="FOLDER", help="an unpacked wheel, for FA3 and FlashMLA"
+    )
     parser.add_argument("--timeout", type=float, default=60, help="seconds for one measurement")
     parser.add_argument("--csv", type=Path, help="write each row here as it ends")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the chart here")

@@ -10,7 +10,7 @@ namespace attn {
 template <int kWarps>
 class ParameterWarmer {
  public:
-  // All threads of the block call it, on an object in shared memory.
+  // The block's first kWarps warps call it, on an object in shared memory.
   template <class Params>
   ATTN_DEVICE void warm(const Params& params) {
     constexpr unsigned kLineWords = 16;

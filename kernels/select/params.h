@@ -66,6 +66,7 @@ struct Token {
   int32_t request;
   int32_t position;    // Negative for a row of padding, or one of a request that is at fault.
   int32_t group_size;  // 0 unless it is a group's first.
+  int32_t group_first;
 };
 
 struct Group {
@@ -90,7 +91,7 @@ struct alignas(16) Share {
 // attention.
 using Rank = uint32_t;
 constexpr Rank kForced = ~Rank{0};
-constexpr int32_t kLineRanks = 32;  // Each list starts a line of memory.
+constexpr int32_t kLineRanks = 32;  // In a line of memory. A list has whole lines.
 
 ATTN_HD Rank rank_of(float score) {
   constexpr uint32_t kSign = 1U << 31;

@@ -32,7 +32,7 @@ class RoundScheduler {
     if (tokens_.begin == 0 && thread == 0)
       *ws_.header = {ws_.signature, p_.q_offsets[p_.num_requests]};
     for (int32_t t = tokens_.begin + thread; t < tokens_.end; t += block_.threads)
-      ws_.tokens[t] = {0, -1, 0};
+      ws_.tokens[t] = {0, -1, 0, t};
     block_.sync();
     int32_t end = tokens_.begin;
     for (int32_t r = thread; r < p_.num_requests; r += block_.threads)
@@ -42,6 +42,7 @@ class RoundScheduler {
     // A decode step leaves most of a round to padding.
     for (int32_t other = 0; other < block_.threads; ++other) end = greater(end, sums_[other].end);
     tokens_.end = lesser(tokens_.end, end);
+    for (int32_t t = tokens_.begin + thread; t < tokens_.end; t += block_.threads) drop_if_stray(t);
     Sums& own = sums_[thread];
     own.groups = own.tiles = 0;
     for_each_group(thread, [&](const Group& group) { ++own.groups, own.tiles += cost_of(group); });
@@ -74,9 +75,19 @@ class RoundScheduler {
     for (int32_t first = here.begin; first < here.end; first += ws_.tiling.tokens) {
       const int32_t size = lesser(ws_.tiling.tokens, here.end - first);
       for (int32_t t = first; t < first + size; ++t)
-        ws_.tokens[t] = {r, static_cast<int32_t>(kv_len - end + t), t == first ? size : 0};
+        ws_.tokens[t] = {r, static_cast<int32_t>(kv_len - end + t), t == first ? size : 0, first};
     }
     return static_cast<int32_t>(end);
+  }
+
+  // Bad offsets may let another request take the first token of its group. Nothing then scores it,
+  // and top-k must not read its ranks, which need not even stay the same from one read to the next.
+  ATTN_HD void drop_if_stray(int32_t t) const {
+    Token& token = ws_.tokens[t];
+    if (token.group_size > 0) return;
+    const Token& first = ws_.tokens[token.group_first];
+    const int32_t place = t - token.group_first;
+    if (place >= first.group_size || first.position + place != token.position) token.position = -1;
   }
 
   // Of those that start in a thread's tokens. It leaves out any that keep all of their candidates.

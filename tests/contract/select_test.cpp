@@ -242,6 +242,28 @@ ATTN_TEST(bad_metadata_leaves_other_requests_right) {
   });
 }
 
+// Scores that nothing has written may change from one read to the next, and top-k reads them twice.
+ATTN_TEST(requests_that_overlap_get_no_lists_from_stale_scores) {
+  for_each_model(target, [&](SelectCase c) {
+    c.requests = {{7, 900}, {0, 30}, {7, 900}};
+    Indexer indexer(target, c);
+    const auto last_lists_with = [&](const std::vector<double>& offsets) {
+      for (int32_t r = 0; r < std::ssize(offsets); ++r) indexer.q_offsets.set(r, offsets[r]);
+      indexer.q_offsets.upload();
+      indexer.schedule(target.stream());
+      require(indexer.select(target.stream()));
+      indexer.download();
+      return std::array{list_of(indexer, 7), list_of(indexer, 8), list_of(indexer, 9)};
+    };
+    const auto lists = last_lists_with({3, 10, 0, 7});
+    const auto sound = last_lists_with({3, 10, 10, 10});
+    for (size_t t = 0; t < lists.size(); ++t) {
+      expect(sound[t][0] >= 0, "a sound list is empty");
+      expect(lists[t] == sound[t] || std::ranges::max(lists[t]) == -1, "a list is stale");
+    }
+  });
+}
+
 ATTN_TEST(a_schedule_must_fit_the_call) {
   Indexer indexer(target, {.requests = {{1, 100}, {2, 200}}});
   expect_fault(target, indexer.select(target.stream()), indexer.status, ATTN_FAULT_WORKSPACE, 0);

@@ -21,7 +21,7 @@ constexpr int kLargeThreads = 512;  // They have an SM's registers.
 constexpr int kCodeBytes = 64 << 10;
 constexpr int kWarmingWarps = 8;
 constexpr int kShortlist = 3840;
-constexpr int kSampledRuns = 1024;  // In a block, at most.
+constexpr int kSampledRuns = 1024;  // In a block with a long slice.
 // A closer sample would fetch half of the slice, which L2 may drop before it is read again.
 constexpr int kLeastStep = 2 * kLineRanks;
 

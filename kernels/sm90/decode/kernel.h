@@ -94,7 +94,8 @@ struct Variants {
 
   template <class C>
   static void load_one() {
-    static_assert(sizeof(Shared<C>) <= 226 * 1024, "A block of the finish kernel must fit too.");
+    // Except at size 192, that leaves room for a block of the finish kernel.
+    static_assert(sizeof(Shared<C>) <= (kDim == 192 ? 227 : 222) * 1024);
     cuda::load(kernel<C>, sizeof(Shared<C>));
   }
 
